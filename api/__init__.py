@@ -3,6 +3,8 @@
 from fedprompt.api.audits import Audit, audit
 from fedprompt.api.backbones import clear_cache, pull
 from fedprompt.api.checks import DataReport, check
+from fedprompt.api.codebooks import check_codebook, draft_codebook
+from fedprompt.api.comparisons import Comparison, compare, load_comparison
 from fedprompt.api.federation import (
     keygen,
     provision,
@@ -24,6 +26,7 @@ from fedprompt.common.observer import Observer
 
 __all__ = [
     "Audit",
+    "Comparison",
     "DataReport",
     "InputError",
     "Model",
@@ -34,9 +37,13 @@ __all__ = [
     "SiteModels",
     "audit",
     "check",
+    "check_codebook",
     "clear_cache",
+    "compare",
     "demo",
+    "draft_codebook",
     "keygen",
+    "load_comparison",
     "load_model",
     "load_run",
     "load_site_models",

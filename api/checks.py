@@ -56,7 +56,7 @@ def check(
                 Path(out), Path(chosen.data.path or ""), dataset.samples
             )
     dataset = checking.decoded(dataset, chosen.data)
-    samples = split(dataset.samples, chosen.data, chosen.seed)
+    samples = split(dataset.samples, chosen.data, chosen.split_seed)
     if samples and preview is not None:
         previews.write_previews(samples, Path(preview))
         previews.contact_sheet(samples).save(Path(preview, previews.SHEET_NAME), quality=90)

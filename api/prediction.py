@@ -8,18 +8,17 @@ from fedprompt.client.data.dataset import Sample, UnreadableImageError
 from fedprompt.client.data.files import image_files
 from fedprompt.client.data.images import Files
 from fedprompt.client.data.npz import Npz
-from fedprompt.client.learners.base import Classifier, Learner, Received, Tensors, to_arrays
+from fedprompt.client.learners.base import Classifier, Learner, Tensors, to_arrays
 from fedprompt.client.learners.registry import LEARNERS
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.model.pull import pull
-from fedprompt.client.site import kept_state
 from fedprompt.common.errors import InputError, listing, suggestion
 from fedprompt.common.model_file import ModelFile
 from fedprompt.common.storage import Arrays
 from fedprompt.server.run_folder import RunFolder
-from fedprompt.simulation.sites import state_folder
+from fedprompt.simulation.sites import personal_prompts
 from fedprompt.strategies.roster import Roster
 
 # An image's path, its probabilities and its logits.
@@ -80,10 +79,7 @@ def simulated_site_prompts(folder: RunFolder, site: str, learner: Learner) -> Te
             f"The personal prompts of {site} never leave it. Run there: "
             f"fedprompt predict STATE_FOLDER PATH --site {site}"
         )
-    member, state = members[site], state_folder(folder.path, site)
-    kept = kept_state(state, folder.info().id, member.accepted_round, learner)
-    received = Received(learner.tensors(checkpoint.model), member.label_counts, checkpoint.round)
-    return learner.personal_prompts(kept, received)
+    return personal_prompts(folder.path, folder.info().id, checkpoint, site, learner)
 
 
 def _classified(classifier: Classifier, images: list[tuple[str, Sample]]) -> Iterator[_Row]:

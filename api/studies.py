@@ -61,7 +61,7 @@ def partition(
     values |= given_values(None if study is None else Path(study), settings or {})
     chosen = resolve(values)
     require_outside(Path(out), chosen.data.path)
-    return export_sites(deal(chosen)[1], Path(out), if_missing)
+    return export_sites(deal(chosen).sites, Path(out), if_missing)
 
 
 def _simulate(values: Values, out: Path, resume: bool, observer: Observer | None) -> Run:

@@ -19,6 +19,7 @@ STUDY = {
     "method": "capt",
     "capt.period": 1,
     "rounds": 15,
+    "training.server_momentum": 0.5,
     "partition.clients": 3,
     "partition.imbalance": 30,
     "partition.max_train_images": 200,

@@ -19,6 +19,7 @@ STUDY = {
     "backbone.model": "vit-minilm",
     "partition": {"clients": 2, "scheme": "iid", "max_train_images": 128},
     "partition.max_evaluation_images": 100,
+    "training.server_momentum": 0.7,
     "data.validation_share": 0.005,  # Next to none, so that the time is that of training.
 }
 LEARNING_RATES = {"full": 0.01, "read-only": 0.004}

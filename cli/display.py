@@ -50,6 +50,7 @@ class LiveProgress(Observer):
         )
         self._task = self._bar.add_task("", total=None, round="")
         self._rounds = 0
+        self._has_kept_work = False
         self._seconds: list[float] = []
 
     def __enter__(self) -> Self:
@@ -59,7 +60,7 @@ class LiveProgress(Observer):
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         if self._console.is_terminal:
             self._bar.stop()
-        if kind is KeyboardInterrupt and self._rounds:
+        if kind is KeyboardInterrupt and self._has_kept_work:
             self._say(self._if_interrupted)
 
     def note(self, text: str) -> None:
@@ -70,7 +71,7 @@ class LiveProgress(Observer):
         self._bar.update(self._task, description=printable(task) + sites)
 
     def started(self, study: Study, rounds_completed: int) -> None:
-        self._rounds = study.rounds
+        self._rounds, self._seconds, self._has_kept_work = study.rounds, [], True
         resumed = f", resumed after round {rounds_completed}" if rounds_completed else ""
         backbone = study.backbone
         self._say(
@@ -96,6 +97,11 @@ class LiveProgress(Observer):
         )
         self._advance(number)
 
+    def run_ended(self, run: str, problem: str | None, runs_left: int) -> None:
+        outcome = f"failed: {problem}" if problem else "finished"
+        self._say(f"{run} {outcome} ({runs_left} to go)")
+        self._has_kept_work = True
+
     def _advance(self, completed: int) -> None:
         current = f"round {min(completed + 1, self._rounds)}/{self._rounds}"
         self._bar.update(self._task, total=self._rounds, completed=completed, round=current)
@@ -117,6 +123,10 @@ def print_summary(summary: dict[str, Any] | None, run: Path) -> None:
         f"{summary['images']} test images"
     )
     lines = [f"A site sends {summary['upload_values']:,} numbers a round."]
+    for kind in ("global", "personal") if "base_to_novel" in summary else ():
+        scores = summary["base_to_novel"]["test"][kind]
+        listed = ", ".join(f"{name} {_percent(score)}" for name, score in scores.items())
+        lines.append(f"Base to novel, {kind}: {listed}.")
     if refused := summary["refused_updates"]:
         lines.append("Updates left out: " + ", ".join(f"{n} {why}" for why, n in refused.items()))
     if summary["missing"]:

@@ -9,6 +9,8 @@ from typing import Annotated
 import typer
 
 from fedprompt.cli import (
+    codebook_command,
+    comparison_command,
     data_commands,
     federation_commands,
     kit_commands,
@@ -27,7 +29,9 @@ app = typer.Typer(
 )
 for module in (
     simulation_commands,
+    comparison_command,
     data_commands,
+    codebook_command,
     result_commands,
     model_commands,
     kit_commands,

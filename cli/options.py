@@ -12,6 +12,15 @@ StudyArgument = Annotated[Path | None, typer.Argument(help="A study file. Flags 
 DATA_HELP = "Class folders, a label table (CSV, TSV, xlsx), an .npz file, or public:NAME."
 DataOption = Annotated[str | None, typer.Option(help=DATA_HELP)]
 ClientsOption = Annotated[int | None, typer.Option(help="How many sites to simulate.")]
+BackboneOption = Annotated[
+    str | None,
+    typer.Option(help="vit-minilm, tiny, or an open_clip ViT (default: ViT-B-16:openai)."),
+]
+RoundsOption = Annotated[int | None, typer.Option(help="How many rounds to train.")]
+WorkersOption = Annotated[int | None, typer.Option(help="Processes that play the sites.")]
+RayAddressOption = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Run on this Ray cluster.")
+]
 SeedOption = Annotated[int | None, typer.Option(help="Fixes every random choice.")]
 SetOption = Annotated[
     list[str] | None,

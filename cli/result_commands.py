@@ -11,13 +11,15 @@ from fedprompt.cli.service import as_a_service
 
 
 def report(
-    run: Annotated[Path, typer.Argument(help="A run folder, finished or not.")],
+    run: Annotated[Path, typer.Argument(help="A run folder or a comparison, finished or not.")],
     out: Annotated[Path | None, typer.Option(help="The file (default: RUN/report.html).")] = None,
 ) -> None:
     """Write a run's report: one HTML file that opens with no network."""
     from fedprompt import api
+    from fedprompt.api.comparisons import is_comparison
 
-    print(printable(f"Wrote {api.load_run(run).report(out)}"))
+    results = api.load_comparison(run) if is_comparison(run) else api.load_run(run)
+    print(printable(f"Wrote {results.report(out)}"))
 
 
 def monitor(

@@ -7,19 +7,27 @@ import typer
 
 from fedprompt.cli.display import LiveProgress, print_summary, printable
 from fedprompt.cli.options import (
+    BackboneOption,
     ClientsOption,
     Commands,
     DataOption,
+    RayAddressOption,
+    RoundsOption,
     SeedOption,
     SetOption,
     StudyArgument,
+    WorkersOption,
     settings_from,
 )
 
 _IF_INTERRUPTED = "Stopped. `fedprompt simulate --resume --out RUN` goes on from here."
 
 MethodOption = Annotated[
-    str | None, typer.Option(help="promptfl, fedmgp, capt or fedmap (the default).")
+    str | None,
+    typer.Option(
+        help="hybrid, promptfl, fedmgp, capt, fedmap (the default), or one of the baselines "
+        "vpt, zeroshot, local and probe."
+    ),
 ]
 
 
@@ -28,17 +36,12 @@ def simulate(
     study: StudyArgument = None,
     method: MethodOption = None,
     data: DataOption = None,
-    backbone: Annotated[
-        str | None,
-        typer.Option(help="vit-minilm, tiny, or an open_clip ViT (default: ViT-B-16:openai)."),
-    ] = None,
+    backbone: BackboneOption = None,
     clients: ClientsOption = None,
-    rounds: Annotated[int | None, typer.Option(help="How many rounds to train.")] = None,
+    rounds: RoundsOption = None,
     seed: SeedOption = None,
-    workers: Annotated[int | None, typer.Option(help="Processes that play the sites.")] = None,
-    ray_address: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Run on this Ray cluster.")
-    ] = None,
+    workers: WorkersOption = None,
+    ray_address: RayAddressOption = None,
     assignments: SetOption = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the last finished round in --out.")

@@ -125,8 +125,9 @@ class Site:
         )
         with failing_as(Failure.STATE):
             snapshots.write(snapshot, request.base_round)
-        outcome = f"loss {loss:.3f}" if spent is None else f"epsilon {spent:.3g} so far"
-        self.observer.note(f"{request.study.name}: trained round {request.round}, {outcome}.")
+        if learner.trains:
+            outcome = f"loss {loss:.3f}" if spent is None else f"epsilon {spent:.3g} so far"
+            self.observer.note(f"{request.study.name}: trained round {request.round}, {outcome}.")
         return reply, upload
 
     def evaluate(self, request: EvaluateRequest, arrays: Arrays) -> tuple[EvaluateReply, Arrays]:

@@ -30,11 +30,13 @@ def train(
 
     Under privacy it takes exactly the steps that `charge` pays for, and has no loss to return.
     """
+    if not learner.trains:
+        return None
     study, settings, device = learner.study, learner.study.training, learner.backbone.device
     state.prompts = {
         name: value.detach().clone().requires_grad_() for name, value in state.prompts.items()
     }
-    optimizer = _optimizer(study, received.round, state.prompts)
+    optimizer = _optimizer(learner, received.round, state.prompts)
     numbers = {name: number for number, name in enumerate(study.classes)}
     # An order that survives copying a site's images into class folders.
     samples = sorted(samples, key=lambda sample: (numbers[sample.label], sample.name))
@@ -89,11 +91,11 @@ def learning_rate(study: Study, server_round: int) -> float:
     return rate
 
 
-def _optimizer(study: Study, server_round: int, prompts: Tensors) -> torch.optim.Optimizer:
+def _optimizer(learner: Learner, server_round: int, prompts: Tensors) -> torch.optim.Optimizer:
     """New every round: its moments belong to prompts that averaging has since replaced."""
-    settings, rate = study.training, learning_rate(study, server_round)
+    settings, rate = learner.study.training, learning_rate(learner.study, server_round)
     parameters = [
-        {"params": [value], "lr": rate * (settings.visual_rate_factor if name == "visual" else 1)}
+        {"params": [value], "lr": rate * learner.rate_factor(name)}
         for name, value in prompts.items()
     ]
     if settings.optimizer == "adam":

@@ -1,20 +1,25 @@
-"""FedMAP's codebook: descriptions of what each class looks like."""
+"""A codebook: descriptions of what each class looks like."""
 
 import hashlib
 import json
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
 from fedprompt.common.errors import InputError, listing, suggestion
-from fedprompt.common.names import folded, spoken
-from fedprompt.common.typed_files import read_mapping
+from fedprompt.common.names import folded, one_meant, spoken
+from fedprompt.common.storage import write_atomically
+from fedprompt.common.typed_files import as_toml, read_mapping
 
 FORMAT = 1
 TEMPLATES = ("a photo of a {}.", "a close-up photo of a {}.", "an image showing a {}.")
 _KEYS = ("format", "source", "classes")
+_SHIPPED = {
+    path.stem: path for path in sorted(Path(__file__).with_name("codebooks").glob("*.toml"))
+}
 
 
 class Codebook(BaseModel):
@@ -28,6 +33,20 @@ class Codebook(BaseModel):
         """Covers the classes and their descriptions, and nothing about the file they came from."""
         return hashlib.sha256(json.dumps(self.descriptions, sort_keys=True).encode()).hexdigest()
 
+    def write(self, path: Path) -> None:
+        """As JSON if the name ends in `.json`, and as TOML otherwise."""
+        content = {"format": FORMAT, "source": self.source}
+        if path.suffix.lower() == ".json":
+            whole = content | {"classes": self.descriptions}
+            lines = [json.dumps(whole, indent=1, ensure_ascii=False)]
+        else:
+            lines = [f"{key} = {as_toml(value)}" for key, value in content.items()]
+            lines += ["", "[classes]"]
+            for name, texts in self.descriptions.items():
+                lines += [f"{as_toml(name)} = [", *(f"    {as_toml(t)}," for t in texts), "]"]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, "\n".join([*lines, ""]).encode())
+
     @classmethod
     def from_templates(cls, classes: Sequence[str]) -> "Codebook":
         return cls(
@@ -39,8 +58,32 @@ class Codebook(BaseModel):
         )
 
 
-def read_codebook(path: Path, classes: Sequence[str]) -> Codebook:
-    """The file's entries for `classes`, matched by name. It may describe further classes."""
+def shipped_name(typed: str) -> str | None:
+    name = folded(typed).replace(" ", "-")
+    return name if name in _SHIPPED else None
+
+
+def shipped_for(classes: Sequence[str]) -> str | None:
+    """A built-in codebook that describes all these classes."""
+    for name, path in _SHIPPED.items():
+        with suppress(InputError):
+            read_codebook(path, classes)
+            return name
+    return None
+
+
+def open_codebook(source: str, classes: Sequence[str] | None) -> Codebook:
+    """A built-in one by its name, or a file."""
+    path = _SHIPPED.get(source, Path(source))
+    if not path.exists():
+        raise InputError(
+            f"Cannot read the codebook {path}: no such file. Built in are: {', '.join(_SHIPPED)}."
+        )
+    return read_codebook(path, classes)
+
+
+def read_codebook(path: Path, classes: Sequence[str] | None) -> Codebook:
+    """The file's entries for `classes`, matched by name, or else all of them."""
     content = {key.strip().lower(): value for key, value in read_mapping(path, "codebook").items()}
     if content.get("format", FORMAT) not in (FORMAT, str(FORMAT)):
         raise InputError(
@@ -62,14 +105,18 @@ def read_codebook(path: Path, classes: Sequence[str]) -> Codebook:
         if folded(name) in found:
             raise InputError(f"The codebook {path} describes the class {name!r} twice.")
         found[folded(name)] = _descriptions(path, name, texts)
-    if missing := [name for name in classes if folded(name) not in found]:
-        spare = [name for name in entries if folded(name) not in map(folded, classes)]
+    classes = list(entries) if classes is None else classes
+    if not classes:
+        raise InputError(f"The codebook {path} describes no class.")
+    meant = {name: one_meant(name, found) or "" for name in classes}
+    if missing := [name for name in classes if not meant[name]]:
+        spare = [name for name in entries if folded(name) not in meant.values()]
         raise InputError(
             f"The codebook {path} has no entry for {listing([repr(name) for name in missing])}."
             + suggestion(missing[0], spare)
         )
     return Codebook(
-        descriptions={name: found[folded(name)] for name in classes},
+        descriptions={name: found[meant[name]] for name in classes},
         source=str(content.get("source", "")),
     )
 

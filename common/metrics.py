@@ -11,6 +11,8 @@ Confusion = list[tuple[int, int, int]]
 
 HEADLINE = ("accuracy", "balanced_accuracy", "macro_f1")
 TIERS = ("head", "mid", "tail")
+# HM is the harmonic mean of base and novel, and CM the mean of local and HM.
+BASE_TO_NOVEL = ("local", "base", "novel", "hm", "cm")
 _HEAD_SHARE, _MID_SHARE = 0.75, 0.95
 
 

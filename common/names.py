@@ -2,9 +2,22 @@
 
 import re
 import unicodedata
+from collections.abc import Collection
 
 FOLDER_NAME_RULE = "use up to 60 letters, digits, spaces, dots and dashes"
 _WHOLE_NUMBER = re.compile(r"0*([0-9]+)(?:[.,]0+)?")
+# The codes of HAM10000 and the ISIC challenges, and the names that they stand for.
+_SYNONYMS = (
+    ("mel", "melanoma"),
+    ("nv", "nevus", "naevus", "nevi", "melanocytic nevus", "melanocytic nevi"),
+    ("bcc", "basal cell carcinoma"),
+    ("ak", "actinic keratosis", "actinic keratoses"),
+    ("akiec", "actinic keratosis", "actinic keratoses and intraepithelial carcinoma"),
+    ("bkl", "benign keratosis", "benign keratosis-like lesions"),
+    ("df", "dermatofibroma"),
+    ("vasc", "vascular lesion", "vascular lesions"),
+    ("scc", "squamous cell carcinoma"),
+)
 
 
 def spoken(name: str) -> str:
@@ -22,6 +35,17 @@ def identity(name: str) -> str:
     text = folded(unicodedata.normalize("NFKC", name)).rstrip(".")
     number = _WHOLE_NUMBER.fullmatch(text) if len(text) < 100 else None
     return number[1] if number else text
+
+
+def one_meant(label: str, classes: Collection[str]) -> str | None:
+    """The class that `label` names, if exactly one fits best."""
+    synonyms = {name for names in _SYNONYMS if folded(label) in names for name in names}
+    found = (
+        [name for name in classes if folded(name) == folded(label)]
+        or [name for name in classes if identity(name) == identity(label)]
+        or [name for name in classes if folded(name) in synonyms]
+    )
+    return found[0] if len(found) == 1 else None
 
 
 def is_folder_name(name: str) -> bool:

@@ -23,3 +23,6 @@ class Observer:
 
     def round_finished(self, record: dict[str, Any]) -> None:
         """The round's line of `rounds.jsonl`, once it is on disk."""
+
+    def run_ended(self, run: str, problem: str | None, runs_left: int) -> None:
+        """One of a comparison's runs, such as `capt/seed-0`, and why it failed if it did."""

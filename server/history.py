@@ -99,12 +99,21 @@ class History:
         return dict(sorted(rules.items()))
 
     @cached_property
+    def validated(self) -> list[Record]:
+        """The rounds that `validation_period` did not skip."""
+        return [record for record in self.rounds if record.get("validated", True)]
+
+    @property
+    def last_validated(self) -> Record:
+        return (self.validated or self.rounds)[-1]
+
+    @cached_property
     def is_pooled(self) -> bool:
         """Whether the rounds' pooled scores compare: the same sites always withheld their counts.
 
         Under `min_count` a site sends counts in just those rounds in which none is small.
         """
-        scores = [record["validation"] for record in self.rounds]
+        scores = [record["validation"] for record in self.validated]
         withheld = {frozenset(each.get("without_counts") or ()) for each in scores}
         return len(withheld) <= 1 and any(each["accuracy"] is not None for each in scores)
 

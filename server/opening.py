@@ -1,16 +1,15 @@
 """What a run starts from, and what may change when it is resumed."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from fedprompt.common.codebook import Codebook, read_codebook
+from fedprompt.common.codebook import Codebook, open_codebook, shipped_for
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import amend, flatten
-from fedprompt.common.settings.study import Study
+from fedprompt.common.settings.study import CODEBOOK_KEYS, Study
 from fedprompt.server.run_folder import RunFolder, RunInfo
 
-# The two paths are checked by what they hold.
+# The paths are checked by what they hold.
 _MAY_CHANGE = (
     "rounds",
     "min_sites",
@@ -18,18 +17,20 @@ _MAY_CHANGE = (
     "join_timeout",
     "compute.",
     "data.path",
-    "fedmap.codebook",
+    *CODEBOOK_KEYS,
     "privacy.epsilon",
 )
 
 
 def new_info(study: Study, notes: Sequence[str]) -> RunInfo:
-    if study.method != "fedmap":
+    if study.codebook_key is None:
         return RunInfo.new(study, None, notes)
-    if study.fedmap.codebook:
-        return RunInfo.new(study, read_codebook(Path(study.fedmap.codebook), study.classes), notes)
-    note = "No codebook was given (fedmap.codebook), so templates on the class names serve."
-    return RunInfo.new(study, Codebook.from_templates(study.classes), [*notes, note])
+    if study.codebook:
+        return RunInfo.new(study, open_codebook(study.codebook, study.all_classes), notes)
+    note = f"No codebook was given ({study.codebook_key}), so templates on the class names serve."
+    if fitting := shipped_for(study.all_classes):
+        note += f" The built-in codebook {fitting!r} describes these classes."
+    return RunInfo.new(study, Codebook.from_templates(study.all_classes), [*notes, note])
 
 
 def amended_info(folder: RunFolder, values: Values) -> RunInfo:
@@ -50,8 +51,8 @@ def amended_info(folder: RunFolder, values: Values) -> RunInfo:
             f"{completed + 1} or more."
         )
     _check_budget(folder, info.study, study, completed)
-    if info.codebook and values.get("fedmap.codebook"):
-        given = read_codebook(Path(values["fedmap.codebook"]), study.classes)
+    if info.codebook and study.codebook and any(values.get(key) for key in CODEBOOK_KEYS):
+        given = open_codebook(study.codebook, study.all_classes)
         if given.digest != info.codebook.digest:
             raise InputError(f"Cannot resume {folder.path}: it ran with another codebook.")
     return info.model_copy(update={"study": study})

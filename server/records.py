@@ -38,7 +38,8 @@ def round_record(strategy: PromptStrategy, number: int, seconds: float) -> dict[
         "clipped": training.clipped,
         "epsilon": strategy.roster.epsilon(),
         "loss": training.loss(),
-        "upload_values": sum(array.size for array in training.updates[0].arrays.values()),
+        "upload_values": strategy.upload_values(),
+        "validated": strategy.wants_validation(number),
         "validation": {
             **_pooled(strategy, "global"),
             "personal": _pooled(strategy, "personal"),

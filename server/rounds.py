@@ -12,7 +12,7 @@ from fedprompt.server import records
 from fedprompt.server.exchange import Exchange
 from fedprompt.server.handshake import Handshake
 from fedprompt.server.run_folder import Checkpoint, RunFolder
-from fedprompt.strategies.base import Training
+from fedprompt.strategies.base import Evaluation, Training
 from fedprompt.strategies.registry import STRATEGIES
 from fedprompt.strategies.roster import Roster
 from fedprompt.strategies.screening import Refusal
@@ -117,6 +117,9 @@ class RoundLoop:
         return {site for site, reason in refused.items() if reason == Refusal.NO_REPLY}
 
     def _validate(self, number: int, models: Sequence[ModelKind]) -> None:
+        if not self.strategy.wants_validation(number):
+            self.strategy.evaluation = Evaluation()
+            return
         # The same sites every round, so that one round's score compares with the next.
         panel = self.roster.shuffled(self.study.seed, "validation")[: self.study.validation_sites]
         # A site that missed the training deadline does not get to hold the round up twice.

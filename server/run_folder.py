@@ -90,6 +90,7 @@ class RunFolder:
             summary is not None
             and summary["rounds_completed"] == study.rounds
             and not summary["missing"]
+            and ("base_to_novel" in summary or not study.partition.novel_classes)
         )
 
     def require_unused(self) -> None:

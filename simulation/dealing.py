@@ -1,41 +1,55 @@
 """From a study's data to each simulated site's images."""
 
 from collections import Counter
+from dataclasses import dataclass
 
 from fedprompt.client.data.checking import checked, leaks
 from fedprompt.client.data.dataset import Dataset
 from fedprompt.client.data.loading import open_dataset
 from fedprompt.common.errors import InputError, listing
 from fedprompt.common.messages import PARTS
+from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import amend
 from fedprompt.common.settings.study import Study
+from fedprompt.simulation.novel_classes import apart, divided
 from fedprompt.simulation.partition import SiteParts, partition
 from fedprompt.simulation.schemes import settle
 
 
-def deal(study: Study) -> tuple[Study, dict[str, SiteParts], list[str]]:
-    """The study with its classes and scheme filled in, each site's images, and what to note."""
-    dataset = checked(open_data(study), study.data)
+@dataclass(frozen=True)
+class Deal:
+    # What dealing has filled in of the study, such as its classes.
+    settings: Values
+    sites: dict[str, SiteParts]
+    novel: SiteParts
+    notes: list[str]
+
+
+def deal(study: Study, dataset: Dataset | None = None) -> Deal:
+    """`dataset` is from `checked_data`, where that has been called already."""
+    dataset = dataset or checked_data(study)
     present = Counter(sample.label for sample in dataset.samples if sample.part in (None, "train"))
     if len(present) < 2:
         found = f"only one class, {next(iter(present))!r}" if present else "no training images"
         raise InputError(f"{study.data.path} has {found}. A study needs at least two classes.")
     scheme, clients, notes = settle(dataset, study.partition)
-    study = amend(
-        study,
-        {"classes": dataset.classes, "partition.scheme": scheme, "partition.clients": clients},
-    )
-    sites = partition(dataset, study)
-    if study.min_sites > len(sites):
-        raise InputError(f"min_sites is {study.min_sites}, but there are {len(sites)} clients.")
-
+    settings = {"partition.scheme": scheme, "partition.clients": clients}
+    settings |= divided(study, dataset.classes)
+    study = amend(study, settings)
+    base, novel = apart(dataset, study)
+    sites = partition(base, study)
     dealt = [sample for parts in sites.values() for part in parts.values() for sample in part]
     notes += leaks(dealt, dataset.duplicates).notes()
-    return study, sites, dataset.notes + notes + _gaps(study, sites)
+    return Deal(settings, sites, novel, dataset.notes + notes + _gaps(study, sites))
+
+
+def checked_data(study: Study) -> Dataset:
+    return checked(open_data(study), study.data)
 
 
 def open_data(study: Study) -> Dataset:
-    return open_dataset(study.data.path, study.classes, study.data)
+    classes = tuple(dict.fromkeys(study.all_classes)) if study.classes else ()
+    return open_dataset(study.data.path, classes, study.data)
 
 
 def _gaps(study: Study, sites: dict[str, SiteParts]) -> list[str]:

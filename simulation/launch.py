@@ -2,7 +2,13 @@
 
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+import torch
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
 
 from fedprompt.client.app import client_app
 from fedprompt.client.model import store
@@ -14,9 +20,11 @@ from fedprompt.common.settings.loading import resolve
 from fedprompt.common.settings.study import Study
 from fedprompt.server.app import server_app
 from fedprompt.server.run_folder import RunFolder
-from fedprompt.simulation import engine
+from fedprompt.simulation import engine, one_process
+from fedprompt.simulation.outside_rounds import around_the_rounds
 from fedprompt.simulation.preparation import Plan, plan_new, plan_resumed
 from fedprompt.simulation.sites import SimulatedSites, latest_failure
+from fedprompt.simulation.splits import site_names
 
 
 def simulate(values: Values, out: Path, resume: bool, observer: Observer) -> None:
@@ -37,22 +45,38 @@ def simulate(values: Values, out: Path, resume: bool, observer: Observer) -> Non
         _run(folder, plan, observer)
 
 
+def on_ray(folder: RunFolder, observer: Observer) -> None:
+    """Takes a planned run to its end, with its sites spread over Ray's workers."""
+    study, count = folder.info().study, len(site_names(folder.path))
+    log, shared = folder.path / "engine.log", [folder.path, *shared_files(study)]
+    with _playing(folder, observer) as server:
+        observer.working("starting Ray")
+        with engine.ray_for(study, count, log, shared) as resources:
+            observer.working(f"starting {resources.workers} workers")
+            with engine.linear_delivery():
+                engine.run_apps(server, _sites(folder, resources.threads), count, resources)
+
+
+def in_this_process(folder: RunFolder, observer: Observer, threads: int) -> None:
+    """Gives the result of `on_ray` whose workers have that many threads."""
+    torch.set_num_threads(threads)
+    with _playing(folder, observer) as server:
+        one_process.run_apps(server, _sites(folder, threads), len(site_names(folder.path)))
+
+
 def _run(folder: RunFolder, plan: Plan, observer: Observer) -> None:
     plan.write(folder)
     for note in plan.info.notes:
         observer.note(note)
-    study, count = plan.info.study, len(plan.sites)
+    on_ray(folder, observer)
+
+
+@contextmanager
+def _playing(folder: RunFolder, observer: Observer) -> Iterator[ServerApp]:
     stop, began = threading.Event(), time.time()
-    shared = [folder.path, store.home(), *_own_files(study)]
-    observer.working("starting Ray")
     try:
-        with engine.ray_for(study, count, folder.path / "engine.log", shared) as resources:
-            observer.working(f"starting {resources.workers} workers")
-            compute = study.compute.model_copy(update={"threads": resources.threads})
-            client = client_app(SimulatedSites(folder.path, plan.info.id, compute))
-            server = server_app(folder, observer, stop, simulated_nodes=count)
-            with engine.linear_delivery():
-                engine.run_apps(server, client, count, resources)
+        with around_the_rounds(folder, observer):
+            yield server_app(folder, observer, stop, simulated_nodes=len(site_names(folder.path)))
     except RunError as error:
         if detail := latest_failure(folder.path, began):
             raise RunError(f"{error} The latest failure at a site: {detail}") from error
@@ -63,10 +87,16 @@ def _run(folder: RunFolder, plan: Plan, observer: Observer) -> None:
         raise RunError(f"The simulation ended early. See {folder.path / 'engine.log'}.")
 
 
-def _own_files(study: Study) -> list[Path]:
-    """The data and the backbone, where they lie outside FEDPROMPT_HOME."""
+def _sites(folder: RunFolder, threads: int) -> ClientApp:
+    info = folder.info()
+    compute = info.study.compute.model_copy(update={"threads": threads})
+    return client_app(SimulatedSites(folder.path, info.id, compute))
+
+
+def shared_files(study: Study) -> list[Path]:
+    """What every worker must see: FEDPROMPT_HOME, and the data and the backbone outside it."""
     data = study.data.path or ""
-    paths = [data.split(":", 2)[-1] if data.startswith(PUBLIC) else data]
+    paths = [str(store.home()), data.split(":", 2)[-1] if data.startswith(PUBLIC) else data]
     paths.append(str(Path(data).parent / (study.data.image_folder or "")))
     paths.append(study.backbone.model.removeprefix(store.LOCAL_DIR))
     return [Path(path) for path in paths if Path(path).is_absolute() and Path(path).exists()]

@@ -29,13 +29,17 @@ def partition(dataset: Dataset, study: Study) -> dict[str, SiteParts]:
     settings = study.partition
     scheme, clients, _ = settle(dataset, settings)
     if scheme == "natural":
-        samples = split(dataset.samples, study.data, study.seed, by_site=True)
+        samples = split(dataset.samples, study.data, study.split_seed, by_site=True)
     else:
         _require_enough(dataset, clients)
-        samples = split(dataset.samples, study.data, study.seed, at_least=clients)
-    pools = _pools(dataset, samples, study.seed)
+        samples = split(dataset.samples, study.data, study.split_seed, at_least=clients)
+    pools = _pools(dataset, samples, study)
     if settings.imbalance > 1:
-        _grow_long_tail(pools, settings.imbalance)
+        _grow_long_tail(pools, settings)
+    for part, pool in pools.items():
+        is_train = part == "train"
+        cap = settings.max_class_train_images if is_train else settings.max_class_evaluation_images
+        pools[part] = [images[:cap] for images in pool]
     if scheme == "natural":
         hands = _by_site(pools, site_folders(dataset))
     else:
@@ -90,25 +94,33 @@ def _require_enough(dataset: Dataset, clients: int) -> None:
         )
 
 
-def _pools(dataset: Dataset, samples: list[Sample], seed: int) -> _Pools:
+def _pools(dataset: Dataset, samples: list[Sample], study: Study) -> _Pools:
+    """Each list is in the order in which a cap takes from it."""
+
+    def place(sample: Sample) -> float:
+        return position(study.seed if sample.part == "train" else study.split_seed, sample.name)
+
     numbers = {name: number for number, name in enumerate(dataset.classes)}
     pools: _Pools = {part: [[] for _ in numbers] for part in PARTS}
-    for sample in sorted(samples, key=lambda sample: position(seed, sample.name)):
+    for sample in sorted(samples, key=place):
         pools[sample.part or "train"][numbers[sample.label]].append(sample)
     if not any(pools["test"]):
         raise InputError("The classes have too few images to hold any out for testing.")
     return pools
 
 
-def _grow_long_tail(pools: _Pools, imbalance: float) -> None:
+def _grow_long_tail(pools: _Pools, settings: PartitionSettings) -> None:
     """Class sizes fall exponentially to 1 / imbalance of the largest. The test part stays whole."""
     ranking = sorted(
         range(len(pools["train"])), key=lambda c: -sum(len(p[c]) for p in pools.values())
     )
-    for pool in (pools["train"], pools["validation"]):
-        largest = max(map(len, pool))
+    for pool, cap in (
+        (pools["train"], settings.max_class_train_images),
+        (pools["validation"], None),
+    ):
+        largest = max(len(images[:cap]) for images in pool)
         for rank, label in enumerate(ranking):
-            size = largest * imbalance ** (-rank / (len(ranking) - 1))
+            size = largest * settings.imbalance ** (-rank / (len(ranking) - 1))
             pool[label] = pool[label][: max(1, round(size))]
 
 

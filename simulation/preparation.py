@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedprompt.client.data.dataset import Dataset
 from fedprompt.client.learners.registry import LEARNERS
 from fedprompt.client.model import store
+from fedprompt.client.model.anchors import coinciding
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.image_encoder import ImageEncoder
@@ -15,20 +17,30 @@ from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import amend, flatten
-from fedprompt.common.settings.study import Study
+from fedprompt.common.settings.study import BackboneSettings, Study
 from fedprompt.server.opening import amended_info, new_info
 from fedprompt.server.run_folder import RunFolder, RunInfo
-from fedprompt.simulation.dealing import deal, open_data
+from fedprompt.simulation.dealing import checked_data, deal, open_data
+from fedprompt.simulation.novel_classes import as_recorded
 from fedprompt.simulation.partition import SiteParts
 from fedprompt.simulation.sites import state_folder
-from fedprompt.simulation.splits import has_splits, read_splits, require_same_images, write_splits
+from fedprompt.simulation.splits import (
+    has_splits,
+    read_novel,
+    read_splits,
+    require_same_images,
+    write_splits,
+)
 from fedprompt.strategies.roster import Roster
+
+_MOST_WARNINGS = 3
 
 
 @dataclass(frozen=True)
 class Plan:
     info: RunInfo
     sites: dict[str, SiteParts]
+    novel: SiteParts
     policy: Policy | None
 
     def write(self, folder: RunFolder) -> None:
@@ -36,28 +48,82 @@ class Plan:
         if self.policy:
             self.policy.write(folder.path)
         if not has_splits(folder.path):
-            write_splits(folder.path, self.sites)
+            write_splits(folder.path, self.sites, self.novel)
+
+
+class Planner:
+    """For studies that read the same data. It is checked once, and a backbone is loaded once."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._dataset: Dataset | None = None
+        self._backbones: dict[tuple[str, int | None], Backbone] = {}
+
+    def new(self, study: Study) -> Plan:
+        policy = _policy(study, study.partition.policy)
+        self._observer.working("checking the data")
+        self._dataset = self._dataset or checked_data(study)
+        dealt = deal(study, self._dataset)
+        if study.min_sites > len(dealt.sites):
+            raise InputError(
+                f"min_sites is {study.min_sites}, but there are {len(dealt.sites)} clients."
+            )
+        info = new_info(amend(study, dealt.settings), dealt.notes)
+        info = self._fit_to_backbone(info)
+        if study.codebook and info.codebook:
+            warnings = coinciding(self._backbone(study.backbone), info.codebook)[:_MOST_WARNINGS]
+            info = info.model_copy(update={"notes": (*info.notes, *warnings)})
+        return Plan(info, dealt.sites, dealt.novel, policy)
+
+    def resumed(self, folder: RunFolder, values: Values) -> Plan:
+        info = resumed_info(folder, values)
+        study, copy = info.study, folder.path / POLICY_NAME
+        policy = _policy(study, copy if copy.exists() else study.partition.policy)
+        self._observer.working("checking the data")
+        if has_splits(folder.path):
+            dataset = open_data(study)
+            require_same_images(folder.path, dataset)
+            _require_site_states(folder, info.id)
+            sites, novel = read_splits(folder.path, dataset), read_novel(folder.path, dataset)
+        else:
+            dealt = deal(study)
+            sites, novel = dealt.sites, dealt.novel
+        return Plan(self._fit_to_backbone(info), sites, novel, policy)
+
+    def _fit_to_backbone(self, info: RunInfo) -> RunInfo:
+        """Tries the study on its backbone, and pins what was found."""
+        study = info.study
+        Device.choose(study.compute)
+        backbone = self._backbone(study.backbone)
+        backbone.require_fingerprint(study.backbone.fingerprint)
+        backbone.zero_shot_text(study.all_classes)
+        learner = LEARNERS[study.method](study, ImageEncoder(backbone), info.codebook)
+        first = learner.first_prompts()
+        if novel := study.all_classes[len(study.classes) :]:
+            learner.classifier(first, novel)
+        pinned = {"fingerprint": backbone.fingerprint, "image_size": backbone.image_size}
+        return info.model_copy(update={"study": amend(study, flatten({"backbone": pinned}))})
+
+    def _backbone(self, settings: BackboneSettings) -> Backbone:
+        name, key = settings.model, (settings.model, settings.image_size)
+        if key not in self._backbones:
+            doing = "loading" if store.find(name) else "installing"
+            self._observer.working(f"{doing} the backbone {name}")
+            self._backbones[key] = Backbone.from_folder(pull(name), settings)
+            self._backbones[key].verify()
+        return self._backbones[key]
 
 
 def plan_new(study: Study, observer: Observer) -> Plan:
-    policy = _policy(study, study.partition.policy)
-    observer.working("checking the data")
-    study, sites, notes = deal(study)
-    return Plan(_fit_to_backbone(new_info(study, notes), observer), sites, policy)
+    return Planner(observer).new(study)
 
 
 def plan_resumed(folder: RunFolder, values: Values, observer: Observer) -> Plan:
-    info = amended_info(folder, values)
-    study, copy = info.study, folder.path / POLICY_NAME
-    policy = _policy(study, copy if copy.exists() else study.partition.policy)
-    observer.working("checking the data")
-    if has_splits(folder.path):
-        sites = read_splits(folder.path, open_data(study))
-        require_same_images(folder.path, sites)
-        _require_site_states(folder, info.id)
-    else:
-        _, sites, _ = deal(study)
-    return Plan(_fit_to_backbone(info, observer), sites, policy)
+    return Planner(observer).resumed(folder, values)
+
+
+def resumed_info(folder: RunFolder, values: Values) -> RunInfo:
+    return amended_info(folder, as_recorded(folder.info().study, values))
 
 
 def _policy(study: Study, source: str | Path | None) -> Policy | None:
@@ -78,18 +144,3 @@ def _require_site_states(folder: RunFolder, study_id: str) -> None:
         state = state_folder(folder.path, site)
         if member.accepted_round and not Snapshots(state, study_id).has(member.accepted_round):
             raise InputError(f"Cannot resume {folder.path}: the state in {state} is missing.")
-
-
-def _fit_to_backbone(info: RunInfo, observer: Observer) -> RunInfo:
-    """Tries the study on its backbone, and pins what was found."""
-    study, codebook = info.study, info.codebook
-    Device.choose(study.compute)
-    name = study.backbone.model
-    observer.working(f"{'loading' if store.find(name) else 'installing'} the backbone {name}")
-    backbone = Backbone.from_folder(pull(name), study.backbone)
-    backbone.verify()
-    backbone.require_fingerprint(study.backbone.fingerprint)
-    backbone.zero_shot_text(study.classes)
-    LEARNERS[study.method](study, ImageEncoder(backbone), codebook).first_prompts()
-    pinned = {"fingerprint": backbone.fingerprint, "image_size": backbone.image_size}
-    return info.model_copy(update={"study": amend(study, flatten({"backbone": pinned}))})

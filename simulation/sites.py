@@ -9,23 +9,35 @@ from flwr.app import Context
 
 from fedprompt.client.app import LOG_MARK, LOG_NAME
 from fedprompt.client.audit import AuditLog
+from fedprompt.client.learners.base import Learner, Received, Tensors
 from fedprompt.client.model import store
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.frozen_cache import FrozenCache
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.policy import POLICY_NAME, Policy, read_policy
-from fedprompt.client.site import NO_RULES, Site
+from fedprompt.client.site import NO_RULES, Site, kept_state
 from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.study import BackboneSettings
-from fedprompt.server.run_folder import RunFolder
+from fedprompt.server.run_folder import Checkpoint, RunFolder
 from fedprompt.simulation.dealing import open_data
 from fedprompt.simulation.partition import SiteParts
 from fedprompt.simulation.splits import read_splits, site_names
+from fedprompt.strategies.roster import Roster
 
 
 def state_folder(run: Path, site: str) -> Path:
     return run / "sites" / site
+
+
+def personal_prompts(
+    run: Path, study_id: str, checkpoint: Checkpoint, site: str, learner: Learner
+) -> Tensors:
+    member = Roster.from_state(checkpoint.roster).members[site]
+    kept = kept_state(state_folder(run, site), study_id, member.accepted_round, learner)
+    counts = () if learner.study.is_private else member.label_counts
+    received = Received(learner.tensors(checkpoint.model), counts, checkpoint.round)
+    return learner.personal_prompts(kept, received)
 
 
 def latest_failure(run: Path, since: float) -> str | None:
@@ -80,5 +92,15 @@ def _parts(sites: SimulatedSites) -> dict[str, SiteParts]:
 @lru_cache(maxsize=1)
 def _encoder(sites: SimulatedSites, settings: BackboneSettings) -> ImageEncoder:
     torch.set_num_threads(sites.compute.threads or 1)
-    cache = FrozenCache(store.frozen_folder(), int(sites.compute.cache_gb * 1e9))
-    return ImageEncoder(Backbone.load(settings, Device.choose(sites.compute)), cache)
+    return open_encoder(settings, sites.compute)
+
+
+def open_encoder(settings: BackboneSettings, compute: ComputeSettings) -> ImageEncoder:
+    cache = FrozenCache(store.frozen_folder(), int(compute.cache_gb * 1e9))
+    return ImageEncoder(_backbone(settings, Device.choose(compute)), cache)
+
+
+@lru_cache(maxsize=1)
+def _backbone(settings: BackboneSettings, device: Device) -> Backbone:
+    """It outlasts a run, for a worker that plays one after another."""
+    return Backbone.load(settings, device)

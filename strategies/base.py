@@ -1,6 +1,7 @@
 """What all methods share as Flower strategies: messages out, screened replies in."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
@@ -99,6 +100,10 @@ class PromptStrategy(Strategy):
         """The prompts and the named vectors that a site gets to train with."""
         return self.model, {}
 
+    def expected(self) -> Arrays:
+        """An update must have tensors of these names and shapes."""
+        return self.model
+
     def check(self, server_round: int, update: Update) -> None:
         """Raises `RefusedError` for an update that breaks one of the method's own rules."""
 
@@ -113,6 +118,16 @@ class PromptStrategy(Strategy):
     def describe(self, updates: Sequence[Update]) -> dict[str, Any]:
         """What the round's record says about the method, as JSON."""
         return {}
+
+    def upload_values(self) -> int:
+        """How many numbers a site has sent in the latest round."""
+        return sum(array.size for array in self.training.updates[0].arrays.values())
+
+    def wants_validation(self, server_round: int) -> bool:
+        """Round 0 is the state before any training."""
+        period = self.study.validation_period
+        is_due = server_round % period == 0 and (server_round > 0 or period == 1)
+        return is_due or server_round == self.study.rounds
 
     def validated(self, server_round: int, macro_f1: float | None) -> None:
         """Hears the global model's validation score after each round, and as round 0 before."""
@@ -147,7 +162,7 @@ class PromptStrategy(Strategy):
             try:
                 update = Update(site, *opened(message, TrainReply))
                 self._note_privacy(update)
-                check_update(update, server_round, self.roster.fingerprint, self.model)
+                check_update(update, server_round, self.roster.fingerprint, self.expected())
                 self.check(server_round, update)
                 updates.append(update)
             except RefusedError as error:
@@ -205,7 +220,7 @@ class PromptStrategy(Strategy):
         return MetricRecord({name: scores[name] for name in metrics.HEADLINE})
 
     def summary(self) -> None:
-        settings = getattr(self.study, self.study.method)
+        settings = getattr(self.study, self.study.section, "no settings")
         logging.getLogger("flwr").info("%s: %s", type(self).__name__, settings)
 
     def _note_privacy(self, update: Update) -> None:
@@ -226,13 +241,24 @@ class PromptStrategy(Strategy):
         return [replace(u, arrays=clipped.get(u.site, u.arrays)) for u in updates]
 
     def _advance(self, combined: Arrays) -> None:
-        if momentum := self.study.training.server_momentum:
+        if self.study.training.server_momentum:
+            momentum = self._momentum()
             for name, step in self.velocity.items():
                 # What no site has moved, such as the tokens of an absent class, stays bit-equal.
                 moved = combined[name] != self.model[name]
                 combined[name] = np.where(moved, combined[name] + momentum * step, combined[name])
             self.velocity = {name: combined[name] - held for name, held in self.model.items()}
         self.model = combined
+
+    def _momentum(self) -> float:
+        """A longer round has done by itself what the momentum would add, and would overshoot."""
+        training = self.study.training
+        if training.server_momentum_steps is None:
+            return training.server_momentum
+        sizes = [update.reply.examples for update in self.training.updates]
+        batches = sum(size * math.ceil(size / training.batch_size) for size in sizes) / sum(sizes)
+        excess = max(1.0, training.epochs * batches / training.server_momentum_steps)
+        return math.pow(training.server_momentum, excess)
 
     def _ask(self, task: str, server_round: int, config: ConfigRecord) -> list[str]:
         if self._asked_for != (task, server_round):

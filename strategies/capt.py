@@ -70,6 +70,11 @@ class CAPT(PromptStrategy):
         progress.newcomers = [site for site in progress.newcomers if site not in sent]
         return None
 
+    def wants_validation(self, server_round: int) -> bool:
+        is_reward = server_round == self.progress.last_global_round
+        uses_bandit = self.study.capt.period == "bandit" and not self.study.is_private
+        return (is_reward and uses_bandit) or super().wants_validation(server_round)
+
     def validated(self, server_round: int, macro_f1: float | None) -> None:
         progress = self.progress
         if server_round != progress.last_global_round or self.study.is_private:

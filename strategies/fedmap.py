@@ -10,12 +10,14 @@ from fedprompt.strategies.screening import Refusal, RefusedError, Update
 _DIAGNOSTICS = ("effective_rank", "misalignment")
 
 
-class FedMAP(PromptStrategy):
+class AnchoredStrategy(PromptStrategy):
     def check(self, server_round: int, update: Update) -> None:
         # Prompts that were trained towards other anchors do not belong in this average.
         if self.codebook is None or update.reply.report.codebook_digest != self.codebook.digest:
             raise RefusedError(Refusal.WRONG_CODEBOOK)
 
+
+class FedMAP(AnchoredStrategy):
     def describe(self, updates: Sequence[Update]) -> dict[str, Any]:
         details: dict[str, Any] = {}
         for name in _DIAGNOSTICS:

@@ -5,21 +5,8 @@ from dataclasses import replace
 
 from fedprompt.client.data.dataset import Dataset, Skipped
 from fedprompt.common.errors import InputError, listing, suggestion
-from fedprompt.common.names import folded, identity
+from fedprompt.common.names import folded, identity, one_meant
 from fedprompt.common.settings.data import DataSettings
-
-# The codes of HAM10000 and the ISIC challenges, and the names that they stand for.
-_SYNONYMS = (
-    ("mel", "melanoma"),
-    ("nv", "nevus", "naevus", "nevi", "melanocytic nevus", "melanocytic nevi"),
-    ("bcc", "basal cell carcinoma"),
-    ("ak", "actinic keratosis", "actinic keratoses"),
-    ("akiec", "actinic keratosis", "actinic keratoses and intraepithelial carcinoma"),
-    ("bkl", "benign keratosis", "benign keratosis-like lesions"),
-    ("df", "dermatofibroma"),
-    ("vasc", "vascular lesion", "vascular lesions"),
-    ("scc", "squamous cell carcinoma"),
-)
 
 
 class UnknownClassError(InputError):
@@ -34,7 +21,7 @@ def matched(dataset: Dataset, classes: Sequence[str], settings: DataSettings) ->
     meant = {label: aliases.get(identity(label), label) for label in dataset.classes}
     classes = classes or list({folded(name): name for name in meant.values()}.values())
     used = sorted({sample.label for sample in dataset.samples})
-    names = {label: _class_of(meant[label], classes) for label in used}
+    names = {label: one_meant(meant[label], classes) for label in used}
     unknown = [label for label in used if names[label] is None]
     if unknown and (settings.unknown_labels == "error" or unknown == used):
         label = unknown[0]
@@ -54,13 +41,3 @@ def matched(dataset: Dataset, classes: Sequence[str], settings: DataSettings) ->
     renamed = [f"{a!r} is {b!r}" for a, b in names.items() if b and folded(a) != folded(b)]
     notes = [f"Labels: {listing(renamed, 12)}."] if renamed else []
     return Dataset(tuple(classes), samples, dataset.notes + notes, skipped)
-
-
-def _class_of(label: str, classes: Sequence[str]) -> str | None:
-    synonyms = {name for names in _SYNONYMS if folded(label) in names for name in names}
-    found = (
-        [name for name in classes if folded(name) == folded(label)]
-        or [name for name in classes if identity(name) == identity(label)]
-        or [name for name in classes if folded(name) in synonyms]
-    )
-    return found[0] if len(found) == 1 else None

@@ -15,6 +15,7 @@ from PIL import Image
 
 from fedprompt.client.data import medmnist
 from fedprompt.client.data.dataset import PART_NAMES, Dataset, Sample
+from fedprompt.client.data.imagenet import read_imagenet
 from fedprompt.client.data.images import Files
 from fedprompt.client.data.npz import read_npz
 from fedprompt.client.model.store import home
@@ -34,7 +35,7 @@ _TORCHVISION: dict[str, tuple[str, str, tuple[str, ...]]] = {
     "stanford-cars": ("StanfordCars", "stanford_cars", ("train", "test")),
     "sun397": ("SUN397", "SUN397", ("",)),
 }
-NAMES = (*_TORCHVISION, *medmnist.CLASSES)
+NAMES = (*_TORCHVISION, *medmnist.CLASSES, "imagenet")
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +56,8 @@ def read_public(typed: str, folder: Path | None) -> Dataset:
     if (name := known_name(typed)) is None:
         hint = suggestion(typed, NAMES) or " See docs/public-data.md for all of them."
         raise InputError(f"Unknown public set {typed!r}.{hint}")
+    if name == "imagenet":
+        return read_imagenet(folder)
     try:
         if folder is not None:
             return _read(name, folder, download=False)

@@ -60,6 +60,7 @@ class Learner(ABC):
     """Lives for one request. Making one checks that the study fits the backbone."""
 
     observes = False
+    trains = True
 
     def __init__(self, study: Study, encoder: ImageEncoder, codebook: Codebook | None) -> None:
         self.study = study
@@ -121,6 +122,10 @@ class Learner(ABC):
         self.observe(state, features.detach(), batch.labels)
         return self.image_losses(encoded, features, batch.labels, state, received)
 
+    def rate_factor(self, name: str) -> float:
+        """Scales the learning rate for one of the prompts."""
+        return self.study.training.visual_rate_factor if name == "visual" else 1
+
     def rows_to_train(self, batch: Batch) -> Tensors:
         """For prompts of which a step may change only some rows, a mask of those rows."""
         return {}
@@ -160,7 +165,7 @@ class Learner(ABC):
     def first_text_prompts(self, groups: int, depth: Depth, tokens: int, noise: float) -> Tensor:
         """(groups, depth, tokens, width): at the input the words that they replace, plus noise."""
         text = self.backbone.text
-        layers = layer_count(f"{self.study.method}.text_depth", depth, text.layers)
+        layers = layer_count(f"{self.study.section}.text_depth", depth, text.layers)
         words = text.word_embeddings(lead_words(tokens)[:tokens])
         first = words + self.noise("text", noise, groups, 1, tokens, text.width)
         deeper = self.noise("deep text", PROMPT_DEVIATION, groups, layers - 1, tokens, text.width)
@@ -168,7 +173,7 @@ class Learner(ABC):
 
     def first_visual_prompts(self, groups: int, depth: Depth, tokens: int) -> Tensor:
         image = self.backbone.image
-        layers = layer_count(f"{self.study.method}.visual_depth", depth, image.layers)
+        layers = layer_count(f"{self.study.section}.visual_depth", depth, image.layers)
         return self.noise("visual", PROMPT_DEVIATION, groups, layers, tokens, image.width)
 
     def tensors(self, arrays: Arrays) -> Tensors:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from fedprompt.client.learners.base import Classifier, Learner, LocalState, Received, Tensors
-from fedprompt.common.errors import InputError
+from fedprompt.client.model.anchors import class_anchors
 from fedprompt.common.messages import Report
 
 # The effective rank is taken over the round's latest training features, at most this many.
@@ -33,7 +33,7 @@ class FedMAPLearner(Learner):
 
     def prepare(self) -> None:
         self.settings = self.study.fedmap
-        self.anchors = self._anchors(self.study.classes)
+        self.anchors = class_anchors(self.backbone, self.codebook, self.study.classes)
         self._latest_features: deque[Tensor] = deque()
 
     def first_prompts(self) -> Tensors:
@@ -86,20 +86,10 @@ class FedMAPLearner(Learner):
         return state.prompts, Report(scores=scores, codebook_digest=digest)
 
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
-        anchors, visual = self._anchors(classes), prompts["visual"]
+        anchors, visual = class_anchors(self.backbone, self.codebook, classes), prompts["visual"]
         return lambda samples: self.backbone.logits(
             self.image_features(samples, visual)[0], anchors
         )
-
-    def _anchors(self, classes: Sequence[str]) -> Tensor:
-        descriptions = self.codebook.descriptions if self.codebook else {}
-        anchors = []
-        for name in classes:
-            if name not in descriptions:
-                raise InputError(f"The codebook has no entry for {name!r}.")
-            subject = f"A description of the class {name!r}"
-            anchors.append(self.backbone.frozen_text(descriptions[name], subject).mean(0))
-        return normalize(torch.stack(anchors))
 
     def _updated(self, prototypes: Tensor, features: Tensor, labels: Tensor) -> Tensor:
         members = one_hot(labels, len(prototypes)).T.float()  # (classes, images)

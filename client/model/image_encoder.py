@@ -13,7 +13,8 @@ from fedprompt.client.model.feeder import Feeder
 from fedprompt.client.model.frozen_cache import FrozenCache
 from fedprompt.common.settings.study import PromptMode
 
-_Kind = Literal["features", "context"]
+# "pooled" is an image's features followed by every layer's patch mean.
+_Kind = Literal["features", "context", "pooled"]
 # A frozen pass always has this many images. The last bits of a matrix product depend on its
 # shape, and a result must not depend on which other images happened to miss the cache.
 _PASS_SIZE = {"cpu": 4, "cuda": 32}
@@ -42,12 +43,32 @@ class ImageEncoder:
         """(groups, images, features), for prompts as `ImageTower` takes them."""
         tower, device = self.backbone.image, self.backbone.device
         if mode == "read-only":
-            context = [device.put(entry) for entry in self._frozen(samples, "context")]
-            with device.autocast():
-                return unit(tower.read_only(context, prompts))
+            return self._read_only(self._frozen(samples, "context"), prompts)
         pixels = device.put(torch.stack([self._feeder(sample) for sample in samples]))
         with device.autocast():
             return unit(tower.full(pixels, prompts))
+
+    def with_patch_means(
+        self, samples: Sequence[Sample], prompts: Tensor | None, mode: PromptMode, count: int
+    ) -> Tensor:
+        """(1, images, features + count * width): features, then the means of `count` layers.
+
+        A layer's mean is that of its frozen patches' attention values, at unit length.
+        """
+        tower, device = self.backbone.image, self.backbone.device
+        layers = tower.pooled_layers(count)
+        if prompts is not None and mode == "read-only":
+            context = self._frozen(samples, "context")
+            features = self._read_only(context, prompts)
+            means = device.put(torch.stack([_patch_means(entry[layers]) for entry in context]))
+        else:
+            pooled = device.put(torch.stack(self._frozen(samples, "pooled")))
+            frozen, means = pooled.tensor_split([-tower.layers * tower.width], dim=1)
+            means = means.unflatten(1, (tower.layers, -1))[:, layers]
+            features = (
+                frozen.float()[None] if prompts is None else self.prompted(samples, prompts, mode)
+            )
+        return torch.cat([features, unit(means).flatten(1)[None]], dim=-1)
 
     def ahead(
         self, batches: Sequence[Sequence[Sample]], mode: PromptMode | None
@@ -63,6 +84,11 @@ class ImageEncoder:
                 yield batch
         finally:
             self._feeder.expect(())
+
+    def _read_only(self, context: Sequence[Tensor], prompts: Tensor) -> Tensor:
+        device = self.backbone.device
+        with device.autocast():
+            return unit(self.backbone.image.read_only(list(map(device.put, context)), prompts))
 
     def _needs_pixels(self, sample: Sample, mode: PromptMode | None) -> bool:
         if mode == "full" or self.cache is None or sample not in self._digests:
@@ -91,6 +117,9 @@ class ImageEncoder:
             results: dict[_Kind, Tensor] = {"features": unit(frozen.features).half()}
             if kind == "context":
                 results["context"] = frozen.context
+            if kind == "pooled":
+                means = torch.stack([_patch_means(entry).flatten() for entry in frozen.context])
+                results["pooled"] = torch.cat([results["features"], means], dim=1)
             results = {name: values[: len(chunk)].cpu() for name, values in results.items()}
             found |= zip(chunk, results[kind], strict=True)
             if self.cache:
@@ -105,3 +134,8 @@ class ImageEncoder:
 
     def _key(self, sample: Sample, kind: _Kind) -> str:
         return f"{self._digests[sample]}.{kind}"
+
+
+def _patch_means(context: Tensor) -> Tensor:
+    """(layers, width), of one image's context."""
+    return context[:, 1].float().mean(2).flatten(1).half()

@@ -39,6 +39,11 @@ class ImageTower:
         groups, _, tokens, _ = prompts.shape[-4:]
         return groups * (1 + self._patches + tokens) * self.width * self.layers * _KEPT_WIDTHS * 4
 
+    def pooled_layers(self, count: int) -> list[int]:
+        """Evenly spaced over the upper half, or over all layers if that has too few."""
+        first = min(self.layers // 2, self.layers - count)
+        return [first + index * (self.layers - first) // count for index in range(count)]
+
     @torch.no_grad()
     def frozen_pass(self, pixels: Tensor, precision: torch.dtype = torch.half) -> FrozenPass:
         """`precision` is that of the context."""

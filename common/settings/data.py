@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from fedprompt.common.names import identity
 from fedprompt.common.settings.section import Section
@@ -91,6 +98,10 @@ class PartitionSettings(Section):
     max_train_images: PositiveInt | None = None
     max_evaluation_images: PositiveInt | None = None
     policy: Text | None = None
+    max_class_train_images: PositiveInt | None = None
+    max_class_evaluation_images: PositiveInt | None = None
+    split_seed: NonNegativeInt | None = None
+    novel_classes: tuple[Text, ...] | Literal["half"] = ()
 
 
 def _is_list(value: Any, length: int | None = None) -> bool:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from fedprompt.common.settings.methods import REFERENCES, UNTRAINED
+
 # Dotted keys, as `--set` takes them.
 Values = dict[str, Any]
 
@@ -10,6 +12,13 @@ _PAPERS: dict[str, Values] = {
     "fedmgp": {"rounds": 10, "training.epochs": 2, "training.batch_size": 8},
     "capt": {"rounds": 100},
     "fedmap": {"rounds": 50},
+    "vpt": {"rounds": 50},
+    "hybrid": {
+        "rounds": 20,
+        "training.optimizer": "adam",
+        "training.schedule": "cosine",
+        "training.batch_size": 16,
+    },
 }
 
 _ADAM: Values = {
@@ -53,6 +62,17 @@ _VIT_MINILM: dict[str, Values] = {
         "fedmap.visual_tokens": 2,
         "fedmap.tsa_weight": 1.0,
     },
+    "vpt": {
+        "rounds": 30,
+        "training.learning_rate": 0.004,
+        "training.server_momentum": 0.7,
+        "vpt.visual_tokens": 2,
+    },
+    "hybrid": {
+        "rounds": 20,
+        "training.learning_rate": 0.003,
+        "hybrid.anchor_weight": 0.0,
+    },
 }
 
 
@@ -65,19 +85,36 @@ _PRIVATE: Values = {
 }
 # About an image's gradient norm at the first prompts. Far below it, the accuracy suffers even
 # without noise.
-_VIT_MINILM_CLIP_NORMS = {"promptfl": 10, "fedmgp": 75, "capt": 350, "fedmap": 100}
+_VIT_MINILM_CLIP_NORMS = {
+    "promptfl": 10,
+    "fedmgp": 75,
+    "capt": 350,
+    "fedmap": 100,
+    "vpt": 100,
+    "hybrid": 100,
+}
 
 
 def defaults(method: str, backbone: str, is_private: bool) -> Values:
+    method = "hybrid" if method == "local" else method
     values = _plain(method, backbone) | (_PRIVATE if is_private else {})
     if is_private and backbone == "vit-minilm":
         values["privacy.clip_norm"] = _VIT_MINILM_CLIP_NORMS[method]
     return values
 
 
+def fixed(method: str) -> Values:
+    """What a reference has no use for, so that one study file serves all methods."""
+    if method not in REFERENCES:
+        return {}
+    unused = {"training.server_momentum": 0, "robust.max_norm": None}
+    return unused | ({"rounds": 1} if method in UNTRAINED else {})
+
+
 def _plain(method: str, backbone: str) -> Values:
     if backbone == "vit-minilm":
-        return _ADAM | {"backbone.image_size": 96} | _VIT_MINILM[method]
+        common = {"backbone.image_size": 96, "training.server_momentum_steps": 4}
+        return _ADAM | common | _VIT_MINILM.get(method, {})
     if backbone == "tiny":
         return _ADAM | {"rounds": 5, "training.learning_rate": 0.01}
-    return dict(_PAPERS[method])
+    return dict(_PAPERS.get(method, {}))

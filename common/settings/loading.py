@@ -8,12 +8,15 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from fedprompt.common.codebook import shipped_name
 from fedprompt.common.errors import InputError, suggestion
 from fedprompt.common.settings.data import PUBLIC
-from fedprompt.common.settings.defaults import Values, defaults
+from fedprompt.common.settings.defaults import Values, defaults, fixed
+from fedprompt.common.settings.methods import UNTRAINED
 from fedprompt.common.settings.protection import POLICY_PRESETS
 from fedprompt.common.settings.section import Section, choices
-from fedprompt.common.settings.study import Study
+from fedprompt.common.settings.study import CODEBOOK_KEYS, Study
+from fedprompt.common.settings.variants import variant_name
 from fedprompt.common.typed_files import read_mapping
 
 _SECTIONS = {
@@ -29,29 +32,59 @@ FIELDS: dict[str, FieldInfo] = {
         for name, field in schema.model_fields.items()
     },
 }
+_ONLY = "only"
 _BUILT_IN_BACKBONES = ("tiny", "vit-minilm")
 
 
 def given_values(study_file: Path | None, overrides: Mapping[str, Any]) -> Values:
     """What the user set. Paths count from the file's folder, or for overrides from here."""
-    values: Values = {}
-    if study_file is not None:
-        values = _located(flatten(read_mapping(study_file, "study file")), study_file.parent)
-    return values | _located(flatten(overrides), Path())
+    (values, only), flags = read_study_file(study_file), checked_values(overrides)
+    if not only:
+        return values | flags
+    chosen = _validate({key: value for key, value in (values | flags).items() if key == "method"})
+    return values | only.get(chosen.method, {}) | flags
+
+
+def checked_values(nested: Mapping[str, Any], folder: Path = Path()) -> Values:
+    return _located(flatten(nested), folder)
+
+
+def read_study_file(path: Path | None) -> tuple[Values, dict[str, Values]]:
+    """The settings for any method, and those of each `[only.NAME]` table."""
+    if path is None:
+        return {}, {}
+    content = read_mapping(path, "study file")
+    only: dict[str, Values] = {}
+    for key in [key for key in content if spelled(key) == _ONLY]:
+        tables = content.pop(key)
+        if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+            raise InputError(f"In {path}, `only` takes a table for a method, such as [only.capt].")
+        for typed, table in tables.items():
+            if (name := variant_name(typed)) in only:
+                raise InputError(f"[only.{name}] is given twice in {path}.")
+            only[name] = checked_values(table, path.parent)
+            if "method" in only[name]:
+                raise InputError(f"[only.{name}] in {path} cannot set the method: its name does.")
+    return checked_values(content, path.parent), only
 
 
 def resolve(values: Values) -> Study:
     """The study that `values` make on top of the defaults for their method and backbone."""
     deciding = ("method", "backbone.model", "privacy.epsilon")
     chosen = _validate({key: values[key] for key in deciding if key in values})
-    study = _validate(defaults(chosen.method, chosen.backbone.model, chosen.is_private) | values)
+    if chosen.method in UNTRAINED and chosen.is_private:
+        raise InputError(f"{chosen.method} has no training that privacy.epsilon could protect.")
+    usual = defaults(chosen.method, chosen.backbone.model, chosen.is_private)
+    if "training.server_momentum" in values:  # One that the user chose is not faded.
+        usual.pop("training.server_momentum_steps", None)
+    study = _validate(usual | values | fixed(chosen.method))
     if not study.is_private and study.privacy != chosen.privacy and "privacy.epsilon" not in values:
         raise InputError("The privacy settings do nothing without privacy.epsilon. Set it too.")
     return study
 
 
 def amend(study: Study, values: Values) -> Study:
-    return _validate(flatten(study.model_dump()) | values)
+    return _validate(flatten(study.model_dump()) | values | fixed(study.method))
 
 
 def parse_assignment(assignment: str) -> tuple[str, Any]:
@@ -68,7 +101,8 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
             return key, tomllib.loads(f"value = {text}")["value"]
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise InputError(f"The value of {key} is not valid TOML: {text}") from error
-    return key, text.split(",") if key == "classes" else text
+    is_list = key == "classes" or (key == "partition.novel_classes" and text.lower() != "half")
+    return key, text.split(",") if is_list else text
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> Values:
@@ -110,10 +144,12 @@ def _known_key(typed: str) -> str:
 
 def _located(values: Values, folder: Path) -> Values:
     located = dict(values)
-    for key in ("data.path", "fedmap.codebook"):
+    for key in ("data.path", *CODEBOOK_KEYS):
         if isinstance(values.get(key), str | Path) and (typed := str(values[key]).strip()):
             is_data = key == "data.path"
             located[key] = data_path(typed, folder) if is_data else _absolute(typed, folder, key)
+            if not is_data and (name := shipped_name(typed)) and not Path(located[key]).is_file():
+                located[key] = name
     if isinstance(policy := values.get("partition.policy"), str | Path) and str(policy).strip():
         is_preset = isinstance(policy, str) and spelled(policy) in POLICY_PRESETS
         typed, key = str(policy).strip(), "partition.policy"

@@ -1,4 +1,4 @@
-"""Each method's own settings. The values here are the papers'."""
+"""Each method's own settings. Where a method has a paper, the values here are that paper's."""
 
 from typing import Annotated, Literal, Self
 
@@ -12,7 +12,13 @@ from pydantic import (
 
 from fedprompt.common.settings.section import Section
 
-Method = Literal["promptfl", "fedmgp", "capt", "fedmap"]
+Method = Literal[
+    "promptfl", "fedmgp", "capt", "fedmap", "hybrid", "vpt", "zeroshot", "local", "probe"
+]
+# References to compare with, which federate nothing. Only a simulation runs them.
+REFERENCES: tuple[Method, ...] = ("zeroshot", "local", "probe")
+# Of those, the ones whose model is there before round 1.
+UNTRAINED: tuple[Method, ...] = ("zeroshot", "probe")
 # How many layers, counted from the input, get prompts of their own.
 Depth = PositiveInt | Literal["all"]
 
@@ -80,3 +86,24 @@ class FedMAPSettings(Section):
     visual_depth: Depth = "all"
     tsa_weight: NonNegativeFloat = 10.0
     prototype_momentum: float = Field(default=0.9, ge=0, lt=1)
+
+
+class HybridSettings(Section):
+    codebook: str | None = None
+    visual_tokens: CountOrZero = 2
+    visual_depth: Depth = "all"
+    anchor_weight: NonNegativeFloat = 1.0
+    patch_layers: CountOrZero = 3
+    offset_rate: PositiveFloat = 65.0
+    centred: bool = True
+    prior_weight: NonNegativeFloat = 1.0
+
+
+class VPTSettings(Section):
+    visual_tokens: Count = 1
+    visual_depth: Depth = "all"
+
+
+class ProbeSettings(Section):
+    penalty: PositiveFloat | Literal["auto"] = "auto"
+    patch_layers: CountOrZero = 0

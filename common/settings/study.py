@@ -19,14 +19,18 @@ from fedprompt.common.settings.methods import (
     CAPTSettings,
     FedMAPSettings,
     FedMGPSettings,
+    HybridSettings,
     Method,
+    ProbeSettings,
     PromptFLSettings,
+    VPTSettings,
 )
 from fedprompt.common.settings.protection import PrivacySettings, RobustSettings
 from fedprompt.common.settings.section import Section
 
 DEFAULT_BACKBONE = "ViT-B-16:openai"
 DEFAULT_METHOD: Method = "fedmap"
+CODEBOOK_KEYS = ("fedmap.codebook", "hybrid.codebook")
 
 PromptMode = Literal["full", "read-only"]
 
@@ -49,6 +53,7 @@ class TrainingSettings(Section):
     max_gradient_norm: NonNegativeFloat = 0.0
     schedule: Literal["constant", "cosine"] = "constant"
     server_momentum: float = Field(default=0.0, ge=0, lt=1)
+    server_momentum_steps: PositiveInt | None = None
     views: Annotated[int, Field(ge=1, le=1000)] = 1
 
 
@@ -62,6 +67,7 @@ class Study(Section):
     min_sites: PositiveInt = 1
     site_fraction: float = Field(default=1.0, gt=0, le=1)
     validation_sites: PositiveInt = 50
+    validation_period: PositiveInt = 1
     round_timeout: float = Field(default=1800, ge=1, le=7 * 86400)
     join_timeout: float = Field(default=60, ge=0, le=7 * 86400)
 
@@ -77,6 +83,9 @@ class Study(Section):
     fedmgp: FedMGPSettings = FedMGPSettings()
     capt: CAPTSettings = CAPTSettings()
     fedmap: FedMAPSettings = FedMAPSettings()
+    hybrid: HybridSettings = HybridSettings()
+    vpt: VPTSettings = VPTSettings()
+    probe: ProbeSettings = ProbeSettings()
 
     @field_validator("name")
     @classmethod
@@ -104,9 +113,34 @@ class Study(Section):
         return self.privacy.epsilon is not None
 
     @property
+    def split_seed(self) -> int:
+        return self.seed if self.partition.split_seed is None else self.partition.split_seed
+
+    @property
     def needs_label_counts(self) -> bool:
         """Whether the method itself does. The others use them only to name the tail classes."""
-        return self.method == "capt"
+        return self.method == "capt" or (self.method == "hybrid" and self.is_private)
+
+    @property
+    def section(self) -> str:
+        """The section with the method's own settings. `local` is `hybrid` with no federation."""
+        return "hybrid" if self.method == "local" else self.method
+
+    @property
+    def codebook_key(self) -> str | None:
+        """The setting that names the codebook, if the method has one."""
+        return key if (key := f"{self.section}.codebook") in CODEBOOK_KEYS else None
+
+    @property
+    def codebook(self) -> str | None:
+        """FedMAP's serves the other methods too, unless they have their own."""
+        return (self.section == "hybrid" and self.hybrid.codebook) or self.fedmap.codebook
+
+    @property
+    def all_classes(self) -> tuple[str, ...]:
+        """With those that a simulation holds back from training."""
+        novel = self.partition.novel_classes
+        return self.classes if novel == "half" else self.classes + novel
 
     def sites_per_round(self, available: int) -> int:
         return min(available, max(self.min_sites, round(self.site_fraction * available)))
@@ -117,6 +151,7 @@ class Study(Section):
             update={
                 "data": self.data.at_site(DataSettings()),
                 "fedmap": self.fedmap.model_copy(update={"codebook": None}),
+                "hybrid": self.hybrid.model_copy(update={"codebook": None}),
                 "partition": PartitionSettings(),
                 "compute": ComputeSettings(),
             }

@@ -9,6 +9,7 @@ from fedprompt.common.kits import ServerKit
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import resolve
+from fedprompt.common.settings.methods import REFERENCES
 from fedprompt.common.settings.study import Study
 from fedprompt.server import records
 from fedprompt.server.deployment.desk import Desk
@@ -119,6 +120,11 @@ def stop(kit: ServerKit, study: str | None) -> str:
 
 
 def _check(study: Study, kit: ServerKit, values: Values) -> None:
+    if study.method in REFERENCES:
+        raise InputError(
+            f"{study.method} is a reference for simulations and cannot be deployed: "
+            f"it {'pools' if study.method == 'probe' else 'federates none of'} the sites' data."
+        )
     if "name" not in values:
         raise InputError("The study needs a `name`, which becomes the name of its run folder.")
     if not study.classes:

@@ -36,8 +36,8 @@ def samples(history: History, activity: Activity) -> Iterator[Sample]:
         yield from _site({"site": name}, sites[name])
 
     if history.rounds:
-        yield from _round(history.rounds[-1])
-        yield from _classes(history.rounds[-1]["validation"])
+        yield from _round(history.rounds[-1], history.last_validated["validation"])
+        yield from _classes(history.last_validated["validation"])
         yield from _curve(history)
         if method := METHODS.get(study.method):
             yield from method(history, [name for name in shown if name in history.sites])
@@ -59,8 +59,8 @@ def _totals(history: History) -> Iterator[Sample]:
     yield "privacy_epsilon_budget", {}, history.study.privacy.epsilon
 
 
-def _round(record: Record) -> Iterator[Sample]:
-    refused, validation = Counter(record["refused"].values()), record["validation"]
+def _round(record: Record, validation: Record) -> Iterator[Sample]:
+    refused = Counter(record["refused"].values())
     yield "round_duration_seconds", {}, record["seconds"]
     yield "sites_invited", {}, record["invited"]
     yield "sites_answered", {}, record["invited"] - refused[_LATE]
@@ -108,10 +108,11 @@ def _classes(validation: Record) -> Iterator[Sample]:
 
 def _curve(history: History) -> Iterator[Sample]:
     """Prometheus has the past only as far as it was watching, and by the clock, not by round."""
-    rounds = list(enumerate(history.curve, start=1))
+    numbers = [record["round"] for record in history.validated or history.rounds]
+    rounds = [(number, history.curve[number - 1]) for number in numbers]
     basis = _POOLED if history.is_pooled else _SITE_MEAN
     if not history.is_pooled:
-        yield from _scores("validation_score_ratio", basis, history.curve[-1])
+        yield from _scores("validation_score_ratio", basis, rounds[-1][1])
     for score in HEADLINE:
         values = [models["global"].get(score) for models in history.curve]
         best = max((value for value in values if value is not None), default=None)

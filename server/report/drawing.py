@@ -76,10 +76,14 @@ def label(name: str, longest: int = 26) -> str:
 
 
 def svg(figure: Figure, history: History) -> bytes:
-    """The stamp is inside the picture, so that it stays with it on a slide."""
     study = history.study
     method = METHOD_NAMES.get(study.method, study.method)
     stamp = f"{method} · backbone {history.backbone} · prompt mode {study.backbone.prompt_mode}"
+    return stamped_svg(figure, stamp)
+
+
+def stamped_svg(figure: Figure, stamp: str) -> bytes:
+    """The stamp is inside the picture, so that it stays with it on a slide."""
     lines = textwrap.fill(stamp, int(figure.get_figwidth() * 15))
     figure.supxlabel(lines, x=0.995, ha="right", size=8, color=GREY)
     content = io.BytesIO()

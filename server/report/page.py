@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from fedprompt.common.settings.methods import REFERENCES
 from fedprompt.server.history import History
 from fedprompt.server.report import drawing, figures, tables, words
 from fedprompt.server.report.findings import cautions, findings
@@ -30,11 +31,12 @@ def render(history: History) -> str:
             "method": picture(history) if picture else None,
         }
         svgs = {name: figure and drawing.svg(figure, history) for name, figure in drawn.items()}
-    template = _environment().get_template("report.html")
+    template = environment().get_template("report.html")
     return template.render(
         history=history,
         study=study,
         method=words.METHOD_NAMES.get(study.method, study.method),
+        is_reference=study.method in REFERENCES,
         results=results,
         findings=list(findings(results, sites)),
         cautions=list(cautions(history, results)),
@@ -66,15 +68,15 @@ def _notable_sites(rows: Sequence[tables.SiteRow]) -> list[tables.SiteRow]:
     return [*remarked, *(row for row in weakest if row not in remarked)][:_LEADING_ROWS]
 
 
-def _environment() -> Environment:
-    environment = Environment(
+def environment() -> Environment:
+    templates = Environment(
         loader=FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {
+    templates.filters |= {
         "base64": lambda content: base64.b64encode(content).decode(),
         "bound": words.bound,
         "counted": words.counted,
@@ -83,4 +85,4 @@ def _environment() -> Environment:
         "percent": words.percent,
         "size": words.size,
     }
-    return environment
+    return templates

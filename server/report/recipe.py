@@ -1,20 +1,22 @@
 """The study as a file that repeats it, without the paths of the machine that ran it."""
 
-import json
 from pathlib import PurePath
 from typing import Any, get_args
 
 from fedprompt.common.settings.data import PUBLIC
 from fedprompt.common.settings.methods import Method
 from fedprompt.common.settings.study import Study
+from fedprompt.common.typed_files import as_toml
 
 _LOCAL_DIR = "local-dir:"
 
 
 def study_file(study: Study) -> str:
     values = study.model_dump(mode="json", exclude_none=True)
-    for method in set(get_args(Method)) - {study.method}:
-        del values[method]
+    for method in set(get_args(Method)) - {study.section}:
+        values.pop(method, None)
+    if study.codebook_key and study.codebook:
+        values[study.section]["codebook"] = study.codebook
     values["compute"] = {"precision": study.compute.precision}
     if study.data.path is None:
         del values["partition"], values["compute"]
@@ -39,6 +41,4 @@ def _without_folders(value: Any) -> Any:
 
 
 def _assignments(values: dict[str, Any]) -> str:
-    """JSON's strings, numbers and lists are TOML's too, but for one character."""
-    lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values.items())
-    return "".join(lines).replace("\x7f", "\\u007f")
+    return "".join(f"{key} = {as_toml(value)}\n" for key, value in values.items())

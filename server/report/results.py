@@ -48,9 +48,9 @@ class Results:
     def of(cls, history: History) -> "Results":
         if summary := history.summary:
             return cls("test", models_of(summary), site_means(summary["sites"].values()))
-        if not history.rounds:
+        if not history.validated:
             return cls("validation", {})
-        last = history.rounds[-1]
+        last = history.last_validated
         own = (site.get("validation", {}) for site in last["sites"].values())
         return cls("validation", models_of(last["validation"]), site_means(own))
 

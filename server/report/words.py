@@ -6,7 +6,17 @@ import re
 from fedprompt.strategies.screening import DECLINED
 
 MISSING = "\N{EN DASH}"
-METHOD_NAMES = {"promptfl": "PromptFL", "fedmgp": "FedMGP", "capt": "CAPT", "fedmap": "FedMAP"}
+METHOD_NAMES = {
+    "promptfl": "PromptFL",
+    "fedmgp": "FedMGP",
+    "capt": "CAPT",
+    "fedmap": "FedMAP",
+    "hybrid": "Hybrid",
+    "vpt": "VPT",
+    "zeroshot": "Zero-shot",
+    "local": "Training alone",
+    "probe": "Pooled probe",
+}
 _REASONS = {
     "no-reply": "did not answer in time",
     "not-connected": "was not connected",

@@ -1,7 +1,7 @@
 """When and where the report is written. The plotting library loads only then."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,24 +16,31 @@ logging.getLogger("matplotlib").addHandler(logging.NullHandler())
 
 
 def write_report(folder: RunFolder, out: Path | None = None) -> Path:
-    path = out or folder.report_path
+    return write_page(out or folder.report_path, lambda: _rendered(folder))
+
+
+def write_page(path: Path, render: Callable[[], bytes]) -> Path:
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report is a web page, so its name must end in .html: {path}")
+    page = render()
+    try:
+        write_atomically(path, page)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {first_line(error)}.") from error
+    return path
+
+
+def _rendered(folder: RunFolder) -> bytes:
     try:
         history = History.read(folder)
         from fedprompt.server.report.page import render
 
-        page = render(history)
+        return render(history).encode(errors="backslashreplace")
     except MISSHAPEN as error:
         raise InputError(
             f"The records in {folder.path} are damaged or from a later release "
             f"({type(error).__name__}: {first_line(error)})."
         ) from error
-    try:
-        write_atomically(path, page.encode(errors="backslashreplace"))
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {first_line(error)}.") from error
-    return path
 
 
 @contextmanager

@@ -163,3 +163,16 @@ def test_medmnist_is_downloaded_once_and_only_when_asked(tmp_path, monkeypatch):
     assert len(asked) == 1
     with pytest.raises(InputError, match=r"Cannot download bloodmnist_64.*no route"):
         open_dataset("public:bloodmnist_64")
+
+
+def test_imagenet_gets_names_and_is_tested_on_its_validation_images(tmp_path):
+    # The last two are both "missile" to open_clip.
+    synsets = ("n01440764", "n03773504", "n04008634")
+    write_images(tmp_path, [f"{part}/{s}/0.png" for part in ("train", "val") for s in synsets])
+    dataset = open_dataset(data_path(f"public:ImageNet:{tmp_path}"))
+    assert dataset.classes == ("tench", "missile", "projectile, missile")
+    assert [sample.part for sample in dataset.samples] == ["train"] * 3 + ["test"] * 3
+    with pytest.raises(InputError, match="Give public:imagenet:FOLDER"):
+        open_dataset("public:imagenet")
+    with pytest.raises(InputError, match="needs train/ and val/"):
+        open_dataset(f"public:imagenet:{tmp_path / 'train'}")

@@ -14,7 +14,7 @@ from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.common.settings.compute import ComputeSettings
 from learning import batch_of, first_round, make_learner, samples_of, trained
 from models import load, write_biomedclip, write_clip
-from studies import METHODS, study
+from studies import PAPERS, study
 
 # Of several lengths, and with a first word in common.
 CLASSES = ("large amber cell", "large blue", "large, much too long a name for a cell", "large x")
@@ -52,7 +52,7 @@ def plain_step(*arguments):
 
 @pytest.mark.parametrize("step_gb", [None, 0.0003], ids=["whole", "in pieces"])
 @pytest.mark.parametrize("depths", [{}, DEEP], ids=["the paper's depth", "deep"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", PAPERS)
 def test_full_prompts_give_the_plain_loss_and_gradients(
     clip, samples, monkeypatch, method, depths, step_gb
 ):

@@ -130,6 +130,38 @@ def test_the_docs_list_every_setting():
     assert [key for key in FIELDS if f"`{key}`" not in text] == []
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.toml")), ids=lambda path: path.name)
-def test_the_examples_load(path):
-    assert resolve(given_values(path, {})).name == path.stem
+def test_a_table_under_only_is_for_that_method(tmp_path):
+    text = b"""rounds = 4
+        [only.CAPT]
+        rounds = 9
+        training.epochs = 2
+        [only.capt-slow]
+        rounds = 20"""
+    assert read(tmp_path, text).rounds == 4
+    path = next(tmp_path.iterdir())
+    capt = resolve(given_values(path, {"method": "capt"}))
+    assert (capt.rounds, capt.training.epochs) == (9, 2)
+    assert resolve(given_values(path, {"method": "capt", "rounds": 1})).rounds == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("only = 3", "takes a table for a method"),
+        ("[only]\nrounds = 3", "takes a table for a method"),
+        ("[only.cpat]", "Did you mean 'capt'"),
+        ("[only.capt]\nround = 3", "Did you mean 'rounds'"),
+        ("[only.capt]\n[only.CAPT]", "given twice"),
+        ('[only.capt]\nmethod = "vpt"', "cannot set the method"),
+        ('[only."capt-../up"]', "Bad name"),
+    ],
+)
+def test_a_mistake_under_only_is_named(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, text.encode())
+
+
+def test_only_the_default_server_momentum_fades():
+    usual = {"backbone.model": "vit-minilm"}
+    assert resolve(usual).training.server_momentum_steps == 4
+    assert resolve(usual | {"training.server_momentum": 0.7}).training.server_momentum_steps is None

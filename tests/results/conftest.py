@@ -2,14 +2,14 @@ import pytest
 
 from records import edited, enlarged, troubled
 from sites import seed_the_noise
-from studies import METHODS, Federation
+from studies import PAPERS, Federation
 
 
 @pytest.fixture(scope="session")
 def runs(tmp_path_factory, pictures):
     """A real run of each method, and each once more with trouble edited in. Only to be read."""
     root = tmp_path_factory.mktemp("runs")
-    for method in METHODS:
+    for method in PAPERS:
         Federation(root / method, pictures, method, {"name": "colours"}).run()
         edited(root / method, root / "troubled" / method, troubled)
     return root

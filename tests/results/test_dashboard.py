@@ -17,7 +17,7 @@ from fedprompt.common.processes import LOOPBACK, free_port
 from fedprompt.server.monitoring.catalogue import METRICS, PREFIX
 from fedprompt.server.run_folder import RunFolder
 from records import edited
-from studies import METHODS
+from studies import PAPERS
 
 CONFIG = ROOT / "deploy/prometheus"
 DASHBOARD = ROOT / "deploy/grafana/dashboards/fedprompt.json"
@@ -31,7 +31,7 @@ needs_prometheus = pytest.mark.skipif(
 def queries():
     """(the method that it applies to or None, the panel's title, the query)"""
     for top in json.loads(DASHBOARD.read_text())["panels"]:
-        method = next((name for name in METHODS if name in top["title"].lower()), None)
+        method = next((name for name in PAPERS if name in top["title"].lower()), None)
         for panel in (top, *top.get("panels", ())):
             for target in panel.get("targets", ()):
                 yield method, panel["title"], target
@@ -87,7 +87,7 @@ def prometheus(runs, strict_run, tmp_path_factory):
 
 
 @needs_prometheus
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", PAPERS)
 def test_every_query_has_data_for_the_methods_that_it_applies_to(prometheus, method):
     for applies_to, title, target in queries():
         study = f"troubled/{method}" if "epsilon" in target["expr"] else method
@@ -125,7 +125,7 @@ def test_a_strict_study_empties_only_the_panels_of_what_its_sites_withhold(prome
 
 @needs_prometheus
 def test_prometheus_holds_the_values_of_the_records(prometheus, runs):
-    for method in METHODS:
+    for method in PAPERS:
         last = RunFolder(runs / method).rounds()[-1]
         found = prometheus.query(f'fedprompt_site_training_loss{{study="{method}"}}')
         scraped = {series["metric"]["site"]: float(series["value"][1]) for series in found}

@@ -19,7 +19,7 @@ from fedprompt.server.deployment.desk import Desk
 from fedprompt.server.monitoring.collector import RunsCollector
 from fedprompt.server.run_folder import RunFolder
 from records import HOSTILE, edited, renamed, with_counts_in_round_2
-from studies import METHODS, Federation
+from studies import PAPERS, Federation
 
 
 class Notes(Observer):
@@ -56,7 +56,7 @@ def state(source):
     return current
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", PAPERS)
 def test_the_values_are_those_of_the_records(runs, method):
     rounds, value = RunFolder(runs / method).rounds(), scrape(runs / method)
     last = rounds[-1]
@@ -96,7 +96,7 @@ def test_the_values_are_those_of_the_records(runs, method):
 
 def test_each_methods_own_values(runs):
     value = scrape(runs)
-    details = {m: [line["method"] for line in RunFolder(runs / m).rounds()] for m in METHODS}
+    details = {m: [line["method"] for line in RunFolder(runs / m).rounds()] for m in PAPERS}
     draws = {str(g): sum(each["text"]["draws"][g] for each in details["fedmgp"]) for g in range(5)}
     assert value("fedmgp_draws_total", "group", study="fedmgp", modality="text") == draws
     similarity = value("fedmgp_similarity", "modality", study="fedmgp")

@@ -210,3 +210,14 @@ def test_a_dead_worker_ends_the_simulation_and_spoils_no_round(tmp_path, picture
     with pytest.raises(RunError, match="worker process has died"):
         federation.run()
     assert [record["accepted"] for record in federation.folder.rounds()] == [4]
+
+
+@pytest.mark.parametrize("method", ["vpt", "capt"])
+def test_skipping_validation_changes_no_prompt(tmp_path, pictures, method):
+    usual = Federation(tmp_path / "a", pictures, method, {"rounds": 8}).run()
+    sparse = Federation(tmp_path / "b", pictures, method, {"rounds": 8, "validation_period": 3})
+    assert_same_prompts(sparse.run().prompts, usual.prompts)
+    rounds = sparse.folder.rounds()
+    merged = {record["round"] for record in rounds if record["method"].get("global_round")}
+    assert {r["round"] for r in rounds if r["validation"]["images"]} == {3, 6, 8} | merged
+    assert "How it learned" in api.load_run(sparse.folder.path).report().read_text()

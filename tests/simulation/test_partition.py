@@ -115,3 +115,18 @@ def test_a_site_column_gives_the_sites_and_safe_names():
 def test_natural_sites_that_cannot_be_had(names, message):
     with pytest.raises(InputError, match=message):
         hospitals(names, scheme="natural", clients=2)
+
+
+def test_a_split_seed_holds_out_the_same_images_under_every_seed():
+    def held(part, seed):
+        caps = {"max_class_train_images": 20, "max_class_evaluation_images": 3}
+        sites = dealt([100, 100], seed, clients=2, split_seed=7, **caps)
+        return {sample.name for parts in sites.values() for sample in parts[part]}
+
+    assert [held(part, 0) == held(part, 1) for part in PARTS] == [False, True, True]
+    assert [len(held(part, 0)) for part in PARTS] == [40, 6, 6]
+
+
+def test_a_cap_on_the_classes_keeps_the_long_tail():
+    sites = dealt([300] * 3, clients=2, imbalance=25, max_class_train_images=50)
+    assert sorted(counts(sites, "train", 3).sum(0)) == [2, 10, 50]

@@ -86,3 +86,12 @@ def test_server_momentum_carries_on_what_the_sites_moved():
     play(strategy, 1, {"a": {"text": [4, 4]}})
     play(strategy, 2, {"a": {"text": [5, 4]}})
     assert strategy.model["text"].tolist() == [7, 4]
+
+
+@pytest.mark.parametrize(("epochs", "expected"), [(1, 7), (2, 7), (4, 6)])
+def test_server_momentum_fades_where_sites_take_more_steps(epochs, expected):
+    training = {"server_momentum": 0.5, "server_momentum_steps": 2, "epochs": epochs}
+    strategy = make_strategy(study("promptfl", {"training": training}), SITES, {"text": [0]})
+    play(strategy, 1, {"a": {"text": [4]}})
+    play(strategy, 2, {"a": {"text": [5]}})
+    assert strategy.model["text"].tolist() == [expected]

@@ -30,6 +30,7 @@ def batch_of(learner, samples):
 def first_round(learner, samples, number=1, **vectors):
     counts, classes = Counter(s.label for s in samples), learner.study.classes
     usual = {"prior": [1 / len(classes)] * len(classes), "text": [0.0] * 5, "visual": [0.0] * 5}
+    usual["counts"] = [float(counts[name]) for name in classes]
     return Received(learner.first_prompts(), [counts[c] for c in classes], number, usual | vectors)
 
 

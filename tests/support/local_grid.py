@@ -3,16 +3,7 @@
 import itertools
 import random
 
-from flwr.app import Context, RecordDict
-from flwr.supercore.task_identity import TaskIdentity
-
-
-def give_messages_an_identity():
-    TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
-
-
-def context(node, partition):
-    return Context(1, node, {"partition-id": partition}, RecordDict(), {})
+from fedprompt.simulation.one_process import context, give_messages_an_identity
 
 
 class LocalGrid:

@@ -10,12 +10,14 @@ from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import given_values, resolve
 from fedprompt.server.app import server_app
 from fedprompt.server.run_folder import RunFolder
+from fedprompt.simulation.outside_rounds import around_the_rounds
 from fedprompt.simulation.preparation import plan_new
 from fedprompt.simulation.sites import SimulatedSites
 from local_grid import LocalGrid, context
 from pictures import CLASSES
 
-METHODS = ("promptfl", "fedmgp", "capt", "fedmap")
+PAPERS = ("promptfl", "fedmgp", "capt", "fedmap")
+METHODS = (*PAPERS, "hybrid", "vpt")
 
 
 def study(method, settings=None):
@@ -39,7 +41,8 @@ class Federation:
 
     def run(self, observer=None):
         app = server_app(self.folder, observer or Observer(), threading.Event())
-        app(self.grid, context(1, 0))
+        with around_the_rounds(self.folder, Observer()):
+            app(self.grid, context(1, 0))
         return self
 
     @property

@@ -1,0 +1,108 @@
+"""Our own recipe: deep visual prompts, and a learned offset on each class's anchor."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fedprompt.client.learners.base import Classifier, LocalState, Received, Tensors
+from fedprompt.client.learners.linear import LinearLearner
+from fedprompt.client.model.anchors import class_anchors
+from fedprompt.common.messages import Report
+from fedprompt.common.settings.study import PromptMode
+
+# Stands for the count of a class that the site lacks. Adam rescales a small gradient to a full
+# step, so with any more the site would push that class away from all of its images.
+_NO_IMAGES = 1e-6
+# The centre is the mean of about so many of the latest features, which the prompts keep moving.
+_CENTRE_IMAGES = 64
+
+
+class HybridLearner(LinearLearner):
+    observes = True
+
+    @property
+    def prompt_mode(self) -> PromptMode | None:
+        return super().prompt_mode if self.settings.visual_tokens else None
+
+    def prepare(self) -> None:
+        self.settings = self.study.hybrid
+        self.patch_layers = min(self.settings.patch_layers, self.backbone.image.layers)
+        anchors = class_anchors(self.backbone, self.codebook, self.study.classes)
+        self.anchors = self.settings.anchor_weight * self.widened(anchors)
+        self._centre = torch.zeros_like(self.anchors[0])
+        self._settled: Tensor | None = None
+        self._seen = 0
+
+    def first_prompts(self) -> Tensors:
+        settings, zeros = self.settings, torch.zeros_like
+        prompts = {"offsets": zeros(self.anchors), "bias": zeros(self.anchors[:, 0])}
+        if tokens := settings.visual_tokens:
+            prompts["visual"] = self.first_visual_prompts(1, settings.visual_depth, tokens)
+        return prompts
+
+    def encode_prompts(self, prompts: Tensors) -> Tensors:
+        return prompts
+
+    def rate_factor(self, name: str) -> float:
+        """Only stopping early keeps the offsets from overfitting, so a longer study moves slower.
+
+        One of Adam's steps moves a logit by about the rate times the scale times the sum of a
+        feature's absolute values.
+        """
+        if name == "visual":
+            return super().rate_factor(name)
+        study, width = self.study, self.backbone.image.width
+        passes = max(1, study.rounds * study.site_fraction) * study.training.epochs
+        own = self.anchors.shape[1] - self.patch_layers * width
+        reach = self.backbone.logit_scale * (own**0.5 + self.patch_layers * width**0.5)
+        return float(self.settings.offset_rate / (passes * reach * study.training.learning_rate))
+
+    def observe(self, state: LocalState, features: Tensor, labels: Tensor) -> None:
+        """One data set's features share a large mean, on which the offsets' steps would swing.
+
+        So they are trained as if on centred features, and the bias makes up the difference. The
+        model stays one of plain features, and the centre stays at the site.
+        """
+        if self.settings.centred:
+            self._settle(state.prompts)
+            self._seen = min(self._seen, _CENTRE_IMAGES) + len(labels)
+            self._centre = self._centre.lerp(features[0].mean(0), len(labels) / self._seen)
+
+    def image_losses(
+        self,
+        encoded: Tensors,
+        features: Tensor,
+        labels: Tensor,
+        state: LocalState,
+        received: Received,
+    ) -> Tensor:
+        offsets = encoded["offsets"]
+        bias = encoded["bias"] - (offsets - offsets.detach()) @ self._centre
+        logits = self.logits(features[0], self.anchors + offsets, bias)
+        prior = self.settings.prior_weight * self._log_counts(received)
+        return cross_entropy(logits + prior, labels, reduction="none")
+
+    def finish(self, state: LocalState, received: Received) -> tuple[Tensors, Report]:
+        self._settle(state.prompts)
+        digest = self.codebook.digest if self.codebook else None
+        return state.prompts, Report(codebook_digest=digest)
+
+    def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
+        anchors = class_anchors(self.backbone, self.codebook, classes)
+        return self.linear_classifier(self.anchors + prompts["offsets"], prompts, classes, anchors)
+
+    def _log_counts(self, received: Received) -> Tensor:
+        if self.study.is_private:  # The noise may have hidden a class that the site has.
+            counts = torch.tensor(received.vectors["counts"]) + 1
+        else:
+            counts = torch.tensor(received.label_counts) + _NO_IMAGES
+        return self.backbone.device.put(counts.log())
+
+    @torch.no_grad()
+    def _settle(self, prompts: Tensors) -> None:
+        """Takes out of the bias what the offsets' latest step has added to the centre's logits."""
+        if self._settled is not None:
+            prompts["bias"].sub_((prompts["offsets"] - self._settled) @ self._centre)
+        self._settled = prompts["offsets"].detach().clone()

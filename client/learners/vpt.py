@@ -1,0 +1,36 @@
+"""VPT, a baseline: deep visual prompts against the frozen text of the class names."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fedprompt.client.learners.base import Classifier, Learner, LocalState, Received, Tensors
+
+
+class VPTLearner(Learner):
+    def prepare(self) -> None:
+        self.text = self.backbone.zero_shot_text(self.study.classes)
+
+    def first_prompts(self) -> Tensors:
+        settings = self.study.vpt
+        return {
+            "visual": self.first_visual_prompts(1, settings.visual_depth, settings.visual_tokens)
+        }
+
+    def encode_prompts(self, prompts: Tensors) -> Tensors:
+        return prompts
+
+    def image_losses(
+        self,
+        encoded: Tensors,
+        features: Tensor,
+        labels: Tensor,
+        state: LocalState,
+        received: Received,
+    ) -> Tensor:
+        return cross_entropy(self.backbone.logits(features[0], self.text), labels, reduction="none")
+
+    def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
+        text, visual = self.backbone.zero_shot_text(classes), prompts["visual"]
+        return lambda samples: self.backbone.logits(self.image_features(samples, visual)[0], text)

@@ -1,0 +1,28 @@
+"""The name of a method, or of a variant such as `fedmap-no-tsa`, which has settings of its own."""
+
+import re
+
+from fedprompt.common.errors import InputError, suggestion
+from fedprompt.common.settings.methods import Method
+from fedprompt.common.settings.section import choices
+
+_LABEL = re.compile(r"[a-z0-9.-]{0,49}[a-z0-9]")
+
+
+def method_of(variant: str) -> str:
+    return variant.partition("-")[0]
+
+
+def variant_name(typed: str) -> str:
+    """One spelling for each, which is fit for a folder."""
+    name, methods = typed.strip().lower().replace("_", "-"), choices(Method)
+    if name.replace("-", "") in methods:  # as in zero-shot
+        return name.replace("-", "")
+    if method_of(name) not in methods:
+        hint = suggestion(name, methods) or suggestion(method_of(name), methods)
+        raise InputError(f"Unknown method {typed!r}.{hint} Choose from: {', '.join(methods)}.")
+    if not _LABEL.fullmatch(name.partition("-")[2]):
+        raise InputError(
+            f"Bad name {typed!r}: after the method, use up to 50 letters, digits, dots and dashes."
+        )
+    return name

@@ -1,0 +1,1 @@
+"""Several methods over several seeds, on identical splits."""

@@ -1,0 +1,125 @@
+"""What a comparison runs, and `comparison.json`, which remembers it."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fedprompt.common import storage
+from fedprompt.common.errors import InputError, suggestion
+from fedprompt.common.settings.defaults import Values
+from fedprompt.common.settings.loading import checked_values, read_study_file, resolve
+from fedprompt.common.settings.methods import Method
+from fedprompt.common.settings.section import choices
+from fedprompt.common.settings.variants import method_of, variant_name
+from fedprompt.server.run_folder import RunFolder
+
+FORMAT = 1
+FILE = "comparison.json"
+_SEEDS, _MOST_SEEDS = 3, 1000
+# With these a method would get other images than the rest, or another machine.
+_SAME_FOR_ALL = ("method", "seed", "classes", "data.", "partition.", "compute.")
+
+
+@dataclass(frozen=True)
+class Design:
+    # The methods and variants, in the order of the table.
+    names: list[str] = field(default_factory=list)
+    seeds: int = _SEEDS
+    shared: Values = field(default_factory=dict)
+    only: dict[str, Values] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, out: Path) -> "Design":
+        if not (out / FILE).is_file():
+            raise InputError(f"{out} is not a comparison: it has no {FILE}.")
+        content = storage.read_json(out / FILE, FORMAT)
+        try:
+            names, only = content["names"], content["only"].items()
+            own = {variant_name(name): dict(values) for name, values in only}
+            seeds, shared = int(content["seeds"]), dict(content["shared"])
+            return cls(list(map(variant_name, names)), seeds, shared, own)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"{out / FILE} is damaged.") from error
+
+    def write(self, out: Path) -> None:
+        storage.write_json(out / FILE, json.loads(json.dumps(asdict(self), default=str)), FORMAT)
+
+    def amended(
+        self,
+        study_file: Path | None,
+        methods: Sequence[str] | None,
+        seeds: int | None,
+        settings: Mapping[str, Any],
+    ) -> "Design":
+        """A key of `settings` is for all methods, or as `NAME:KEY` for one."""
+        in_file, only_in_file = read_study_file(study_file)
+        flags = checked_values({key: value for key, value in settings.items() if ":" not in key})
+        only = {name: dict(values) for name, values in self.only.items()}
+        for name, values in only_in_file.items():
+            only.setdefault(name, {}).update({k: v for k, v in values.items() if k not in flags})
+        names = _names(methods, flags) or self.names or choices(Method)
+        for typed, value in settings.items():
+            if ":" in typed:
+                name, _, key = typed.partition(":")
+                name = _compared(variant_name(name), names)
+                only.setdefault(name, {}).update(checked_values({key: value}))
+        shared = self.shared | in_file | flags
+        shared.pop("method", None)
+        design = replace(self, names=names, shared=shared, only=only)
+        design = design if seeds is None else replace(design, seeds=seeds)
+        design._check()
+        return design
+
+    def values(self, name: str, seed: int | None = None) -> Values:
+        """A variant has its method's settings, and then its own."""
+        own = self.only.get(method_of(name), {}) | self.only.get(name, {})
+        seeded = {} if seed is None else {"seed": seed}
+        return self.shared | own | {"method": method_of(name)} | seeded
+
+    @property
+    def seed_numbers(self) -> range:
+        first = resolve(self.values(self.names[0])).seed
+        return range(first, first + self.seeds)
+
+    def runs(self, out: Path) -> Iterator[tuple[str, int, RunFolder]]:
+        """Seed by seed, so that an unfinished comparison has all methods on as many seeds."""
+        for seed in self.seed_numbers:
+            for name in self.names:
+                yield name, seed, RunFolder(out / name / f"seed-{seed}")
+
+    def _check(self) -> None:
+        if not 1 <= self.seeds <= _MOST_SEEDS:
+            raise InputError(f"--seeds takes a number from 1 to {_MOST_SEEDS}, not {self.seeds}.")
+        for name in self.names:
+            if name != method_of(name) and not self.only.get(name):
+                raise InputError(
+                    f"The variant {name} has no settings of its own. Give it some with "
+                    f"--set {name}:KEY=VALUE, or under [only.{name}] in the study file."
+                )
+            for key in self.only.get(name, {}) | self.only.get(method_of(name), {}):
+                if key in _SAME_FOR_ALL or key.partition(".")[0] + "." in _SAME_FOR_ALL:
+                    raise InputError(f"{key} is the same for all methods, so {name} cannot set it.")
+            resolve(self.values(name))
+
+
+def _names(methods: Sequence[str] | None, flags: Values) -> list[str]:
+    if methods is None:
+        return [variant_name(str(flags["method"]))] if "method" in flags else []
+    if "method" in flags:
+        raise InputError("Give the methods with --methods alone, not with --method as well.")
+    names = [variant_name(typed) for typed in methods if typed.strip()]
+    if not names:
+        raise InputError("--methods names none. Give them as in --methods promptfl,hybrid.")
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"--methods names {twice[0]} twice.")
+    return names
+
+
+def _compared(name: str, names: Sequence[str]) -> str:
+    if name not in names and name not in map(method_of, names):
+        raise InputError(
+            f"A setting is for {name}, which is not compared.{suggestion(name, names)}"
+        )
+    return name

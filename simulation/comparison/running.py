@@ -1,0 +1,124 @@
+"""Takes a comparison's runs to their end. One that fails does not stop the others."""
+
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from fedprompt.common.errors import InputError, RunError, first_line
+from fedprompt.common.observer import Observer
+from fedprompt.common.settings.loading import resolve
+from fedprompt.common.settings.methods import UNTRAINED
+from fedprompt.server.report.writing import reporting
+from fedprompt.server.run_folder import RunFolder
+from fedprompt.simulation import engine, launch
+from fedprompt.simulation.comparison.design import Design
+from fedprompt.simulation.preparation import Plan, Planner, resumed_info
+from fedprompt.simulation.resources import Resources
+from fedprompt.simulation.splits import site_names
+
+# A run, and why it failed, if it did.
+Outcome = tuple[RunFolder, str | None]
+
+_POLL_SECONDS = 1
+
+
+def planned(design: Design, out: Path, observer: Observer) -> list[tuple[RunFolder, Plan]]:
+    """The runs that have work left, each checked as `simulate` would. Nothing is written."""
+    _require_same_study(design, out)
+    planner, plans = Planner(observer), []
+    for name, seed, folder in design.runs(out):
+        values = design.values(name, seed)
+        if folder.holds_run():
+            plan = planner.resumed(folder, values)
+        else:
+            folder.require_unused()
+            plan = planner.new(resolve(values))
+        if not folder.is_finished(plan.info.study):
+            plans.append((folder, plan))
+    return plans
+
+
+def write(plans: Sequence[tuple[RunFolder, Plan]], observer: Observer) -> list[RunFolder]:
+    for folder, plan in plans:
+        with folder.locked():
+            plan.write(folder)
+    for note in dict.fromkeys(note for _, plan in plans for note in plan.info.notes):
+        observer.note(note)
+    return [folder for folder, _ in plans]
+
+
+def _require_same_study(design: Design, out: Path) -> None:
+    """Runs that are not asked for this time may be again, and must then fit the others."""
+    for path in sorted(out.glob("*/seed-*")):
+        if (folder := RunFolder(path)).holds_run() and path.parent.name not in design.names:
+            study = folder.info().study
+            values = design.values(path.parent.name, study.seed)
+            resumed_info(folder, values | {"method": study.method, "rounds": study.rounds})
+
+
+def play(
+    folders: Sequence[RunFolder], out: Path, observer: Observer
+) -> Generator[Outcome, None, None]:
+    """Whole runs go side by side, one to a worker, which spares each the start of Ray.
+
+    With fewer runs than workers, each has its sites spread over all of them in turn.
+    """
+    if not folders:
+        return
+    studies = [folder.info().study for folder in folders]
+    heaviest = max(studies, key=lambda study: study.backbone.prompt_mode == "full")
+    shared = [out, *(path for study in studies for path in launch.shared_files(study))]
+    sites = len(site_names(folders[0].path))
+    observer.working("starting Ray")
+    with engine.ray_for(heaviest, sites, out / "engine.log", shared) as resources:
+        if len(folders) >= resources.workers or all(s.method in UNTRAINED for s in studies):
+            yield from _side_by_side(folders, resources, observer)
+            return
+    for folder in folders:
+        yield folder, _play(folder, observer)
+
+
+def _side_by_side(
+    folders: Sequence[RunFolder], resources: Resources, observer: Observer
+) -> Iterator[Outcome]:
+    # Ray would start a new process for each task on a GPU, and repeat one whose worker has died.
+    claim: dict[str, Any] = {"num_cpus": resources.threads, "num_gpus": resources.gpu_share}
+    task = ray.remote(max_calls=0, max_retries=0, **claim)(_play_in_worker)
+    waiting = list(folders)
+    running: dict[Any, RunFolder] = {}
+    while waiting or running:
+        while waiting and len(running) < resources.workers:
+            folder = waiting.pop(0)
+            running[task.remote(folder, resources.threads)] = folder
+        states = (f"{label(each)}: {len(each.rounds())} rounds" for each in running.values())
+        observer.working("; ".join(states))
+        for ended in ray.wait(list(running), timeout=_POLL_SECONDS)[0]:
+            try:
+                problem = ray.get(ended)
+            except RayError as error:
+                cause = getattr(error, "cause", None)
+                problem = first_line(cause) if cause else "Its worker died, most likely for memory"
+            yield running.pop(ended), problem
+
+
+def _play_in_worker(folder: RunFolder, threads: int) -> str | None:
+    return _play(folder, Observer(), threads)
+
+
+def _play(folder: RunFolder, observer: Observer, threads: int | None = None) -> str | None:
+    try:
+        with folder.locked(), reporting(folder, observer):
+            if threads:
+                launch.in_this_process(folder, observer, threads)
+            else:
+                launch.on_ray(folder, observer)
+    except (InputError, RunError) as error:
+        return str(error)
+    return None
+
+
+def label(folder: RunFolder) -> str:
+    return f"{folder.path.parent.name}/{folder.path.name}"

@@ -1,0 +1,112 @@
+"""A comparison's tables as text, which the terminal and the report both show."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from fedprompt.common.settings.study import Study
+from fedprompt.common.settings.variants import method_of
+from fedprompt.server.report.words import MISSING, counted, in_order
+from fedprompt.simulation.comparison.scores import ALONE, HeldOut, Row, Spread
+
+_MOST_SITES = 8
+_GLOBAL = {
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced",
+    "macro_f1": "macro-F1",
+    "tail": "tail",
+}
+_PERSONAL = {"accuracy": "accuracy", "balanced_accuracy": "balanced"}
+_PROTOCOL = {"local": "local", "base": "base", "novel": "novel", "hm": "HM", "cm": "CM"}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+
+
+def tables(rows: Sequence[Row]) -> list[Table]:
+    shared = _scores("Global model", rows, _GLOBAL)
+    shared.columns.append("seeds")
+    for cells, row in zip(shared.rows, rows, strict=True):
+        cells.append(str(len(row.runs)))
+    found = [shared, _personal(rows)]
+    if any(row.spread("cm") for row in rows):
+        found.append(_scores("Base to novel, global model", rows, _PROTOCOL))
+        found.append(_scores("Base to novel, personal models", rows, _PROTOCOL, "personal_"))
+    return found + list(_by_site(rows))
+
+
+def caption(rows: Sequence[Row], seeds: int, part: HeldOut) -> list[str]:
+    """What the figures are, and what limits them."""
+    runs = [run for row in rows for run in row.runs]
+    if not runs:
+        return ["No run has finished."]
+    fewest, most = min(run.images for run in runs), max(run.images for run in runs)
+    images = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
+    lines = [
+        f"Last round's scores on {images} {part} images, in percent: "
+        "mean ± standard deviation over seeds.",
+        "Backbone: " + _by_row({r.name: _model(r.runs[0].study) for r in rows if r.runs}),
+        "Rounds: " + _by_row({r.name: str(r.runs[0].study.rounds) for r in rows if r.runs}),
+    ]
+    names = {method_of(row.name) for row in rows}
+    if ALONE in names:
+        lines.append("Under local each site trains alone; the global model is the largest site's.")
+    if "probe" in names:
+        lines.append("The probe pools all sites' data, which no hospital could.")
+    if len(runs) < seeds * len(rows):
+        lines.append(f"Unfinished: {counted(seeds * len(rows) - len(runs), 'run')}.")
+    if partial := [row.name for row in rows if any(run.is_partial for run in row.runs)]:
+        lines.append(f"Some sites' images are missing from the scores of {', '.join(partial)}.")
+    return lines
+
+
+def cell(spread: Spread | None) -> str:
+    if spread is None:
+        return MISSING
+    deviation = "" if spread.deviation is None else f" ± {spread.deviation * 100:.1f}"
+    return f"{spread.mean * 100:.1f}{deviation}"
+
+
+def backbone_of(study: Study) -> str:
+    """Without the path of a `local-dir:`."""
+    return "local-dir" if study.backbone.model.startswith("local-dir:") else study.backbone.model
+
+
+def _model(study: Study) -> str:
+    return f"{backbone_of(study)}, {study.backbone.prompt_mode}, {study.backbone.image_size} px"
+
+
+def _by_row(values: Mapping[str, str]) -> str:
+    """The commonest value, and which rows have another."""
+    usual = max(values.values(), key=list(values.values()).count)
+    others = [f"{name} {value}" for name, value in values.items() if value != usual]
+    return "; ".join([usual, *others]) + "."
+
+
+def _scores(title: str, rows: Sequence[Row], columns: Mapping[str, str], prefix: str = "") -> Table:
+    cells = [[row.name, *(cell(row.spread(prefix + key)) for key in columns)] for row in rows]
+    return Table(title, ["method", *columns.values()], cells)
+
+
+def _personal(rows: Sequence[Row]) -> Table:
+    table = _scores("Personal models, each on its site's images", rows, _PERSONAL, "personal_")
+    alone = next((row for row in rows if row.name == ALONE), None)
+    table.columns.extend(["numbers sent", *(["sites below local"] if alone else [])])
+    for cells, row in zip(table.rows, rows, strict=True):
+        cells.append(f"{row.runs[0].upload_values:,}" if row.runs else MISSING)
+        if alone:
+            gains = [] if row is alone else row.gains_over(alone)
+            cells.append(f"{sum(gain < 0 for gain in gains)} of {len(gains)}" if gains else MISSING)
+    return table
+
+
+def _by_site(rows: Sequence[Row]) -> Iterator[Table]:
+    """Only the data's own sites are the same ones under every seed."""
+    runs = [run for row in rows for run in row.runs]
+    sites = sorted({site for run in runs for site in run.sites}, key=in_order)
+    if runs and runs[0].study.partition.scheme == "natural" and len(sites) <= _MOST_SITES:
+        cells = [[row.name, *(cell(row.at_site(site)) for site in sites)] for row in rows]
+        yield Table("Personal models' balanced accuracy by site", ["method", *sites], cells)

@@ -1,0 +1,86 @@
+"""The `probe` reference: a class-balanced linear classifier on all sites' frozen features, pooled.
+
+No hospital could do this, which is why it is fitted here and by no site or strategy.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fedprompt.client.data.dataset import Sample
+from fedprompt.client.inference import BATCH_SIZE
+from fedprompt.client.learners.base import Learner, to_arrays
+from fedprompt.common import metrics
+from fedprompt.common.messages import Part
+from fedprompt.common.storage import Arrays
+from fedprompt.simulation.partition import SiteParts
+
+# Strongest first, so that it wins a tie.
+PENALTIES = (100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001, 0.0001)
+_WITHOUT_VALIDATION = 0.3
+_ITERATIONS = 200
+_LEAST_DEVIATION = 1e-4
+
+
+def fit(learner: Learner, sites: Iterable[SiteParts]) -> tuple[Arrays, float]:
+    """The model as `FixedLearner` takes it, and the penalty that it was fitted with."""
+    held, study, classes = list(sites), learner.study, learner.study.classes
+
+    def pooled(part: Part) -> tuple[Tensor, Tensor]:
+        return _features([sample for parts in held for sample in parts[part]], learner)
+
+    features, labels = pooled("train")
+    mean, deviation = features.mean(0), features.std(0, correction=0).clamp(min=_LEAST_DEVIATION)
+
+    def fitted(penalty: float) -> tuple[Tensor, Tensor]:
+        weights, bias = _logistic((features - mean) / deviation, labels, len(classes), penalty)
+        return weights / deviation, bias - (weights / deviation) @ mean
+
+    if study.probe.penalty != "auto" or not any(parts["validation"] for parts in held):
+        penalty = _WITHOUT_VALIDATION if study.probe.penalty == "auto" else study.probe.penalty
+        weights, bias = fitted(penalty)
+    else:
+        models, validation = {each: fitted(each) for each in PENALTIES}, pooled("validation")
+        penalty = max(models, key=lambda each: _score(*models[each], *validation, classes))
+        weights, bias = models[penalty]
+    scale = learner.backbone.logit_scale
+    return to_arrays({"weights": weights / scale, "bias": bias / scale}), penalty
+
+
+def _features(samples: Sequence[Sample], learner: Learner) -> tuple[Tensor, Tensor]:
+    batches = (samples[at : at + BATCH_SIZE] for at in range(0, len(samples), BATCH_SIZE))
+    features = torch.cat([learner.image_features(batch, None)[0] for batch in batches])
+    numbers = {name: number for number, name in enumerate(learner.study.classes)}
+    labels = [numbers[sample.label] for sample in samples]
+    return features, torch.tensor(labels, device=features.device)
+
+
+def _logistic(
+    features: Tensor, labels: Tensor, classes: int, penalty: float
+) -> tuple[Tensor, Tensor]:
+    """Every class weighs the same in the loss, and the penalty is on the weights' squares."""
+    weights = features.new_zeros(classes, features.shape[1], requires_grad=True)
+    bias = features.new_zeros(classes, requires_grad=True)
+    balance = 1 / labels.bincount(minlength=classes).clamp(min=1)
+    optimizer = torch.optim.LBFGS(
+        [weights, bias], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
+    )
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        value = cross_entropy(features @ weights.T + bias, labels, balance)
+        value = value + penalty / 2 * weights.square().sum()
+        value.backward()
+        return value.detach()
+
+    optimizer.step(loss)
+    return weights.detach(), bias.detach()
+
+
+def _score(
+    weights: Tensor, bias: Tensor, features: Tensor, labels: Tensor, classes: Sequence[str]
+) -> float:
+    counts = metrics.confusion(labels.tolist(), (features @ weights.T + bias).argmax(1).tolist())
+    return float(metrics.scores(counts, classes, [""] * len(classes))["balanced_accuracy"])

@@ -1,0 +1,43 @@
+"""The references that a simulation compares with. Nothing that one site learns reaches another."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fedprompt.common.storage import Arrays
+from fedprompt.strategies.base import PromptStrategy
+from fedprompt.strategies.screening import Update
+
+
+class Unchanged(PromptStrategy):
+    """For a model that is there before round 1, and only needs scoring."""
+
+    # How the model was made, as far as the checkpoint of round 0 says.
+    _made: dict[str, Any] | None = None
+
+    def describe(self, updates: Sequence[Update]) -> dict[str, Any]:
+        return self.state()[1]
+
+    def state(self) -> tuple[Arrays, dict[str, Any]]:
+        return {}, self._made or {}
+
+    def load_state(self, arrays: Arrays, values: dict[str, Any]) -> None:
+        self._made = values
+
+    def expected(self) -> Arrays:
+        return {}
+
+    def combine(self, server_round: int, updates: Sequence[Update]) -> Arrays | None:
+        return None
+
+
+class Local(PromptStrategy):
+    """Each site trains alone. The largest one's model stands in for the global model."""
+
+    def combine(self, server_round: int, updates: Sequence[Update]) -> Arrays | None:
+        members, sent = self.roster.members, {update.site: update.arrays for update in updates}
+        trained = sorted(site for site in members if members[site].accepted_round or site in sent)
+        return sent.get(max(trained, key=lambda site: members[site].train_images))
+
+    def upload_values(self) -> int:
+        """The updates serve only to fill the run's model file."""
+        return 0
