@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,9 @@ from fedprompt.simulation.comparison.tables import Table, caption, tables
 class Comparison:
     """A comparison's folder, finished or not. Get one from `compare` or `load_comparison`."""
 
-    def __init__(self, path: Path, validation: bool = False) -> None:
+    def __init__(self, path: Path, validation: bool | None = None) -> None:
         self.path, self._design = path, Design.read(path)
+        validation = self._design.validation if validation is None else validation
         self.part: HeldOut = "validation" if validation else "test"
 
     @property
@@ -52,7 +54,7 @@ class Comparison:
         )
 
 
-def load_comparison(path: str | Path, *, validation: bool = False) -> Comparison:
+def load_comparison(path: str | Path, *, validation: bool | None = None) -> Comparison:
     return Comparison(Path(path), validation)
 
 
@@ -67,13 +69,13 @@ def compare(
     methods: str | Sequence[str] | None = None,
     seeds: int | None = None,
     settings: Mapping[str, Any] | None = None,
-    validation: bool = False,
+    validation: bool | None = None,
     observer: Observer | None = None,
 ) -> Comparison:
     """Runs each method under each seed, or what is left of that in `out`.
 
     A key of `settings` may be `NAME:KEY`, for one method or variant. With `validation` the tables
-    show validation scores, for tuning.
+    show validation scores, for tuning, until it is given as false.
     """
     folder, observer = Path(out).resolve(), observer or Observer()
     if not is_comparison(folder) and not RunFolder(folder).is_unused():
@@ -81,6 +83,7 @@ def compare(
     earlier = Design.read(folder) if is_comparison(folder) else Design()
     names = methods.replace(",", " ").split() if isinstance(methods, str) else methods
     design = earlier.amended(None if study is None else Path(study), names, seeds, settings or {})
+    design = design if validation is None else replace(design, validation=validation)
     require_outside(folder, design.shared.get("data.path"))
     observer.working("loading PyTorch")
     from fedprompt.simulation.comparison import running
@@ -89,7 +92,7 @@ def compare(
     with holding(RunFolder(folder).lock_path, f"Another process is running the comparison {out}."):
         design.write(folder)
         folders = running.write(plans, observer)
-        comparison, failures = Comparison(Path(out), validation), []
+        comparison, failures = Comparison(Path(out)), []
         with closing(running.play(folders, folder, observer)) as outcomes:
             for done, (run, problem) in enumerate(outcomes, start=1):
                 observer.run_ended(running.label(run), problem, len(folders) - done)

@@ -11,6 +11,7 @@ from fedprompt.client.data.files import require_outside
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import given_values, resolve
+from fedprompt.common.settings.study import DEFAULT_METHOD
 from fedprompt.server.report.writing import reporting
 from fedprompt.server.run_folder import RunFolder
 
@@ -26,7 +27,9 @@ def simulate(
     observer: Observer | None = None,
 ) -> Run:
     """Runs a study on Flower's Ray engine. `settings` take dotted keys and override the file."""
-    values = given_values(None if study is None else Path(study), settings or {})
+    folder = RunFolder(Path(out))
+    method = folder.info().study.method if resume and folder.holds_run() else DEFAULT_METHOD
+    values = given_values(None if study is None else Path(study), settings or {}, method)
     return _simulate(values, Path(out), resume, observer)
 
 

@@ -43,8 +43,9 @@ def compare(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help=_SET)
     ] = None,
     validation: Annotated[
-        bool, typer.Option("--validation", help="Show validation scores, for tuning.")
-    ] = False,
+        bool | None,
+        typer.Option("--validation/--test", help="The scores to show from now on; at first, test."),
+    ] = None,
     method: Annotated[str | None, typer.Option(hidden=True)] = None,
     resume: Annotated[bool, typer.Option("--resume", help="A comparison always does.")] = False,
 ) -> None:

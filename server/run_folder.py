@@ -90,8 +90,12 @@ class RunFolder:
             summary is not None
             and summary["rounds_completed"] == study.rounds
             and not summary["missing"]
-            and ("base_to_novel" in summary or not study.partition.novel_classes)
+            and not self.lacks_novel_scores(summary)
         )
+
+    def lacks_novel_scores(self, summary: dict[str, Any]) -> bool:
+        """A simulation adds them after the coordinator has written the summary."""
+        return bool(self.info().study.partition.novel_classes) and "base_to_novel" not in summary
 
     def require_unused(self) -> None:
         if self.holds_run():

@@ -48,8 +48,7 @@ def checked_data(study: Study) -> Dataset:
 
 
 def open_data(study: Study) -> Dataset:
-    classes = tuple(dict.fromkeys(study.all_classes)) if study.classes else ()
-    return open_dataset(study.data.path, classes, study.data)
+    return open_dataset(study.data.path, study.all_classes, study.data)
 
 
 def _gaps(study: Study, sites: dict[str, SiteParts]) -> list[str]:

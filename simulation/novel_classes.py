@@ -43,13 +43,18 @@ def as_recorded(study: Study, values: Values) -> Values:
     novel = study.partition.novel_classes
     if given.partition.novel_classes == "half" and "classes" not in values:
         return values | divided(given, study.all_classes)
-    return values | divided(given, (*given.classes, *(n for n in novel if n not in given.classes)))
+    return values | divided(given, amend(given, {_KEY: novel}).all_classes)
 
 
 def apart(dataset: Dataset, study: Study) -> tuple[Dataset, SiteParts]:
     """The base classes' data, and the novel classes' images to score."""
     base = set(study.classes)
     others = [sample for sample in dataset.samples if sample.label not in base]
+    held = {sample.label for sample in others}
+    if empty := [name for name in study.all_classes if name not in base | held]:
+        raise InputError(
+            f"The novel class {empty[0]!r} has no images.{suggestion(empty[0], base | held)}"
+        )
     by_class: dict[tuple[str, str], int] = {}
     novel: SiteParts = {part: [] for part in PARTS}
     cap = study.partition.max_class_evaluation_images

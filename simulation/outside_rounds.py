@@ -22,7 +22,7 @@ def around_the_rounds(folder: RunFolder, observer: Observer) -> Iterator[None]:
         _fit_probe(folder, info)
     yield
     summary = folder.summary()
-    if summary and info.study.partition.novel_classes and "base_to_novel" not in summary:
+    if summary and folder.lacks_novel_scores(summary):
         observer.working("scoring base and novel classes")
         folder.write_summary(summary | {"base_to_novel": _base_to_novel(folder, info)})
 

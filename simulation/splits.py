@@ -38,6 +38,12 @@ def has_splits(run: Path) -> bool:
     return (run / _FILE).exists()
 
 
+def lists(run: Path, sites: Mapping[str, SiteParts]) -> bool:
+    """Whether the run's sites hold images of just these names."""
+    listed = {site: _listed(parts) for site, parts in sites.items()}
+    return bool(storage.read_json(run / _FILE, FORMAT)["sites"] == listed)
+
+
 def site_names(run: Path) -> list[str]:
     return list(storage.read_json(run / _FILE, FORMAT)["sites"])
 

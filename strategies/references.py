@@ -5,6 +5,7 @@ from typing import Any
 
 from fedprompt.common.storage import Arrays
 from fedprompt.strategies.base import PromptStrategy
+from fedprompt.strategies.hybrid import Hybrid
 from fedprompt.strategies.screening import Update
 
 
@@ -30,7 +31,7 @@ class Unchanged(PromptStrategy):
         return None
 
 
-class Local(PromptStrategy):
+class Local(Hybrid):
     """Each site trains alone. The largest one's model stands in for the global model."""
 
     def combine(self, server_round: int, updates: Sequence[Update]) -> Arrays | None:

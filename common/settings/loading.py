@@ -15,8 +15,8 @@ from fedprompt.common.settings.defaults import Values, defaults, fixed
 from fedprompt.common.settings.methods import UNTRAINED
 from fedprompt.common.settings.protection import POLICY_PRESETS
 from fedprompt.common.settings.section import Section, choices
-from fedprompt.common.settings.study import CODEBOOK_KEYS, Study
-from fedprompt.common.settings.variants import variant_name
+from fedprompt.common.settings.study import CODEBOOK_KEYS, DEFAULT_METHOD, Study
+from fedprompt.common.settings.variants import own_values, variant_name
 from fedprompt.common.typed_files import read_mapping
 
 _SECTIONS = {
@@ -36,13 +36,18 @@ _ONLY = "only"
 _BUILT_IN_BACKBONES = ("tiny", "vit-minilm")
 
 
-def given_values(study_file: Path | None, overrides: Mapping[str, Any]) -> Values:
-    """What the user set. Paths count from the file's folder, or for overrides from here."""
+def given_values(
+    study_file: Path | None, overrides: Mapping[str, Any], method: str = DEFAULT_METHOD
+) -> Values:
+    """What the user set. Paths count from the file's folder, or for overrides from here.
+
+    `method` picks the file's `[only.NAME]` table where neither of them names one.
+    """
     (values, only), flags = read_study_file(study_file), checked_values(overrides)
     if not only:
         return values | flags
-    chosen = _validate({key: value for key, value in (values | flags).items() if key == "method"})
-    return values | only.get(chosen.method, {}) | flags
+    chosen = _validate({"method": (values | flags).get("method", method)})
+    return values | own_values(chosen.method, only) | flags
 
 
 def checked_values(nested: Mapping[str, Any], folder: Path = Path()) -> Values:
@@ -101,6 +106,8 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
             return key, tomllib.loads(f"value = {text}")["value"]
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise InputError(f"The value of {key} is not valid TOML: {text}") from error
+    if key == "partition.novel_classes" and text.lower() in ("", "none"):
+        return key, ()
     is_list = key == "classes" or (key == "partition.novel_classes" and text.lower() != "half")
     return key, text.split(",") if is_list else text
 

@@ -1,5 +1,6 @@
 """The schema of a study. `docs/settings.md` explains every key."""
 
+import re
 import unicodedata
 from typing import Annotated, Literal
 
@@ -12,7 +13,7 @@ from pydantic import (
     field_validator,
 )
 
-from fedprompt.common.names import FOLDER_NAME_RULE, folded, is_folder_name
+from fedprompt.common.names import FOLDER_NAME_RULE, folded, is_folder_name, one_meant
 from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import DataSettings, PartitionSettings
 from fedprompt.common.settings.methods import (
@@ -94,6 +95,11 @@ class Study(Section):
             raise ValueError(FOLDER_NAME_RULE)
         return unicodedata.normalize("NFC", name)
 
+    @field_validator("method", mode="before")
+    @classmethod
+    def _without_dashes(cls, method: object) -> object:
+        return "zeroshot" if re.fullmatch(r"zero[-_ ]shot", str(method).strip().lower()) else method
+
     @field_validator("classes")
     @classmethod
     def _distinct(cls, classes: tuple[str, ...]) -> tuple[str, ...]:
@@ -119,7 +125,7 @@ class Study(Section):
     @property
     def needs_label_counts(self) -> bool:
         """Whether the method itself does. The others use them only to name the tail classes."""
-        return self.method == "capt" or (self.method == "hybrid" and self.is_private)
+        return self.method == "capt" or (self.section == "hybrid" and self.is_private)
 
     @property
     def section(self) -> str:
@@ -140,7 +146,10 @@ class Study(Section):
     def all_classes(self) -> tuple[str, ...]:
         """With those that a simulation holds back from training."""
         novel = self.partition.novel_classes
-        return self.classes if novel == "half" else self.classes + novel
+        if novel == "half" or not self.classes:
+            return self.classes
+        others = {folded(name): name for name in novel if not one_meant(name, self.classes)}
+        return (*self.classes, *others.values())
 
     def sites_per_round(self, available: int) -> int:
         return min(available, max(self.min_sites, round(self.site_fraction * available)))

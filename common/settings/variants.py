@@ -1,8 +1,10 @@
 """The name of a method, or of a variant such as `fedmap-no-tsa`, which has settings of its own."""
 
 import re
+from collections.abc import Mapping
 
 from fedprompt.common.errors import InputError, suggestion
+from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.methods import Method
 from fedprompt.common.settings.section import choices
 
@@ -11,6 +13,15 @@ _LABEL = re.compile(r"[a-z0-9.-]{0,49}[a-z0-9]")
 
 def method_of(variant: str) -> str:
     return variant.partition("-")[0]
+
+
+def lineage(variant: str) -> list[str]:
+    """Whose own settings it gets, the weakest first. `local` is `hybrid` with no federation."""
+    return [*(["hybrid"] if method_of(variant) == "local" else []), method_of(variant), variant]
+
+
+def own_values(variant: str, only: Mapping[str, Values]) -> Values:
+    return {key: value for name in lineage(variant) for key, value in only.get(name, {}).items()}
 
 
 def variant_name(typed: str) -> str:

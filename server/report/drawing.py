@@ -60,7 +60,8 @@ def over_rounds(axes: Axes, title: str, rounds: int) -> None:
 def line(axes: Axes, values: Sequence[float | None], colour: str, label: str = "") -> None:
     """One value a round, with a gap where there is none."""
     series = np.array(values, dtype=float)
-    marker = "o" if np.isfinite(series).sum() <= 30 else ""
+    known = np.isfinite(series)
+    marker = "o" if known.sum() <= 30 or not (known[1:] & known[:-1])[:-1].any() else ""
     axes.plot(range(1, len(series) + 1), series, color=colour, marker=marker, label=label)
 
 

@@ -60,7 +60,7 @@ def site_rows(history: History, results: Results) -> list[SiteRow]:
     for record in history.rounds:
         for name, code in left_out(record).items():
             reasons[name][code] += 1
-    last = history.rounds[-1]["sites"] if history.rounds else {}
+    last = history.last_validated["sites"] if history.rounds else {}
     rows = []
     for name in sorted(history.sites, key=words.in_order):
         site = history.sites[name]

@@ -12,7 +12,7 @@ from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import checked_values, read_study_file, resolve
 from fedprompt.common.settings.methods import Method
 from fedprompt.common.settings.section import choices
-from fedprompt.common.settings.variants import method_of, variant_name
+from fedprompt.common.settings.variants import lineage, method_of, own_values, variant_name
 from fedprompt.server.run_folder import RunFolder
 
 FORMAT = 1
@@ -29,6 +29,8 @@ class Design:
     seeds: int = _SEEDS
     shared: Values = field(default_factory=dict)
     only: dict[str, Values] = field(default_factory=dict)
+    # Whether the tables show validation scores. It is kept, so that tuning never shows test scores.
+    validation: bool = False
 
     @classmethod
     def read(cls, out: Path) -> "Design":
@@ -39,7 +41,8 @@ class Design:
             names, only = content["names"], content["only"].items()
             own = {variant_name(name): dict(values) for name, values in only}
             seeds, shared = int(content["seeds"]), dict(content["shared"])
-            return cls(list(map(variant_name, names)), seeds, shared, own)
+            validation = bool(content.get("validation"))
+            return cls(list(map(variant_name, names)), seeds, shared, own, validation)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{out / FILE} is damaged.") from error
 
@@ -56,8 +59,8 @@ class Design:
         """A key of `settings` is for all methods, or as `NAME:KEY` for one."""
         in_file, only_in_file = read_study_file(study_file)
         flags = checked_values({key: value for key, value in settings.items() if ":" not in key})
-        only = {name: dict(values) for name, values in self.only.items()}
-        for name, values in only_in_file.items():
+        only: dict[str, Values] = {}
+        for name, values in (*self.only.items(), *only_in_file.items()):
             only.setdefault(name, {}).update({k: v for k, v in values.items() if k not in flags})
         names = _names(methods, flags) or self.names or choices(Method)
         for typed, value in settings.items():
@@ -73,10 +76,8 @@ class Design:
         return design
 
     def values(self, name: str, seed: int | None = None) -> Values:
-        """A variant has its method's settings, and then its own."""
-        own = self.only.get(method_of(name), {}) | self.only.get(name, {})
         seeded = {} if seed is None else {"seed": seed}
-        return self.shared | own | {"method": method_of(name)} | seeded
+        return self.shared | own_values(name, self.only) | {"method": method_of(name)} | seeded
 
     @property
     def seed_numbers(self) -> range:
@@ -98,7 +99,7 @@ class Design:
                     f"The variant {name} has no settings of its own. Give it some with "
                     f"--set {name}:KEY=VALUE, or under [only.{name}] in the study file."
                 )
-            for key in self.only.get(name, {}) | self.only.get(method_of(name), {}):
+            for key in own_values(name, self.only):
                 if key in _SAME_FOR_ALL or key.partition(".")[0] + "." in _SAME_FOR_ALL:
                     raise InputError(f"{key} is the same for all methods, so {name} cannot set it.")
             resolve(self.values(name))
@@ -118,7 +119,7 @@ def _names(methods: Sequence[str] | None, flags: Values) -> list[str]:
 
 
 def _compared(name: str, names: Sequence[str]) -> str:
-    if name not in names and name not in map(method_of, names):
+    if not any(name in lineage(each) for each in names):
         raise InputError(
             f"A setting is for {name}, which is not compared.{suggestion(name, names)}"
         )

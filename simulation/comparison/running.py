@@ -1,6 +1,6 @@
 """Takes a comparison's runs to their end. One that fails does not stop the others."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from fedprompt.simulation import engine, launch
 from fedprompt.simulation.comparison.design import Design
 from fedprompt.simulation.preparation import Plan, Planner, resumed_info
 from fedprompt.simulation.resources import Resources
-from fedprompt.simulation.splits import site_names
+from fedprompt.simulation.splits import has_splits, lists, site_names
 
 # A run, and why it failed, if it did.
 Outcome = tuple[RunFolder, str | None]
@@ -36,6 +36,7 @@ def planned(design: Design, out: Path, observer: Observer) -> list[tuple[RunFold
         else:
             folder.require_unused()
             plan = planner.new(resolve(values))
+            _require_same_splits(plan, out.glob(f"*/{folder.path.name}"))
         if not folder.is_finished(plan.info.study):
             plans.append((folder, plan))
     return plans
@@ -48,6 +49,16 @@ def write(plans: Sequence[tuple[RunFolder, Plan]], observer: Observer) -> list[R
     for note in dict.fromkeys(note for _, plan in plans for note in plan.info.notes):
         observer.note(note)
     return [folder for folder, _ in plans]
+
+
+def _require_same_splits(plan: Plan, others: Iterable[Path]) -> None:
+    """A stored run keeps its images when the data gains more, but a new one would be dealt them."""
+    stored = next(filter(has_splits, sorted(others)), None)
+    if stored and not lists(stored, plan.sites):
+        raise InputError(
+            f"The data has changed since {stored} began, so a new run would get other images. "
+            "Start another comparison."
+        )
 
 
 def _require_same_study(design: Design, out: Path) -> None:

@@ -72,7 +72,8 @@ def read_rows(design: Design, out: Path, part: HeldOut) -> list[Row]:
     rows = {name: Row(name, []) for name in design.names}
     for name, seed, folder in design.runs(out):
         try:
-            if folder.holds_run() and (summary := folder.summary()):
+            summary = folder.summary() if folder.holds_run() else None
+            if summary and not folder.lacks_novel_scores(summary):
                 rows[name].runs.append(_run_scores(folder, seed, summary, part))
         except MISSHAPEN as error:
             raise InputError(

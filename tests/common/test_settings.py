@@ -107,6 +107,10 @@ def test_assignments_take_bare_words_and_toml():
     assert (study.name, study.fedmgp.paired, study.classes) == ("007", True, ("a, b", "c"))
     assert (study.training.learning_rate, study.capt.period) == (0.001, 3)
     assert (study.fedmgp.diversity, study.partition.shots) == ("none", None)
+    study = resolve(
+        dict(map(parse_assignment, ["method=Zero-Shot", "partition.novel_classes=none"]))
+    )
+    assert (study.method, study.partition.novel_classes) == ("zeroshot", ())
 
 
 @given(
@@ -142,6 +146,7 @@ def test_a_table_under_only_is_for_that_method(tmp_path):
     capt = resolve(given_values(path, {"method": "capt"}))
     assert (capt.rounds, capt.training.epochs) == (9, 2)
     assert resolve(given_values(path, {"method": "capt", "rounds": 1})).rounds == 1
+    assert given_values(path, {}, method="capt")["rounds"] == 9
 
 
 @pytest.mark.parametrize(

@@ -55,8 +55,15 @@ def test_a_run_killed_before_these_scores_resumes_with_its_own_settings(tmp_path
 @pytest.mark.parametrize(
     ("novel", "message"), [(["gren", "blue"], "Did you mean 'green'"), (["blue"], "needs two")]
 )
-def test_a_bad_choice_of_novel_classes_is_named(tmp_path, pictures, novel, message):
+@pytest.mark.parametrize("classes", [(), CLASSES])
+def test_a_bad_choice_of_novel_classes_is_named(tmp_path, pictures, classes, novel, message):
+    settings = {"classes": classes, "partition.novel_classes": novel}
     with pytest.raises(InputError, match=message):
-        Federation(
-            tmp_path / "run", pictures, "vpt", {"classes": (), "partition.novel_classes": novel}
-        )
+        Federation(tmp_path / "run", pictures, "vpt", settings)
+
+
+@pytest.mark.parametrize("classes", [(), CLASSES, ("amber", "red_wine")])
+def test_novel_classes_may_or_may_not_be_among_the_classes(tmp_path, pictures, classes):
+    settings = {"classes": classes, "partition.novel_classes": ["Blue", "green"]}
+    study = Federation(tmp_path / "run", pictures, "fedmap", settings).plan.info.study
+    assert [name.lower() for name in study.all_classes] == ["amber", "red_wine", "blue", "green"]

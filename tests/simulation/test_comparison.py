@@ -169,3 +169,23 @@ def test_the_more_particular_setting_wins(tmp_path):
 
     assert rounds({}) == [1, 2, 3]
     assert rounds({"rounds": 4, "capt-long:rounds": 5}) == [4, 4, 5]
+
+
+def test_a_later_flag_wins_and_local_follows_hybrid():
+    first = Design().amended(None, ["hybrid", "local"], 1, {"hybrid:rounds": 2})
+    assert first.values("local")["rounds"] == 2
+    assert first.amended(None, None, None, {"rounds": 9}).values("hybrid")["rounds"] == 9
+
+
+def test_a_comparison_for_tuning_keeps_to_validation_scores(copy):
+    api.compare(out=copy, methods="probe", validation=True)
+    api.load_comparison(copy).report()
+    assert lines(copy / "comparison.csv")[0]["part"] == "validation"
+    assert api.compare(out=copy, validation=False).part == "test"
+
+
+def test_no_method_is_added_on_data_that_has_grown(copy, tmp_path, pictures):
+    grown = shutil.copytree(pictures, tmp_path / "grown")
+    shutil.copy(grown / "train/blue/0.png", grown / "train/blue/new.png")
+    with pytest.raises(InputError, match="would get other images"):
+        api.compare(out=copy, methods="zeroshot", settings={"data.path": grown})

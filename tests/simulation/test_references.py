@@ -84,3 +84,8 @@ def test_a_reference_cannot_be_deployed(tmp_path, method):
     (tmp_path / "study.toml").write_text(f'name = "s"\nmethod = "{method}"\nclasses = ["a", "b"]')
     with pytest.raises(InputError, match="cannot be deployed"):
         api.submit(tmp_path / "study.toml", kit=tmp_path / "kits/server")
+
+
+def test_a_site_can_train_alone_under_privacy(tmp_path, pictures):
+    federation = Federation(tmp_path / "run", pictures, "local", {"privacy.epsilon": 8}).run()
+    assert 7 < federation.folder.summary()["epsilon"] <= 8
