@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from fedprompt.client.data.checking import checked, leaks
 from fedprompt.client.data.dataset import Dataset
+from fedprompt.client.data.labels import matched
 from fedprompt.client.data.loading import open_dataset
 from fedprompt.common.errors import InputError, listing
 from fedprompt.common.messages import PARTS
+from fedprompt.common.settings.data import DataSettings
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import amend
 from fedprompt.common.settings.study import Study
@@ -36,7 +38,8 @@ def deal(study: Study, dataset: Dataset | None = None) -> Deal:
     settings = {"partition.scheme": scheme, "partition.clients": clients}
     settings |= divided(study, dataset.classes)
     study = amend(study, settings)
-    base, novel = apart(dataset, study)
+    # A study spells a class without the spaces that a folder's name may end in.
+    base, novel = apart(matched(dataset, study.all_classes, DataSettings()), study)
     sites = partition(base, study)
     dealt = [sample for parts in sites.values() for part in parts.values() for sample in part]
     notes += leaks(dealt, dataset.duplicates).notes()

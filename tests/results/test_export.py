@@ -16,8 +16,8 @@ def logits(model, pictures):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_an_export_gives_the_same_logits_elsewhere(runs, pictures, method, tmp_path, monkeypatch):
-    run = api.load_run(runs / method)
+def test_an_export_gives_the_same_logits_elsewhere(pictures, method, tmp_path, monkeypatch):
+    run = api.load_run(Federation(tmp_path / "run", pictures, method).run().folder.path)
     expected = {site: logits(run.model(site), pictures) for site in (None, "site-3")}
     assert expected[None] != expected["site-3"]
     files = {site: run.model(site).export(tmp_path / f"{site}.safetensors") for site in expected}

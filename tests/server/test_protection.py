@@ -47,7 +47,7 @@ def test_a_strict_site_sends_no_loss_diagnostics_or_small_count(tmp_path, pictur
     assert 0 < first["epsilon"] < last["epsilon"] == summary["epsilon"] <= 8
     assert (summary["epsilon"], summary["delta"]) == (pytest.approx(8, rel=0.015), 1e-5)
     assert (last["loss"], summary["declined"], summary["missing"]) == (None, {}, {})
-    assert (summary["train_counts"] is None) == (method != "capt")
+    assert (summary["train_counts"] is None) == (method not in ("capt", "hybrid"))
     assert last["validation"]["without_counts"] == ["site-1", "site-2"]
     for site, line in last["sites"].items():
         assert (line["loss"], line.get("diagnostics")) == (None, None)

@@ -45,6 +45,12 @@ def test_bad_data_is_refused(tmp_path, classes, message):
         simulate(tmp_path / "run", tmp_path / "data")
 
 
+def test_a_class_folder_may_end_in_a_space(tmp_path):
+    data = write_class_folders(tmp_path / "data", 20, colours={"a ": (9, 9, 9), "b": (99, 9, 9)})
+    summary = Federation(tmp_path / "run", data, "vpt", {"classes": ()}).run().folder.summary()
+    assert list(summary["per_class"]) == ["a", "b"]
+
+
 def test_nothing_is_overwritten(tmp_path, pictures):
     folder = Federation(tmp_path / "run", pictures, "fedmap").folder
     with pytest.raises(api.InputError, match="already holds a run"):
