@@ -65,10 +65,14 @@ class HybridLearner(LinearLearner):
         So they are trained as if on centred features, and the bias makes up the difference. The
         model stays one of plain features, and the centre stays at the site.
         """
-        if self.settings.centred:
-            self._settle(state.prompts)
-            self._seen = min(self._seen, _CENTRE_IMAGES) + len(labels)
-            self._centre = self._centre.lerp(features[0].mean(0), len(labels) / self._seen)
+        if not self.settings.centred:
+            return
+        is_untrained = self._settled is None and not state.prompts["offsets"].any()
+        self._settle(state.prompts)
+        self._seen = min(self._seen, _CENTRE_IMAGES) + len(labels)
+        self._centre = self._centre.lerp(features[0].mean(0), len(labels) / self._seen)
+        if is_untrained:  # Centred offsets could not undo the anchors' liking for some class.
+            state.prompts["bias"].detach().sub_(self.anchors @ self._centre)
 
     def image_losses(
         self,

@@ -24,8 +24,8 @@ def test_training_equals_that_on_centred_features(tiny, pictures):
     optimizer = torch.optim.Adam([offsets, bias], rate)
 
     def logits():
-        learned = (features - features.mean(0)) @ offsets.T + bias
-        return tiny.logit_scale * (features @ learner.anchors.T + learned)
+        centred = features - features.mean(0)
+        return tiny.logit_scale * (centred @ (learner.anchors + offsets).T + bias)
 
     for _ in range(4):
         optimizer.zero_grad()
