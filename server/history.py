@@ -50,9 +50,7 @@ class History:
 
     @property
     def backbone(self) -> str:
-        """Its name, without the path of a `local-dir:`."""
-        model = self.study.backbone.model
-        return "local-dir" if model.startswith("local-dir:") else model
+        return self.study.backbone.shown_name
 
     @cached_property
     def sites(self) -> dict[str, SiteHistory]:

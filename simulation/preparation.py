@@ -82,9 +82,9 @@ class Planner:
         self._observer.working("checking the data")
         if has_splits(folder.path):
             dataset = open_data(study)
-            require_same_images(folder.path, dataset)
-            _require_site_states(folder, info.id)
             sites, novel = read_splits(folder.path, dataset), read_novel(folder.path, dataset)
+            require_same_images(folder.path, sites, novel)
+            _require_site_states(folder, info.id)
         else:
             dealt = deal(study)
             sites, novel = dealt.sites, dealt.novel

@@ -26,9 +26,8 @@ def write_splits(run: Path, sites: Mapping[str, SiteParts], novel: SiteParts) ->
     storage.write_json(run / _FILE, content, FORMAT)
 
 
-def require_same_images(run: Path, dataset: Dataset) -> None:
-    held = [*read_splits(run, dataset).values(), read_novel(run, dataset)]
-    if _digest(held) != storage.read_json(run / _FILE, FORMAT)["digest"]:
+def require_same_images(run: Path, sites: Mapping[str, SiteParts], novel: SiteParts) -> None:
+    if _digest([*sites.values(), novel]) != storage.read_json(run / _FILE, FORMAT)["digest"]:
         raise InputError(
             "The data has changed since the run began: the same names hold other images."
         )

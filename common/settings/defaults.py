@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedprompt.common.settings.methods import REFERENCES, UNTRAINED
+from fedprompt.common.settings.methods import REFERENCES, UNTRAINED, section_of
 
 # Dotted keys, as `--set` takes them.
 Values = dict[str, Any]
@@ -96,7 +96,7 @@ _VIT_MINILM_CLIP_NORMS = {
 
 
 def defaults(method: str, backbone: str, is_private: bool) -> Values:
-    method = "hybrid" if method == "local" else method
+    method = section_of(method)
     values = _plain(method, backbone) | (_PRIVATE if is_private else {})
     if is_private and backbone == "vit-minilm":
         values["privacy.clip_norm"] = _VIT_MINILM_CLIP_NORMS[method]

@@ -28,6 +28,11 @@ CountOrZero = Annotated[int, Field(ge=0, le=256)]
 _AUTO_GROUPS = 5
 
 
+def section_of(method: str) -> str:
+    """Whose settings and defaults a method has. `local` is `hybrid` with no federation."""
+    return "hybrid" if method == "local" else method
+
+
 class PromptFLSettings(Section):
     text_tokens: Count = 4
     text_depth: Depth = 1

@@ -25,6 +25,7 @@ from fedprompt.common.settings.methods import (
     ProbeSettings,
     PromptFLSettings,
     VPTSettings,
+    section_of,
 )
 from fedprompt.common.settings.protection import PrivacySettings, RobustSettings
 from fedprompt.common.settings.section import Section
@@ -41,6 +42,11 @@ class BackboneSettings(Section):
     image_size: Annotated[int, Field(gt=0, le=2048)] | None = None
     prompt_mode: PromptMode = "full"
     fingerprint: str | None = None
+
+    @property
+    def shown_name(self) -> str:
+        """Without the path of a `local-dir:`."""
+        return "local-dir" if self.model.startswith("local-dir:") else self.model
 
 
 class TrainingSettings(Section):
@@ -129,8 +135,7 @@ class Study(Section):
 
     @property
     def section(self) -> str:
-        """The section with the method's own settings. `local` is `hybrid` with no federation."""
-        return "hybrid" if self.method == "local" else self.method
+        return section_of(self.method)
 
     @property
     def codebook_key(self) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from fedprompt.common.errors import InputError, suggestion
 from fedprompt.common.settings.defaults import Values
-from fedprompt.common.settings.methods import Method
+from fedprompt.common.settings.methods import Method, section_of
 from fedprompt.common.settings.section import choices
 
 _LABEL = re.compile(r"[a-z0-9.-]{0,49}[a-z0-9]")
@@ -16,8 +16,8 @@ def method_of(variant: str) -> str:
 
 
 def lineage(variant: str) -> list[str]:
-    """Whose own settings it gets, the weakest first. `local` is `hybrid` with no federation."""
-    return [*(["hybrid"] if method_of(variant) == "local" else []), method_of(variant), variant]
+    """Whose own settings it gets, the weakest first."""
+    return [section_of(method_of(variant)), method_of(variant), variant]
 
 
 def own_values(variant: str, only: Mapping[str, Values]) -> Values:

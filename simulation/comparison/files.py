@@ -14,7 +14,7 @@ from fedprompt.server.report import drawing
 from fedprompt.server.report.page import environment
 from fedprompt.server.run_folder import timestamp
 from fedprompt.simulation.comparison.scores import HeldOut, Row
-from fedprompt.simulation.comparison.tables import backbone_of, caption, tables
+from fedprompt.simulation.comparison.tables import caption, tables
 
 _DRAWN = {
     "balanced_accuracy": "Global model: balanced accuracy",
@@ -31,7 +31,7 @@ def write_tables(out: Path, rows: Sequence[Row], part: HeldOut) -> None:
         for run in row.runs:
             study, heading = run.study, {"method": row.name, "seed": run.seed, "part": part}
             about = {
-                "backbone": backbone_of(study),
+                "backbone": study.backbone.shown_name,
                 "prompt_mode": study.backbone.prompt_mode,
                 "rounds": study.rounds,
                 "upload_values": run.upload_values,
@@ -53,7 +53,9 @@ def write_tables(out: Path, rows: Sequence[Row], part: HeldOut) -> None:
 def report(out: Path, rows: Sequence[Row], seeds: int, part: HeldOut, path: Path) -> bytes:
     """`path` is where it will lie. Only inside the comparison can it link to the runs' reports."""
     studies = [run.study for row in rows for run in row.runs]
-    models = dict.fromkeys((backbone_of(study), study.backbone.prompt_mode) for study in studies)
+    models = dict.fromkeys(
+        (study.backbone.shown_name, study.backbone.prompt_mode) for study in studies
+    )
     stamp = "; ".join(f"backbone {name} · prompt mode {mode}" for name, mode in models)
     with drawing.style():
         figure = drawing.stamped_svg(_dots(rows), f"{part} images · {stamp}") if studies else None

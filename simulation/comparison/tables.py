@@ -70,13 +70,10 @@ def cell(spread: Spread | None) -> str:
     return f"{spread.mean * 100:.1f}{deviation}"
 
 
-def backbone_of(study: Study) -> str:
-    """Without the path of a `local-dir:`."""
-    return "local-dir" if study.backbone.model.startswith("local-dir:") else study.backbone.model
-
-
 def _model(study: Study) -> str:
-    return f"{backbone_of(study)}, {study.backbone.prompt_mode}, {study.backbone.image_size} px"
+    return (
+        f"{study.backbone.shown_name}, {study.backbone.prompt_mode}, {study.backbone.image_size} px"
+    )
 
 
 def _by_row(values: Mapping[str, str]) -> str:
