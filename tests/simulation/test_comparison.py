@@ -59,6 +59,16 @@ def test_a_run_is_the_one_that_simulate_makes(compared, tmp_path, pictures):
     assert api.load_comparison(compared[0]).run("vpt-slow", 0).study.training.learning_rate == 1e-4
 
 
+def test_a_single_run_spreads_its_sites_over_the_workers_to_the_same_end(compared, tmp_path):
+    out = shutil.copytree(compared[0], tmp_path / "out")
+    shutil.rmtree(out / "vpt/seed-1")
+    result = fedprompt("compare", "--out", out, "--workers", 2)
+    assert result.returncode == 0, result.stderr
+    assert (out / "vpt/seed-1/engine.log").exists() and not (out / "vpt/seed-0/engine.log").exists()
+    again, first = (ModelFile.read(o / "vpt/seed-1/model.safetensors") for o in (out, compared[0]))
+    assert_same_prompts(again.prompts, first.prompts)
+
+
 def test_terminal_csv_and_report_give_the_mean_and_spread_of_the_summaries(compared):
     out, shown = compared
     page, table = (out / "report.html").read_text(), lines(out / "comparison.csv")
