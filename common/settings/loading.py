@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
@@ -33,6 +33,8 @@ FIELDS: dict[str, FieldInfo] = {
     },
 }
 _ONLY = "only"
+_ALWAYS_NAMES = ("data.path", "data.sheet", "data.image_folder")
+_FILES = (*CODEBOOK_KEYS, "partition.policy")
 _BUILT_IN_BACKBONES = ("tiny", "vit-minilm")
 
 
@@ -67,10 +69,24 @@ def read_study_file(path: Path | None) -> tuple[Values, dict[str, Values]]:
         for typed, table in tables.items():
             if (name := variant_name(typed)) in only:
                 raise InputError(f"[only.{name}] is given twice in {path}.")
-            only[name] = checked_values(table, path.parent)
+            only[name] = _file_values(table, path.parent)
             if "method" in only[name]:
                 raise InputError(f"[only.{name}] in {path} cannot set the method: its name does.")
-    return checked_values(content, path.parent), only
+    return _file_values(content, path.parent), only
+
+
+def _file_values(nested: Mapping[str, Any], folder: Path) -> Values:
+    """TOML has no null, so "none" unsets, unless it names a sheet, a folder or an existing file."""
+    values = flatten(nested)
+    for key, value in values.items():
+        if isinstance(value, str) and key not in _ALWAYS_NAMES and _unsets(key, value):
+            is_file = key in _FILES and (folder / value.strip()).is_file()
+            values[key] = value if is_file else FIELDS[key].default
+    return _located(values, folder)
+
+
+def _unsets(key: str, text: str) -> bool:
+    return text.strip().lower() == "none" and FIELDS[key].default in (None, ()) and key != "classes"
 
 
 def resolve(values: Values) -> Study:
@@ -98,15 +114,14 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
     if not equals:
         raise InputError(f"--set takes KEY=VALUE, such as training.epochs=2, not {assignment!r}.")
     key = _known_key(key)
-    accepted = get_args(FIELDS[key].annotation)
-    if text.lower() == "none" and type(None) in accepted:
-        return key, None
+    if _unsets(key, text):
+        return key, FIELDS[key].default
     if text.startswith(("[", "{", '"', "'")):
         try:
             return key, tomllib.loads(f"value = {text}")["value"]
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise InputError(f"The value of {key} is not valid TOML: {text}") from error
-    if key == "partition.novel_classes" and text.lower() in ("", "none"):
+    if key == "partition.novel_classes" and not text:
         return key, ()
     is_list = key == "classes" or (key == "partition.novel_classes" and text.lower() != "half")
     return key, text.split(",") if is_list else text

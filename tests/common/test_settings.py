@@ -95,6 +95,32 @@ def test_a_mistake_is_named(tmp_path, text, message):
         read(tmp_path, text.encode())
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("fedmap.codebook", '"skin-lesions"'),
+        ("partition.policy", '"strict"'),
+        ("partition.shots", 4),
+        ("partition.novel_classes", '"half"'),
+        ("robust.max_norm", 2),
+    ],
+)
+def test_none_in_a_file_clears_a_setting(tmp_path, key, value):
+    file = tmp_path / "study.toml"
+    file.write_text(f'{key} = {value}\n[only.capt]\n{key} = "None"\n')
+    assert resolve(given_values(file, {"method": "capt"})) == resolve({"method": "capt"})
+    assert resolve(given_values(file, {})) != resolve({})
+
+
+def test_none_in_a_file_still_names_what_is_called_so(tmp_path):
+    (tmp_path / "none").touch()
+    file = tmp_path / "study.toml"
+    file.write_text('fedmap.codebook = "none"\ndata.sheet = "none"\npartition.shots = "none"\n')
+    study = resolve(given_values(file, {}))
+    assert (study.fedmap.codebook, study.data.sheet) == (str(tmp_path / "none"), "none")
+    assert study.partition.shots is None
+
+
 def test_assignments_take_bare_words_and_toml():
     texts = [
         "name=007",
