@@ -31,6 +31,13 @@ class HybridLearner(LinearLearner):
         self.patch_layers = min(self.settings.patch_layers, self.backbone.image.layers)
         anchors = class_anchors(self.backbone, self.codebook, self.study.classes)
         self.anchors = self.settings.anchor_weight * self.widened(anchors)
+        self._forget_centre()
+
+    def begin(self, kept: LocalState | None, received: Received) -> LocalState:
+        self._forget_centre()
+        return super().begin(kept, received)
+
+    def _forget_centre(self) -> None:
         self._centre = torch.zeros_like(self.anchors[0])
         self._settled: Tensor | None = None
         self._seen = 0
