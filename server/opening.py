@@ -26,11 +26,17 @@ def new_info(study: Study, notes: Sequence[str]) -> RunInfo:
     if study.codebook_key is None:
         return RunInfo.new(study, None, notes)
     if study.codebook:
-        return RunInfo.new(study, open_codebook(study.codebook, study.all_classes), notes)
+        return RunInfo.new(study, _codebook(study), notes)
     note = f"No codebook was given ({study.codebook_key}), so templates on the class names serve."
     if fitting := shipped_for(study.all_classes):
         note += f" The built-in codebook {fitting!r} describes these classes."
-    return RunInfo.new(study, Codebook.from_templates(study.all_classes), [*notes, note])
+    return RunInfo.new(study, _codebook(study), [*notes, note])
+
+
+def _codebook(study: Study) -> Codebook:
+    if study.codebook:
+        return open_codebook(study.codebook, study.all_classes)
+    return Codebook.from_templates(study.all_classes)
 
 
 def amended_info(folder: RunFolder, values: Values) -> RunInfo:
@@ -51,10 +57,9 @@ def amended_info(folder: RunFolder, values: Values) -> RunInfo:
             f"{completed + 1} or more."
         )
     _check_budget(folder, info.study, study, completed)
-    if info.codebook and study.codebook and any(values.get(key) for key in CODEBOOK_KEYS):
-        given = open_codebook(study.codebook, study.all_classes)
-        if given.digest != info.codebook.digest:
-            raise InputError(f"Cannot resume {folder.path}: it ran with another codebook.")
+    named = study.codebook != info.study.codebook or any(values.get(key) for key in CODEBOOK_KEYS)
+    if info.codebook and named and _codebook(study).digest != info.codebook.digest:
+        raise InputError(f"Cannot resume {folder.path}: it ran with another codebook.")
     return info.model_copy(update={"study": study})
 
 

@@ -3,9 +3,10 @@ import shutil
 import pytest
 
 from fedprompt import api
+from fedprompt.common.codebook import Codebook
 from fedprompt.common.observer import Observer
 from fedprompt.simulation.preparation import plan_resumed
-from pictures import write_class_folders
+from pictures import CLASSES, write_class_folders
 from studies import Federation
 
 
@@ -80,6 +81,27 @@ def test_only_the_same_study_is_resumed(tmp_path, pictures):
     (data / "train/blue/3.png").unlink()
     with pytest.raises(api.InputError, match=r"train/blue/3\.png .* is gone"):
         plan_resumed(folder, {}, Observer())
+
+
+@pytest.mark.parametrize(
+    ("method", "key"),
+    [("fedmap", "fedmap.codebook"), ("hybrid", "hybrid.codebook"), ("local", "fedmap.codebook")],
+)
+def test_a_codebook_may_move_but_neither_change_nor_go(tmp_path, pictures, method, key):
+    def codebook(name, word):
+        texts = {each: (f"{word} {each}", f"{each} {word}") for each in CLASSES}
+        Codebook(descriptions=texts, source="a test").write(tmp_path / name)
+        return str(tmp_path / name)
+
+    settings = {"rounds": 1, key: codebook("first.toml", "round")}
+    folder = Federation(tmp_path / "run", pictures, method, settings).run().folder
+    (tmp_path / "first.toml").unlink()
+    assert plan_resumed(folder, {}, Observer()).info.study == folder.info().study
+    moved = codebook("moved.toml", "round")
+    assert plan_resumed(folder, {key: moved}, Observer()).info.study.codebook == moved
+    for other in (codebook("other.toml", "square"), None):
+        with pytest.raises(api.InputError, match="another codebook"):
+            plan_resumed(folder, {key: other}, Observer())
 
 
 @pytest.mark.parametrize("lost", ["checkpoint.safetensors", "rounds.jsonl", "sites/site-1"])
