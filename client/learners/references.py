@@ -15,6 +15,7 @@ class LocalLearner(HybridLearner):
     """`hybrid` at a site that takes nothing from the others."""
 
     def begin(self, kept: LocalState | None, received: Received) -> LocalState:
+        self._forget_centre()
         return LocalState(self.personal_prompts(kept, received))
 
     def personal_prompts(self, kept: LocalState | None, received: Received) -> Tensors:

@@ -35,8 +35,9 @@ def test_training_equals_that_on_centred_features(tiny, pictures):
     torch.testing.assert_close(ours, logits().detach(), atol=0.02, rtol=0)
 
 
-def test_a_round_inherits_no_centre_from_the_one_before(tiny, pictures):
-    used, fresh = (make_learner(tiny, study("hybrid", PLAIN)) for _ in range(2))
+@pytest.mark.parametrize("method", ["hybrid", "local"])
+def test_a_round_inherits_no_centre_from_the_one_before(tiny, pictures, method):
+    used, fresh = (make_learner(tiny, study(method, PLAIN)) for _ in range(2))
     samples = samples_of(pictures, every=7)
     trained(used, samples_of(pictures, CLASSES[:1]))
     first, second = (trained(learner, samples)[0].prompts for learner in (used, fresh))
