@@ -82,7 +82,7 @@ def _file_values(nested: Mapping[str, Any], folder: Path) -> Values:
         if isinstance(value, str) and key not in _ALWAYS_NAMES and _unsets(key, value):
             is_file = key in _FILES and (folder / value.strip()).is_file()
             values[key] = value if is_file else FIELDS[key].default
-    return _located(values, folder)
+    return checked_values(values, folder)
 
 
 def _unsets(key: str, text: str) -> bool:
