@@ -84,6 +84,11 @@ def compare(
     names = methods.replace(",", " ").split() if isinstance(methods, str) else methods
     design = earlier.amended(None if study is None else Path(study), names, seeds, settings or {})
     design = design if validation is None else replace(design, validation=validation)
+    if study is not None and (inherited := design.inherited(Path(study), settings or {})):
+        observer.note(
+            f"These settings still hold from an earlier command: {', '.join(inherited)}. "
+            "To drop one, start another comparison."
+        )
     require_outside(folder, design.shared.get("data.path"))
     observer.working("loading PyTorch")
     from fedprompt.simulation.comparison import running

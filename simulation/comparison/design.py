@@ -57,6 +57,25 @@ class Design:
         settings: Mapping[str, Any],
     ) -> "Design":
         """A key of `settings` is for all methods, or as `NAME:KEY` for one."""
+        design = self._merged(study_file, methods, settings)
+        design = design if seeds is None else replace(design, seeds=seeds)
+        design._check()
+        return design
+
+    def inherited(self, study_file: Path, settings: Mapping[str, Any]) -> list[str]:
+        """The settings in force that neither the file nor `settings` holds, as `[NAME:]KEY`."""
+        given = Design(self.names)._merged(study_file, None, settings)
+        return [key for key in self.shared if key not in given.shared] + [
+            f"{name}:{key}"
+            for name, values in self.only.items()
+            if any(name in lineage(each) for each in self.names)
+            for key in values
+            if key not in given.only.get(name, {})
+        ]
+
+    def _merged(
+        self, study_file: Path | None, methods: Sequence[str] | None, settings: Mapping[str, Any]
+    ) -> "Design":
         in_file, only_in_file = read_study_file(study_file)
         flags = checked_values({key: value for key, value in settings.items() if ":" not in key})
         only: dict[str, Values] = {}
@@ -70,10 +89,7 @@ class Design:
                 only.setdefault(name, {}).update(checked_values({key: value}))
         shared = self.shared | in_file | flags
         shared.pop("method", None)
-        design = replace(self, names=names, shared=shared, only=only)
-        design = design if seeds is None else replace(design, seeds=seeds)
-        design._check()
-        return design
+        return replace(self, names=names, shared=shared, only=only)
 
     def values(self, name: str, seed: int | None = None) -> Values:
         seeded = {} if seed is None else {"seed": seed}

@@ -187,6 +187,19 @@ def test_a_later_flag_wins_and_local_follows_hybrid():
     assert first.amended(None, None, None, {"rounds": 9}).values("hybrid")["rounds"] == 9
 
 
+def test_a_note_names_the_settings_that_the_study_file_no_longer_holds(copy, tmp_path, pictures):
+    def inherited(text):
+        (tmp_path / "study.toml").write_text(f"rounds = 3\n{text}")
+        notes, observer = [], Observer()
+        observer.note = notes.append
+        settings = {"data.path": pictures, "backbone.model": "tiny", "compute.threads": 1}
+        api.compare(tmp_path / "study.toml", out=copy, settings=settings, observer=observer)
+        return [note for note in notes if "earlier command" in note]
+
+    assert not inherited("partition.clients = 4\n[only.vpt-slow]\ntraining.learning_rate = 0.0001")
+    assert ": partition.clients, vpt-slow:training.learning_rate. " in inherited("")[0]
+
+
 def test_a_comparison_for_tuning_keeps_to_validation_scores(copy):
     api.compare(out=copy, methods="probe", validation=True)
     api.load_comparison(copy).report()
