@@ -1,6 +1,7 @@
 """A simulated site's part in the references: `local`, `zeroshot` and `probe`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,8 +16,8 @@ class LocalLearner(HybridLearner):
     """`hybrid` at a site that takes nothing from the others."""
 
     def begin(self, kept: LocalState | None, received: Received) -> LocalState:
-        self._forget_centre()
-        return LocalState(self.personal_prompts(kept, received))
+        own = replace(received, prompts=self.personal_prompts(kept, received))
+        return super().begin(None, own)
 
     def personal_prompts(self, kept: LocalState | None, received: Received) -> Tensors:
         return kept.prompts if kept else self.first_prompts()
