@@ -1,7 +1,4 @@
-"""Runs a ServerApp and a ClientApp on Flower's Ray engine, quietly.
-
-Every deprecated or internal name of Flower and Ray that a simulation needs is in this file.
-"""
+"""Runs a ServerApp and a ClientApp on Flower's Ray engine, quietly."""
 
 import logging
 import os
@@ -34,7 +31,7 @@ from fedprompt.client.model import store
 from fedprompt.common.errors import InputError, RunError, first_line
 from fedprompt.common.outside_calls import SWITCHES
 from fedprompt.common.settings.study import Study
-from fedprompt.simulation import cluster
+from fedprompt.simulation import cluster, ray_backend
 from fedprompt.simulation.resources import Machine, Resources, resources_for
 
 # Ray puts sockets below its folder, and a socket's whole path must stay under about 100 bytes.
@@ -73,9 +70,10 @@ def run_apps(server: ServerApp, client: ClientApp, sites: int, resources: Resour
     claim: dict[str, Any] = {"num_cpus": resources.threads, "num_gpus": resources.gpu_share}
     fitting = ray_actor.pool_size_from_resources
     # Flower would take all of a cluster.
-    with patch.object(
+    limited = patch.object(
         ray_actor, "pool_size_from_resources", lambda c: min(fitting(c), resources.workers)
-    ):
+    )
+    with limited, ray_backend.interruptible():
         run_simulation(server, client, sites, backend_config={"client_resources": claim})
 
 

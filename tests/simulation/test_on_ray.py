@@ -73,13 +73,24 @@ def test_two_workers_interrupted_killed_and_resumed_give_the_same_prompts(
                     break
             started = psutil.Process(process.pid).children(recursive=True)
             process.send_signal(stop)
-            assert process.wait(60) != 0
+            try:
+                assert process.wait(60) != 0
+            finally:
+                process.kill()
             wait_until(lambda started=started: all(map(is_gone, started)), 120)
             assert "Traceback" not in process.stderr.read()
         assert not (out / "summary.json").exists()
     assert fedprompt("simulate", "--out", out, "--resume").returncode == 0
     assert_same_prompts(prompts(out), prompts(finished[0]))
     assert [record["round"] for record in api.load_run(out).rounds] == list(range(1, 9))
+
+
+def test_ctrl_c_does_not_wait_for_a_site_and_leaves_no_thread_waiting_for_ray(tmp_path):
+    command = [sys.executable, Path(__file__).with_name("interrupted_engine.py"), tmp_path / "log"]
+    # Should a thread come back to Ray too late, it must not start one with Ray's defaults.
+    environment = os.environ | {"RAY_ENABLE_AUTO_CONNECT": "0"}
+    result = subprocess.run(command, capture_output=True, text=True, timeout=150, env=environment)
+    assert set(result.stdout.splitlines()) == {"0 threads within Ray", "interrupted"}, result.stderr
 
 
 def test_200_clients(tmp_path):

@@ -1,0 +1,54 @@
+"""Presses Ctrl-C while a site is at work. Prints the threads within Ray as Ray is shut down."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+
+import ray
+from flwr.app import Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+
+from fedprompt.common.settings.loading import resolve
+from fedprompt.simulation import engine
+
+server, client, over, driver = ServerApp(), ClientApp(), threading.Event(), os.getpid()
+shutdown = ray.shutdown
+
+
+@server.main()
+def ask_twice(grid, context):
+    while not (nodes := list(grid.get_node_ids())):
+        time.sleep(0.05)
+    grid.push_messages([Message(RecordDict(), nodes[0], "train") for _ in range(2)])
+    over.wait()
+
+
+@client.train()
+def work(message, context):
+    os.kill(driver, signal.SIGINT)
+    time.sleep(300)
+
+
+def watched_shutdown():
+    stacks = map(traceback.extract_stack, sys._current_frames().values())
+    asking = [[frame for frame in stack if frame.name == "auto_init_wrapper"] for stack in stacks]
+    print(sum(map(bool, asking)), "threads within Ray", flush=True)
+    shutdown()
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    ray.shutdown = watched_shutdown
+    study = resolve({"backbone.model": "tiny", "compute.workers": 1, "compute.threads": 1})
+    try:
+        with engine.ray_for(study, 1, Path(sys.argv[1])) as resources, engine.linear_delivery():
+            engine.run_apps(server, client, 1, resources)
+    except KeyboardInterrupt:
+        print("interrupted")
+    finally:
+        over.set()
