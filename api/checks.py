@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fedprompt.common.errors import InputError
 from fedprompt.common.messages import PARTS
-from fedprompt.common.settings.loading import given_values, resolve
+from fedprompt.common.settings.loading import amend, given_values, resolve
+from fedprompt.common.vocabulary import settled
 
 FORMAT = 1
 
@@ -27,6 +28,9 @@ class DataReport:
     notes: list[str]
     refusal: str | None  # why a study would not start on this data
     format: int = FORMAT
+    # For each class, what the study's method puts to the text tower, and its zero-shot sentence.
+    prompts: dict[str, list[str]] = field(default_factory=dict)
+    sentences: dict[str, str] = field(default_factory=dict)
 
 
 def check(
@@ -66,6 +70,9 @@ def check(
 
     leaks = checking.leaks(samples, dataset.duplicates)
     counts = Counter((sample.part, sample.label) for sample in samples)
+    words = None
+    if len(dataset.classes) > 1:
+        words = settled(amend(chosen, {"classes": dataset.classes, "partition.novel_classes": ()}))
     return DataReport(
         images=len(samples),
         classes={name: sum(counts[part, name] for part in PARTS) for name in dataset.classes},
@@ -74,6 +81,10 @@ def check(
         skipped=[{"file": entry.file, "reason": entry.reason} for entry in dataset.skipped],
         duplicates=[asdict(entry) for entry in leaks.duplicates],
         straddling=leaks.straddling,
-        notes=dataset.notes + leaks.notes(),
+        notes=dataset.notes + leaks.notes() + (words.notes if words else []),
         refusal=checking.refusal(dataset, chosen.data),
+        prompts=words.texts() if words else {},
+        sentences={name: words.study.wording.text(name) for name in dataset.classes}
+        if words
+        else {},
     )

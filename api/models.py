@@ -31,15 +31,17 @@ class Model:
         self.round: int = file.round
         self.site: str | None = file.site
 
-    def predict(self, paths: Paths) -> Iterator[Prediction]:
+    def predict(self, paths: Paths, *, precision: str = "fp32") -> Iterator[Prediction]:
         """Classifies files, folders and `.npz` files.
 
         An unreadable image does not stop the others: it is named in an `InputError` at the end.
+        A `precision` of bf16 or auto can be faster, but then the answer depends on the machine.
         """
         from fedprompt.api.prediction import predict
 
         listed, classes = [paths] if isinstance(paths, str | Path) else paths, self.study.classes
-        rows = predict(self._file, [Path(path) for path in listed], self._personal)
+        file = replace(self._file, study=amend(self.study, {"compute.precision": precision}))
+        rows = predict(file, [Path(path) for path in listed], self._personal)
         return (
             Prediction(
                 path,

@@ -49,8 +49,10 @@ class Run:
 
         return Model(replace(file, site=site), partial(simulated_site_prompts, self._folder, site))
 
-    def predict(self, paths: Paths, *, site: str | None = None) -> Iterator[Prediction]:
-        return self.model(site).predict(paths)
+    def predict(
+        self, paths: Paths, *, site: str | None = None, precision: str = "fp32"
+    ) -> Iterator[Prediction]:
+        return self.model(site).predict(paths, precision=precision)
 
 
 class SiteModels:
@@ -66,8 +68,10 @@ class SiteModels:
             raise InputError(f"This is the state of the site {self.site!r}, not of {site!r}.")
         return Model(replace(ModelFile.read(model_path(self.path, site is not None)), site=site))
 
-    def predict(self, paths: Paths, *, site: str | None = None) -> Iterator[Prediction]:
-        return self.model(site).predict(paths)
+    def predict(
+        self, paths: Paths, *, site: str | None = None, precision: str = "fp32"
+    ) -> Iterator[Prediction]:
+        return self.model(site).predict(paths, precision=precision)
 
 
 def load_site_models(state: str | Path, study: str | None = None) -> SiteModels:

@@ -9,13 +9,10 @@ from functools import cache
 import torch
 from torch.nn.functional import normalize
 
-from fedprompt.common.names import spoken
-
 
 @cache
-def token_ids(backbone, lead, classes):
-    sentences = [f"{' '.join(lead)} {spoken(name)}." for name in classes]
-    return backbone.text.tokenizer(sentences).to(backbone.device.kind)
+def token_ids(backbone, sentences):
+    return backbone.text.tokenizer(list(sentences)).to(backbone.device.kind)
 
 
 def text_features(model, ids, prompts):
@@ -46,25 +43,26 @@ def image_features(model, pixels, prompts):
 
 
 def losses(learner, state, batch, received):
-    backbone, prompts = learner.backbone, state.prompts
+    study, backbone, prompts = learner.study, learner.backbone, state.prompts
     model, device = backbone.model, backbone.device
 
-    def text(lead, tokens):
-        return text_features(model, token_ids(backbone, tuple(lead), learner.study.classes), tokens)
+    def text(tokens, lead="a photo of a"):
+        sentences = tuple(f"{lead} {study.wording.words(name)}." for name in study.classes)
+        return text_features(model, token_ids(backbone, sentences), tokens)
 
     pixels = torch.stack([backbone.preprocess(sample.open()) for sample in batch.samples])
     pixels, encoded = pixels.to(device.kind), dict(prompts)
     with device.autocast():
-        if learner.study.method == "capt":
+        if study.method == "capt":
             general, own = prompts["general"], prompts["class_tokens"]
             both = torch.cat([general.expand(len(own), -1, -1), own], dim=1)
             encoded = {
                 "visual": (general @ prompts["mapper_down"] @ prompts["mapper"])[None],
-                "general_text": text(learner.lead[: len(general)], general[None, None]),
-                "text": text(learner.lead, both[:, None]),
+                "general_text": text(general[None, None], lead="a"),
+                "text": text(both[:, None]),
             }
         elif "text" in prompts:
-            encoded["text"] = torch.stack([text(learner.lead, g[None]) for g in prompts["text"]])
+            encoded["text"] = torch.stack([text(g[None]) for g in prompts["text"]])
         if "visual" in encoded:
             features = torch.stack([image_features(model, pixels, g) for g in encoded["visual"]])
         else:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fedprompt.api import DataReport
 
 _MOST_SKIPPED = 50
+_MOST_CLASSES = 20
 
 
 def check(
@@ -72,13 +73,24 @@ def _print_report(report: "DataReport") -> None:
     lines = [f"{report.images} images in {len(report.classes)} classes."]
     if report.sites:
         lines.append("Sites: " + ", ".join(f"{site} {n}" for site, n in report.sites.items()) + ".")
-    lines += report.notes
+    lines += _prompt_lines(report) + report.notes
     if report.skipped:
         lines.append(f"Skipped {len(report.skipped)}:")
         lines += [f"  {s['file']}: {s['reason']}" for s in report.skipped[:_MOST_SKIPPED]]
     if len(report.skipped) > _MOST_SKIPPED:
         lines.append(f"  and {len(report.skipped) - _MOST_SKIPPED} more, which --json lists")
     print("\n".join(map(printable, lines)))
+
+
+def _prompt_lines(report: "DataReport") -> list[str]:
+    lines = ["Prompts:"] if report.prompts else []
+    for name, texts in list(report.prompts.items())[:_MOST_CLASSES]:
+        lines.append(f"  {name}: {report.sentences[name]}")
+        if texts != [report.sentences[name]]:
+            lines += [f"    anchor: {text}" for text in texts]
+    if len(report.prompts) > _MOST_CLASSES:
+        lines.append(f"  and {len(report.prompts) - _MOST_CLASSES} more, which --json lists")
+    return lines
 
 
 COMMANDS: Commands = (check, clear_cache)

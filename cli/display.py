@@ -1,5 +1,8 @@
 """What the terminal shows while a study runs, and when it ends."""
 
+import threading
+import time
+from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 from statistics import median
@@ -21,6 +24,8 @@ _COLUMNS = {
     "mid": "mid",
     "tail": "tail",
 }
+# Where the output is a file, a line says what is going on after so long a silence.
+_QUIET_SECONDS = 15
 
 
 def printable(text: str) -> str:
@@ -33,7 +38,10 @@ def console(*, stderr: bool = False) -> Console:
 
 
 class LiveProgress(Observer):
-    """A line for each finished round and, on a terminal, a bar below them."""
+    """A line for each finished round and, on a terminal, a bar below them.
+
+    Elsewhere the bar's text gets a line of its own now and then.
+    """
 
     def __init__(self, if_interrupted: str = "") -> None:
         self._if_interrupted = if_interrupted
@@ -52,14 +60,23 @@ class LiveProgress(Observer):
         self._rounds = 0
         self._has_kept_work = False
         self._seconds: list[float] = []
+        self._round = self._step = self._detail = ""
+        self._last_line = time.monotonic()
+        self._ended = threading.Event()
+        self._teller = threading.Thread(target=self._break_silences, daemon=True)
 
     def __enter__(self) -> Self:
         self._bar.start()
+        if not self._console.is_terminal:
+            self._teller.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         if self._console.is_terminal:
             self._bar.stop()
+        else:
+            self._ended.set()
+            self._teller.join()
         if kind is KeyboardInterrupt and self._has_kept_work:
             self._say(self._if_interrupted)
 
@@ -67,8 +84,15 @@ class LiveProgress(Observer):
         self._say(f"Note: {text}")
 
     def working(self, task: str, done: int = 0, total: int = 0) -> None:
-        sites = f": {done}/{total} sites" if total else ""
-        self._bar.update(self._task, description=printable(task) + sites)
+        self._step = task + (f": {done}/{total} sites" if total else "")
+        self._bar.update(self._task, description=printable(self._state()))
+
+    def advanced(self, task: str, done: int, total: int) -> None:
+        self.working(f"{task}: {done}/{total} images")
+
+    def sites_at_work(self, states: Sequence[str]) -> None:
+        self._detail = f" ({listing(states, 4)})" if states else ""
+        self._bar.update(self._task, description=printable(self._state()))
 
     def started(self, study: Study, rounds_completed: int) -> None:
         self._rounds, self._seconds, self._has_kept_work = study.rounds, [], True
@@ -100,13 +124,22 @@ class LiveProgress(Observer):
     def run_ended(self, run: str, problem: str | None, runs_left: int) -> None:
         outcome = f"failed: {problem}" if problem else "finished"
         self._say(f"{run} {outcome} ({runs_left} to go)")
-        self._has_kept_work = True
+        self._has_kept_work, self._round = True, ""
 
     def _advance(self, completed: int) -> None:
-        current = f"round {min(completed + 1, self._rounds)}/{self._rounds}"
-        self._bar.update(self._task, total=self._rounds, completed=completed, round=current)
+        self._round = f"round {min(completed + 1, self._rounds)}/{self._rounds}"
+        self._bar.update(self._task, total=self._rounds, completed=completed, round=self._round)
+
+    def _state(self) -> str:
+        return self._step + self._detail
+
+    def _break_silences(self) -> None:
+        while not self._ended.wait(_QUIET_SECONDS / 15):
+            if self._step and time.monotonic() - self._last_line >= _QUIET_SECONDS:
+                self._say(f"  ... {', '.join(filter(None, (self._round, self._state())))}")
 
     def _say(self, text: str) -> None:
+        self._last_line = time.monotonic()
         self._console.print(printable(text), soft_wrap=True)
 
 

@@ -31,10 +31,14 @@ def predict(
     backbone: Annotated[
         str | None, typer.Option(help="Where the model's backbone is here, as local-dir:FOLDER.")
     ] = None,
+    precision: Annotated[
+        str, typer.Option(help="fp32 gives the same answer everywhere; bf16 or auto can be faster.")
+    ] = "fp32",
 ) -> None:
     """Classify images. Writes CSV: path, label, and a probability for each class."""
     model = _model(run, site, study)
-    predictions = (model.with_backbone(backbone) if backbone else model).predict(paths)
+    model = model.with_backbone(backbone) if backbone else model
+    predictions = model.predict(paths, precision=precision)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     writer = csv.writer(sys.stdout, lineterminator="\n")

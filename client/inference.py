@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from fedprompt.client.data.dataset import Sample
-from fedprompt.client.learners.base import Classifier
-from fedprompt.client.model.image_encoder import ImageEncoder
+from fedprompt.client.learners.base import Classifier, Learner
 from fedprompt.common import metrics
 from fedprompt.common.errors import RunError
+from fedprompt.common.observer import Advanced
 
 BATCH_SIZE = 32
 
@@ -19,8 +19,8 @@ class DivergedError(RunError):
         super().__init__("The model's logits are not finite: its training has diverged.")
 
 
-def zero_shot(encoder: ImageEncoder, classes: Sequence[str]) -> Classifier:
-    text = encoder.backbone.zero_shot_text(classes)
+def zero_shot(learner: Learner, classes: Sequence[str]) -> Classifier:
+    encoder, text = learner.encoder, learner.zero_shot_text(classes)
     return lambda samples: encoder.backbone.logits(encoder.features(samples), text)
 
 
@@ -33,12 +33,31 @@ def batch_logits(classifier: Classifier, samples: Sequence[Sample]) -> Iterator[
         yield logits
 
 
-def confusion(
-    classifier: Classifier, samples: Sequence[Sample], classes: Sequence[str]
-) -> metrics.Confusion:
+def guesses(
+    learner: Learner,
+    classifiers: Sequence[Classifier],
+    samples: Sequence[Sample],
+    advanced: Advanced = lambda done, total: None,
+) -> list[list[int]]:
+    """Each classifier's classes. All see a batch in turn, so that it is read only once."""
+    found: list[list[int]] = [[] for _ in classifiers]
+    batches = [samples[at : at + BATCH_SIZE] for at in range(0, len(samples), BATCH_SIZE)]
+    for batch in learner.encoder.ahead(batches, learner.prompt_mode):
+        for own, classifier in zip(found, classifiers, strict=True):
+            own += next(batch_logits(classifier, batch)).argmax(1).tolist()
+        advanced(len(found[0]) if found else 0, len(samples))
+    return found
+
+
+def confusions(
+    learner: Learner,
+    classifiers: Sequence[Classifier],
+    samples: Sequence[Sample],
+    classes: Sequence[str],
+    advanced: Advanced,
+) -> list[metrics.Confusion]:
     """Over the images whose class is among `classes`."""
     numbers = {name: number for number, name in enumerate(classes)}
     samples = [sample for sample in samples if sample.label in numbers]
-    batches = batch_logits(classifier, samples)
-    predicted = [guess for logits in batches for guess in logits.argmax(1).tolist()]
-    return metrics.confusion([numbers[sample.label] for sample in samples], predicted)
+    truth = [numbers[sample.label] for sample in samples]
+    return [metrics.confusion(truth, g) for g in guesses(learner, classifiers, samples, advanced)]

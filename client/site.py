@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from fedprompt.client import disclosure, inference
@@ -107,7 +108,8 @@ class Site:
         received = self._received(request, arrays, learner)
         charge = budget.plan(request.round, len(samples)) if budget else None
         state = learner.begin(self._kept(request, learner), received)
-        loss = train(learner, state, received, samples, self.name, charge)
+        advanced = partial(self.observer.advanced, f"round {request.round}, training")
+        loss = train(learner, state, received, samples, self.name, charge, advanced)
         with failing_as(Failure.STATE):
             spent = budget.spend(charge) if budget and charge else None
         prompts, report = learner.finish(state, received)
@@ -137,17 +139,20 @@ class Site:
             raise SiteError(Failure.BAD_REQUEST) from problem
         samples = self._parts(request.study)[request.part]
         received = self._received(request, arrays, learner)
-        confusions = {}
+        classifiers = []
         for kind in request.models:
             if kind == "zero_shot":
-                classifier = inference.zero_shot(learner.encoder, request.classes)
+                classifier = inference.zero_shot(learner, request.classes)
             elif kind == "personal":
                 prompts = learner.personal_prompts(self._kept(request, learner), received)
                 classifier = learner.classifier(prompts, request.classes)
                 self._keep_models(request, learner, arrays, to_arrays(prompts))
             else:
                 classifier = learner.classifier(received.prompts, request.classes)
-            confusions[kind] = inference.confusion(classifier, samples, request.classes)
+            classifiers.append(classifier)
+        advanced = partial(self.observer.advanced, f"round {request.round}, scoring")
+        counts = inference.confusions(learner, classifiers, samples, request.classes, advanced)
+        confusions = dict(zip(request.models, counts, strict=True))
         return disclosure.evaluation(request, confusions, self.policy), {}
 
     def _admit(self, request: Request) -> tuple[Learner, Budget | None]:

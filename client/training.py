@@ -14,6 +14,7 @@ from fedprompt.client.learners.base import Batch, Learner, LocalState, Received,
 from fedprompt.client.privacy import randomness
 from fedprompt.client.privacy.accounting import Charge
 from fedprompt.client.privacy.gradients import noised_backward
+from fedprompt.common.observer import Advanced
 from fedprompt.common.seeding import generator
 from fedprompt.common.settings.study import Study, TrainingSettings
 
@@ -25,6 +26,7 @@ def train(
     samples: Sequence[Sample],
     site: str,
     charge: Charge | None = None,
+    advanced: Advanced = lambda done, total: None,
 ) -> float | None:
     """Trains `state` in place for one round and returns the mean loss per image.
 
@@ -47,6 +49,7 @@ def train(
             samples, settings, generator(study.seed, "batches", site, received.round)
         )
     total = torch.zeros((), device=device.kind)
+    done, due = 0, sum(map(len, batches))
     for chosen in learner.encoder.ahead(batches, learner.prompt_mode):
         labels = torch.tensor([numbers[sample.label] for sample in chosen], dtype=torch.long)
         batch = Batch(chosen, device.put(labels))
@@ -59,6 +62,8 @@ def train(
         # Under privacy every row moves: one that rested would tell which classes a batch lacked.
         rows = {} if charge else learner.rows_to_train(batch)
         _step(optimizer, state.prompts, rows, settings.max_gradient_norm)
+        done += len(chosen)
+        advanced(done, due)
     state.prompts = {name: value.detach() for name, value in state.prompts.items()}
     return None if charge else float(total) / max(1, settings.epochs * len(samples))
 
@@ -70,7 +75,7 @@ def _shuffled(
     for _ in range(settings.epochs):
         order = [samples[index] for index in random.permutation(len(samples))]
         if settings.views > 1:
-            order = [replace(s, view=int(random.integers(settings.views))) for s in order]
+            order = [_viewed(s, int(random.integers(settings.views)), settings) for s in order]
         size = settings.batch_size
         batches += [order[start : start + size] for start in range(0, len(order), size)]
     return batches
@@ -81,7 +86,11 @@ def _sampled(samples: Sequence[Sample], settings: TrainingSettings, rate: float)
     if settings.views == 1:
         return chosen
     views = randomness.uniform(len(chosen)) * settings.views
-    return [replace(s, view=int(view)) for s, view in zip(chosen, views, strict=True)]
+    return [_viewed(s, int(view), settings) for s, view in zip(chosen, views, strict=True)]
+
+
+def _viewed(sample: Sample, view: int, settings: TrainingSettings) -> Sample:
+    return replace(sample, view=view, augmentation=settings.augmentation) if view else sample
 
 
 def learning_rate(study: Study, server_round: int) -> float:

@@ -10,12 +10,18 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from fedprompt.common.errors import InputError, listing, suggestion
-from fedprompt.common.names import folded, one_meant, spoken
+from fedprompt.common.names import folded, one_meant
+from fedprompt.common.settings.wording import USUAL_SENTENCE, WordingSettings
 from fedprompt.common.storage import write_atomically
 from fedprompt.common.typed_files import as_toml, read_mapping
 
 FORMAT = 1
 TEMPLATES = ("a photo of a {}.", "a close-up photo of a {}.", "an image showing a {}.")
+# As a setting: a built-in codebook, if the class names tell that it is the right one.
+AUTO = "auto"
+# The others' names, such as "benign" or "normal", would fit any kind of image.
+_OF_TELLING_NAMES = ("skin-lesions", "blood-cells")
+_AS_LABELLED = WordingSettings()
 _KEYS = ("format", "source", "classes")
 _SHIPPED = {
     path.stem: path for path in sorted(Path(__file__).with_name("codebooks").glob("*.toml"))
@@ -48,10 +54,14 @@ class Codebook(BaseModel):
         write_atomically(path, "\n".join([*lines, ""]).encode())
 
     @classmethod
-    def from_templates(cls, classes: Sequence[str]) -> "Codebook":
+    def from_templates(
+        cls, classes: Sequence[str], wording: WordingSettings = _AS_LABELLED
+    ) -> "Codebook":
+        """A sentence of the study's own takes the place of all three."""
+        templates = TEMPLATES if wording.sentence == USUAL_SENTENCE else (wording.sentence,)
         return cls(
             descriptions={
-                name: tuple(template.format(spoken(name)) for template in TEMPLATES)
+                name: tuple(template.replace("{}", wording.words(name)) for template in templates)
                 for name in classes
             },
             source="templates on the class names",
@@ -72,18 +82,26 @@ def shipped_for(classes: Sequence[str]) -> str | None:
     return None
 
 
-def open_codebook(source: str, classes: Sequence[str] | None) -> Codebook:
+def identifies_modality(shipped: str | None) -> bool:
+    return shipped in _OF_TELLING_NAMES
+
+
+def open_codebook(
+    source: str, classes: Sequence[str] | None, wording: WordingSettings = _AS_LABELLED
+) -> Codebook:
     """A built-in one by its name, or a file."""
     path = _SHIPPED.get(source, Path(source))
     if not path.exists():
         raise InputError(
             f"Cannot read the codebook {path}: no such file. Built in are: {', '.join(_SHIPPED)}."
         )
-    return read_codebook(path, classes)
+    return read_codebook(path, classes, wording)
 
 
-def read_codebook(path: Path, classes: Sequence[str] | None) -> Codebook:
-    """The file's entries for `classes`, matched by name, or else all of them."""
+def read_codebook(
+    path: Path, classes: Sequence[str] | None, wording: WordingSettings = _AS_LABELLED
+) -> Codebook:
+    """The file's entries for `classes`, matched by name or by wording, or else all of them."""
     content = {key.strip().lower(): value for key, value in read_mapping(path, "codebook").items()}
     if content.get("format", FORMAT) not in (FORMAT, str(FORMAT)):
         raise InputError(
@@ -108,7 +126,10 @@ def read_codebook(path: Path, classes: Sequence[str] | None) -> Codebook:
     classes = list(entries) if classes is None else classes
     if not classes:
         raise InputError(f"The codebook {path} describes no class.")
-    meant = {name: one_meant(name, found) or "" for name in classes}
+    meant = {
+        name: one_meant(name, found) or one_meant(wording.words(name), found) or ""
+        for name in classes
+    }
     if missing := [name for name in classes if not meant[name]]:
         spare = [name for name in entries if folded(name) not in meant.values()]
         raise InputError(

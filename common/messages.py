@@ -9,6 +9,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, field_serializer
 
 from fedprompt.common.codebook import Codebook
+from fedprompt.common.settings.novelties import unsent
 from fedprompt.common.settings.study import Study
 from fedprompt.common.storage import Arrays
 
@@ -16,19 +17,6 @@ PROTOCOL = 2
 # Both sides hold every message to these, going out and coming in.
 MOST_BYTES = 128 * 2**20
 MOST_TENSORS = 16
-# A site refuses a setting that it does not know. These are younger than the protocol, and a site
-# needs none of them but the section of the study's own method.
-_UNSENT = (
-    "hybrid",
-    "vpt",
-    "probe",
-    "validation_period",
-    "training.server_momentum_steps",
-    "partition.max_class_train_images",
-    "partition.max_class_evaluation_images",
-    "partition.split_seed",
-    "partition.novel_classes",
-)
 
 Part = Literal["train", "validation", "test"]
 PARTS: tuple[Part, ...] = ("train", "validation", "test")
@@ -83,10 +71,9 @@ class Request(Body):
     @field_serializer("study", mode="wrap")
     def _as_every_site_reads_it(self, study: Study, dump: SerializerFunctionWrapHandler) -> Any:
         values = dump(study)
-        for key in _UNSENT:
+        for key in unsent(study):
             section, _, name = key.rpartition(".")
-            if key != study.section:
-                (values[section] if section else values).pop(name, None)
+            (values[section] if section else values).pop(name, None)
         return values
 
 

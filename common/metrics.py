@@ -29,10 +29,14 @@ def pool(confusions: Iterable[Confusion]) -> Confusion:
 
 
 def tiers(train_counts: Sequence[int]) -> list[str]:
-    """By falling size, a class is head until 75% of the images are covered, mid until 95%."""
+    """By falling size, classes are head while they hold at most 75% of the images, mid to 95%.
+
+    The largest is head whatever it holds.
+    """
     result, covered, total = [""] * len(train_counts), 0, sum(train_counts)
     for index in sorted(range(len(train_counts)), key=lambda index: -train_counts[index]):
-        result[index] = TIERS[(covered >= _HEAD_SHARE * total) + (covered >= _MID_SHARE * total)]
+        share = (covered + train_counts[index]) / total if covered else 0
+        result[index] = TIERS[(share > _HEAD_SHARE) + (share > _MID_SHARE)]
         covered += train_counts[index]
     return result
 

@@ -24,7 +24,7 @@ class ModelFile:
     site: str | None = None
 
     def write(self, path: Path) -> None:
-        # Of the machine's settings only the precision changes the logits, so it travels.
+        # Of the machine's settings only the precision changes the logits, so it is recorded.
         compute = ComputeSettings(precision=self.study.compute.precision)
         study = self.study.shareable().model_copy(update={"compute": compute})
         header = {

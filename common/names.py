@@ -6,10 +6,11 @@ from collections.abc import Collection
 
 FOLDER_NAME_RULE = "use up to 60 letters, digits, spaces, dots and dashes"
 _WHOLE_NUMBER = re.compile(r"0*([0-9]+)(?:[.,]0+)?")
-# The codes of HAM10000 and the ISIC challenges, and the names that they stand for.
+# The codes of HAM10000, the ISIC challenges and Acevedo et al.'s blood cells, each followed by the
+# words that a prompt uses for it, and by its other names.
 _SYNONYMS = (
     ("mel", "melanoma"),
-    ("nv", "nevus", "naevus", "nevi", "melanocytic nevus", "melanocytic nevi"),
+    ("nv", "melanocytic nevus", "nevus", "naevus", "nevi", "melanocytic nevi"),
     ("bcc", "basal cell carcinoma"),
     ("ak", "actinic keratosis", "actinic keratoses"),
     ("akiec", "actinic keratosis", "actinic keratoses and intraepithelial carcinoma"),
@@ -17,6 +18,11 @@ _SYNONYMS = (
     ("df", "dermatofibroma"),
     ("vasc", "vascular lesion", "vascular lesions"),
     ("scc", "squamous cell carcinoma"),
+    ("ig", "immature granulocyte", "immature granulocytes"),
+)
+_BLOOD_CELLS = (
+    *("basophil", "eosinophil", "erythroblast", "lymphocyte"),
+    *("monocyte", "neutrophil", "platelet"),
 )
 
 
@@ -46,6 +52,20 @@ def one_meant(label: str, classes: Collection[str]) -> str | None:
         or [name for name in classes if folded(name) in synonyms]
     )
     return found[0] if len(found) == 1 else None
+
+
+def words_for_codes(classes: Collection[str]) -> dict[str, str]:
+    """Only where half of the classes are known ones: among others, `ak` may be Alaska."""
+    known = {name for names in (*_SYNONYMS, _BLOOD_CELLS) for name in names}
+    if 2 * sum(folded(name) in known for name in classes) < len(classes):
+        return {}
+    meanings = {code: words for code, words, *_ in _SYNONYMS}
+    meant = [meanings.get(folded(name), folded(name)) for name in classes]
+    return {
+        name: words
+        for name, words in zip(classes, meant, strict=True)
+        if folded(name) in meanings and meant.count(words) == 1
+    }
 
 
 def is_folder_name(name: str) -> bool:

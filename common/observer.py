@@ -1,9 +1,12 @@
 """How a running study tells a display what it is doing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fedprompt.common.settings.study import Study
+
+# Hears how many images are done, and of how many.
+Advanced = Callable[[int, int], None]
 
 
 class Observer:
@@ -14,6 +17,12 @@ class Observer:
 
     def working(self, task: str, done: int = 0, total: int = 0) -> None:
         """The current step, with how many sites have answered where that applies."""
+
+    def advanced(self, task: str, done: int, total: int) -> None:
+        """How many of its images a task in this process has been through."""
+
+    def sites_at_work(self, states: Sequence[str]) -> None:
+        """How far each simulated site is that has been busy for a while."""
 
     def waiting(self, task: str, sites: Sequence[str], seconds_left: float) -> None:
         """The real sites that the current step still waits for, and for how long it will."""

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 
 from flwr.app import Message, MessageType
 
-from fedprompt.common.errors import RunError
-from fedprompt.common.messages import Hello, HelloRequest, pack
+from fedprompt.common.errors import RunError, listing
+from fedprompt.common.messages import Failure, Hello, HelloRequest, pack
+from fedprompt.common.settings.novelties import novelties
 from fedprompt.common.storage import Arrays
 from fedprompt.server.exchange import Exchange, Node
+from fedprompt.server.opening import fallen_back
 from fedprompt.server.run_folder import RunInfo
 from fedprompt.strategies.roster import Roster
 from fedprompt.strategies.screening import Refusal, RefusedError, all_finite, opened
@@ -24,6 +26,8 @@ class Handshake:
     info: RunInfo
     roster: Roster
     exchange: Exchange
+    # Until the study has its first prompts, `info` may fall back for a site of the first release.
+    is_opening: bool = False
     # Why each connected node that is not a member was turned away, by its site's name if known.
     refused: dict[str, str] = field(default_factory=dict)
     _greeted: dict[int, Node] = field(default_factory=dict)
@@ -74,6 +78,8 @@ class Handshake:
             return
         replies = self.exchange("greeting sites", map(self._hello, strangers), seconds)
         by_node = {reply.metadata.src_node_id: reply for reply in replies}
+        if self.is_opening and self.info.may_fall_back:
+            by_node |= self._falling_back(by_node, seconds)
         self._greeted |= {node: nodes[node] for node in strangers}
         self._silent = set(strangers) - by_node.keys()
         greetings = []
@@ -86,8 +92,7 @@ class Handshake:
         greetings.sort(key=lambda greeting: greeting[0])
         # Unless the study pins a backbone, the one that most of the first sites have is right.
         offered = Counter(hello.fingerprint for _, _, hello in greetings)
-        agreed = self.info.study.backbone.fingerprint or self.roster.fingerprint
-        agreed = agreed or max(offered, key=offered.__getitem__, default=None)
+        agreed = self._pinned() or max(offered, key=offered.__getitem__, default=None)
         for site, node, hello in greetings:
             if reason := self._objection(site, hello, agreed):
                 self._refuse(site, reason.value)
@@ -106,6 +111,34 @@ class Handshake:
             if prompts and all_finite(prompts):
                 return prompts
         raise RunError("No site could make the first prompts.")
+
+    def _falling_back(self, replies: dict[int, Message], seconds: float) -> dict[int, Message]:
+        """Asks again, without the newer settings, those who could not read the request.
+
+        If that admits one, the study goes without them. The others' answers stay good, since no
+        such setting changes what a site says of itself.
+        """
+        puzzled = [n for n, reply in replies.items() if _answer(reply) == Failure.BAD_REQUEST]
+        plain = fallen_back(self.info)
+        requests = [self._hello(node, info=plain) for node in puzzled]
+        again = self.exchange("greeting sites", requests, seconds) if requests else []
+        hellos = [hello for hello in map(_answer, again) if isinstance(hello, Hello)]
+        if sites := [
+            h.site
+            for h in hellos
+            if not self._objection(h.site, h, self._pinned() or h.fingerprint)
+        ]:
+            note = (
+                f"An earlier release runs at {listing(sorted(sites))}, so all sites go without "
+                f"these newer defaults: {', '.join(novelties(self.info.study))}. To have them, "
+                "upgrade it and start another study."
+            )
+            self.info = plain.model_copy(update={"notes": (*plain.notes, note)})
+            self.exchange.observer.note(note)
+        return {reply.metadata.src_node_id: reply for reply in again if sites}
+
+    def _pinned(self) -> str | None:
+        return self.info.study.backbone.fingerprint or self.roster.fingerprint
 
     def _strangers(self, nodes: dict[int, Node]) -> list[int]:
         """Forgets the connections that have ended, and returns those not greeted yet."""
@@ -128,13 +161,18 @@ class Handshake:
 
     def _refuse(self, site: str, reason: str) -> None:
         if self.refused.get(site) != reason and self.exchange.site_keys:
-            self.exchange.observer.note(f"{site} was not admitted: {reason}.")
+            note = f"{site} was not admitted: {reason}."
+            if reason == Failure.BAD_REQUEST and (newer := novelties(self.info.study)):
+                note += f" The study uses {', '.join(newer)}: upgrade a site that predates them."
+            self.exchange.observer.note(note)
         self.refused[site] = reason
 
-    def _hello(self, node: int, send_first_prompts: bool = False) -> Message:
+    def _hello(
+        self, node: int, send_first_prompts: bool = False, info: RunInfo | None = None
+    ) -> Message:
         request = HelloRequest(
             study_id=self.info.id,
-            study=self.info.study.shareable(),
+            study=(info or self.info).study.shareable(),
             codebook=self.info.codebook,
             send_first_prompts=send_first_prompts,
         )
@@ -151,3 +189,11 @@ class Handshake:
         if counts is None and self.info.study.needs_label_counts:
             return Refusal.MALFORMED
         return None
+
+
+def _answer(reply: Message) -> Hello | str:
+    """The site's hello, or why there is none."""
+    try:
+        return opened(reply, Hello)[0]
+    except RefusedError as error:
+        return error.reason

@@ -1,12 +1,14 @@
 """What a run starts from, and what may change when it is resumed."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from fedprompt.common.codebook import Codebook, open_codebook, shipped_for
+from fedprompt.common.codebook import AUTO
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import amend, flatten
+from fedprompt.common.settings.novelties import novelties
 from fedprompt.common.settings.study import CODEBOOK_KEYS, Study
+from fedprompt.common.vocabulary import codebook_of, given_names, settled
 from fedprompt.server.run_folder import RunFolder, RunInfo
 
 # The paths are checked by what they hold.
@@ -22,26 +24,24 @@ _MAY_CHANGE = (
 )
 
 
-def new_info(study: Study, notes: Sequence[str]) -> RunInfo:
-    if study.codebook_key is None:
-        return RunInfo.new(study, None, notes)
-    if study.codebook:
-        return RunInfo.new(study, _codebook(study), notes)
-    note = f"No codebook was given ({study.codebook_key}), so templates on the class names serve."
-    if fitting := shipped_for(study.all_classes):
-        note += f" The built-in codebook {fitting!r} describes these classes."
-    return RunInfo.new(study, _codebook(study), [*notes, note])
+def new_info(study: Study, notes: Sequence[str], asked: Collection[str] = ()) -> RunInfo:
+    """`asked` are the keys that the user has set."""
+    vocabulary = settled(study)
+    needed = novelties(vocabulary.study).keys()
+    info = RunInfo.new(vocabulary.study, vocabulary.codebook, [*notes, *vocabulary.notes])
+    is_asked = needed & {*asked} or ("wording.names" in needed and "wording.known_codes" in asked)
+    return info.model_copy(update={"may_fall_back": bool(needed) and not is_asked})
 
 
-def _codebook(study: Study) -> Codebook:
-    if study.codebook:
-        return open_codebook(study.codebook, study.all_classes)
-    return Codebook.from_templates(study.all_classes)
+def fallen_back(info: RunInfo) -> RunInfo:
+    """The run as a site of the first release can take part in it."""
+    study = amend(info.study, novelties(info.study))
+    return info.model_copy(update={"study": study, "may_fall_back": False})
 
 
 def amended_info(folder: RunFolder, values: Values) -> RunInfo:
     info = folder.info()
-    study = amend(info.study, values)
+    study = amend(info.study, _as_settled(info.study, values))
     before, after = flatten(info.study.model_dump()), flatten(study.model_dump())
     for key in before:
         if before[key] != after[key] and not key.startswith(_MAY_CHANGE):
@@ -58,9 +58,19 @@ def amended_info(folder: RunFolder, values: Values) -> RunInfo:
         )
     _check_budget(folder, info.study, study, completed)
     named = study.codebook != info.study.codebook or any(values.get(key) for key in CODEBOOK_KEYS)
-    if info.codebook and named and _codebook(study).digest != info.codebook.digest:
+    if info.codebook and named and codebook_of(study).digest != info.codebook.digest:
         raise InputError(f"Cannot resume {folder.path}: it ran with another codebook.")
     return info.model_copy(update={"study": study})
+
+
+def _as_settled(stored: Study, values: Values) -> Values:
+    """What the run has chosen for itself stays chosen."""
+    values = {key: v for key, v in values.items() if not (key in CODEBOOK_KEYS and v == AUTO)}
+    if "wording.names" not in values:
+        return values
+    return values | {
+        "wording.names": dict(stored.wording.names) | given_names(amend(stored, values))
+    }
 
 
 def _check_budget(folder: RunFolder, before: Study, after: Study, completed: int) -> None:

@@ -12,7 +12,7 @@ from fedprompt.server import records
 from fedprompt.server.exchange import Exchange
 from fedprompt.server.handshake import Handshake
 from fedprompt.server.run_folder import Checkpoint, RunFolder
-from fedprompt.strategies.base import Evaluation, Training
+from fedprompt.strategies.base import Evaluation, PromptStrategy, Training
 from fedprompt.strategies.registry import STRATEGIES
 from fedprompt.strategies.roster import Roster
 from fedprompt.strategies.screening import Refusal
@@ -26,10 +26,12 @@ class RoundLoop:
         self.study = self.info.study
         self.resumed = folder.checkpoint()
         self.roster = Roster.from_state(self.resumed.roster) if self.resumed else Roster()
-        self.handshake = Handshake(self.info, self.roster, exchange)
-        self.strategy = STRATEGIES[self.study.method](
-            self.study, self.info.id, self.roster, self.info.codebook
-        )
+        self.handshake = Handshake(self.info, self.roster, exchange, is_opening=not self.resumed)
+        self.strategy = self._strategy()
+
+    def _strategy(self) -> PromptStrategy:
+        info = self.info
+        return STRATEGIES[info.study.method](info.study, info.id, self.roster, info.codebook)
 
     def run(self) -> None:
         """Goes on from the folder's last finished round, and writes the summary at the end."""
@@ -62,6 +64,11 @@ class RoundLoop:
         return RunError(f"{what} {_reasons(refused | absent)}")
 
     def _open(self) -> int:
+        self.handshake.is_opening = False
+        if self.handshake.info != self.info:
+            self.info, self.study = self.handshake.info, self.handshake.info.study
+            self.folder.write_info(self.info)
+            self.strategy = self._strategy()
         self.strategy.model = self.handshake.first_prompts()
         self._validate(0, ("global",))
         self._commit(0, None)
@@ -97,7 +104,7 @@ class RoundLoop:
             answered = {reply.metadata.src_node_id for reply in replies}
             order = [site for site in order if self.roster.nodes[site] not in answered]
             for start in range(0, len(order), share):
-                config = ConfigRecord({"sites": order[start : start + share]})
+                config = ConfigRecord({"sites": self._largest_first(order[start : start + share])})
                 requests = self.strategy.configure_train(
                     number, to_record(self.strategy.model), config, self.exchange.grid
                 )
@@ -111,6 +118,10 @@ class RoundLoop:
             f"{self.study.min_sites}.",
             self.handshake.refused | training.refused,
         )
+
+    def _largest_first(self, sites: list[str]) -> list[str]:
+        """So that a simulation's workers finish together. The order changes no result."""
+        return sorted(sites, key=lambda site: -self.roster.members[site].train_images)
 
     def _silent(self) -> set[str]:
         refused = self.strategy.training.refused
@@ -141,7 +152,9 @@ class RoundLoop:
             self.folder.write_summary(summary)
 
     def _evaluate(self, number: int, part: Part, sites: list[str], models: Sequence[str]) -> None:
-        config = ConfigRecord({"sites": sites, "part": part, "models": list(models)})
+        config = ConfigRecord(
+            {"sites": self._largest_first(sites), "part": part, "models": list(models)}
+        )
         requests = self.strategy.configure_evaluate(
             number, to_record(self.strategy.model), config, self.exchange.grid
         )

@@ -35,6 +35,8 @@ class RunInfo(BaseModel):
     codebook: Codebook | None
     notes: tuple[str, ...]
     versions: dict[str, str]
+    # Whether nobody asked for the settings that would keep a site of the first release out.
+    may_fall_back: bool = False
 
     @classmethod
     def new(cls, study: Study, codebook: Codebook | None, notes: Sequence[str]) -> "RunInfo":

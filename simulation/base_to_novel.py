@@ -3,7 +3,8 @@
 It shows one site's images to another's model, so only a simulation can score it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from statistics import fmean, harmonic_mean
 from typing import Any
 
@@ -12,6 +13,7 @@ from fedprompt.client.data.dataset import Sample
 from fedprompt.client.learners.base import Learner, Tensors
 from fedprompt.common.messages import Part
 from fedprompt.common.metrics import BASE_TO_NOVEL
+from fedprompt.common.observer import Advanced
 from fedprompt.simulation.partition import SiteParts
 
 # The accuracy at each site, on all base images and on the novel ones.
@@ -25,46 +27,47 @@ def scores(
     sites: Mapping[str, SiteParts],
     novel: SiteParts,
     part: Part,
+    advanced: Advanced = lambda done, total: None,
 ) -> dict[str, Any]:
     """For the global and the personal models. `local` is a mean over the sites."""
     own = {site: parts[part] for site, parts in sites.items() if parts[part]}
     if not own or not novel[part]:
         return {kind: dict.fromkeys(BASE_TO_NOVEL) for kind in ("global", "personal")}
-    of_shared = _accuracies(learner, shared, own, novel[part])
-    of_sites = {
-        site: of_shared
-        if _are_equal(prompts, shared)
-        else _accuracies(learner, prompts, own, novel[part])
-        for site, prompts in personal.items()
-        if site in own
-    }
+    differing = {s: p for s, p in personal.items() if s in own and not _are_equal(p, shared)}
+    models = [shared, *differing.values()]
+    of_shared, *others = _accuracies(learner, models, own, novel[part], advanced)
+    of_sites = {site: of_shared for site in personal if site in own}
     return {
         "global": _means(dict.fromkeys(own, of_shared)),
-        "personal": _means(of_sites),
+        "personal": _means(of_sites | dict(zip(differing, others, strict=True))),
         "novel_images": len(novel[part]),
     }
 
 
 def _accuracies(
-    learner: Learner, prompts: Tensors, own: Mapping[str, list[Sample]], novel: Sequence[Sample]
-) -> _Accuracies:
+    learner: Learner,
+    models: Sequence[Tensors],
+    own: Mapping[str, list[Sample]],
+    novel: Sequence[Sample],
+    advanced: Advanced,
+) -> Iterator[_Accuracies]:
     study = learner.study
     base = [sample for samples in own.values() for sample in samples]
-    hits = iter(_hits(learner, prompts, base, study.classes))
-    by_site = {site: [next(hits) for _ in samples] for site, samples in own.items()}
-    return (
-        {site: fmean(right) for site, right in by_site.items()},
-        sum(map(sum, by_site.values())) / len(base),
-        fmean(_hits(learner, prompts, novel, study.all_classes[len(study.classes) :])),
-    )
 
+    def hits(samples: Sequence[Sample], classes: Sequence[str], before: int) -> list[list[bool]]:
+        """For each model."""
+        classifiers = [learner.classifier(prompts, classes) for prompts in models]
+        found = inference.guesses(
+            learner, classifiers, samples, lambda n, _: advanced(before + n, len(base) + len(novel))
+        )
+        return [[classes[n] == s.label for n, s in zip(f, samples, strict=True)] for f in found]
 
-def _hits(
-    learner: Learner, prompts: Tensors, samples: Sequence[Sample], classes: Sequence[str]
-) -> list[bool]:
-    batches = inference.batch_logits(learner.classifier(prompts, classes), samples)
-    guesses = [classes[number] for logits in batches for number in logits.argmax(1).tolist()]
-    return [guess == sample.label for guess, sample in zip(guesses, samples, strict=True)]
+    of_base = hits(base, study.classes, 0)
+    of_novel = hits(novel, study.all_classes[len(study.classes) :], len(base))
+    for on_base, on_novel in zip(of_base, of_novel, strict=True):
+        rest = iter(on_base)
+        by_site = {site: fmean(islice(rest, len(samples))) for site, samples in own.items()}
+        yield by_site, fmean(on_base), fmean(on_novel)
 
 
 def _means(models: Mapping[str, _Accuracies]) -> dict[str, float]:

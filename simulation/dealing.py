@@ -1,7 +1,7 @@
 """From a study's data to each simulated site's images."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fedprompt.client.data.checking import checked, leaks
 from fedprompt.client.data.dataset import Dataset
@@ -30,6 +30,8 @@ class Deal:
 def deal(study: Study, dataset: Dataset | None = None) -> Deal:
     """`dataset` is from `checked_data`, where that has been called already."""
     dataset = dataset or checked_data(study)
+    if study.partition.split_anew:
+        dataset = replace(dataset, samples=[replace(s, part=None) for s in dataset.samples])
     present = Counter(sample.label for sample in dataset.samples if sample.part in (None, "train"))
     if len(present) < 2:
         found = f"only one class, {next(iter(present))!r}" if present else "no training images"
@@ -59,6 +61,14 @@ def _gaps(study: Study, sites: dict[str, SiteParts]) -> list[str]:
     trained = {sample.label for parts in sites.values() for sample in parts["train"]}
     if untrained := [name for name in study.classes if name not in trained]:
         notes.append(f"No site has training images of: {listing(untrained)}.")
+    if (shots := study.partition.shots) is not None:
+        held = [Counter(sample.label for sample in parts["train"]) for parts in sites.values()]
+        if short := [(n, name) for counts in held for name, n in counts.items() if n < shots]:
+            names = list(dict.fromkeys(name for _, name in sorted(short)))
+            notes.append(
+                f"partition.shots asks for {shots} training images of a class, but a site has "
+                f"fewer, down to {min(short)[0]}, of: {listing(names)}."
+            )
     for part in PARTS:
         if empty := [name for name, parts in sites.items() if not parts[part]]:
             notes.append(

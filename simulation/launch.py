@@ -20,7 +20,7 @@ from fedprompt.common.settings.loading import resolve
 from fedprompt.common.settings.study import Study
 from fedprompt.server.app import server_app
 from fedprompt.server.run_folder import RunFolder
-from fedprompt.simulation import engine, one_process
+from fedprompt.simulation import engine, forecast, one_process, progress
 from fedprompt.simulation.outside_rounds import around_the_rounds
 from fedprompt.simulation.preparation import Plan, plan_new, plan_resumed
 from fedprompt.simulation.sites import SimulatedSites, latest_failure
@@ -53,7 +53,7 @@ def on_ray(folder: RunFolder, observer: Observer) -> None:
         observer.working("starting Ray")
         with engine.ray_for(study, count, log, shared) as resources:
             observer.working(f"starting {resources.workers} workers")
-            with engine.linear_delivery():
+            with engine.linear_delivery(), progress.relaying(folder.path, observer):
                 engine.run_apps(server, _sites(folder, resources.threads), count, resources)
 
 
@@ -68,6 +68,7 @@ def _run(folder: RunFolder, plan: Plan, observer: Observer) -> None:
     plan.write(folder)
     for note in plan.info.notes:
         observer.note(note)
+    forecast.announce([(plan, len(folder.rounds()))], observer)
     on_ray(folder, observer)
 
 
@@ -75,7 +76,7 @@ def _run(folder: RunFolder, plan: Plan, observer: Observer) -> None:
 def _playing(folder: RunFolder, observer: Observer) -> Iterator[ServerApp]:
     stop, began = threading.Event(), time.time()
     try:
-        with around_the_rounds(folder, observer):
+        with progress.recording(folder.path), around_the_rounds(folder, observer):
             yield server_app(folder, observer, stop, simulated_nodes=len(site_names(folder.path)))
     except RunError as error:
         if detail := latest_failure(folder.path, began):

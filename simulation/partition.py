@@ -5,6 +5,7 @@ shares of each class, so that a site is tested on the mix of classes that it tra
 `natural` scheme, the data says where each image goes.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -184,6 +185,7 @@ def _capped(
     if part == "train":
         hand, cap = [images[: settings.shots] for images in hand], settings.max_train_images
     sizes = [len(images) for images in hand]
-    if cap is not None and sum(sizes) > cap:
+    cap = min(cap or sum(sizes), math.ceil(settings.image_share * sum(sizes)))
+    if sum(sizes) > cap:
         sizes = apportion(cap, sizes, random)
     return [sample for images, size in zip(hand, sizes, strict=True) for sample in images[:size]]

@@ -96,7 +96,7 @@ class Planner:
         Device.choose(study.compute)
         backbone = self._backbone(study.backbone)
         backbone.require_fingerprint(study.backbone.fingerprint)
-        backbone.zero_shot_text(study.all_classes)
+        backbone.zero_shot_text(study.all_classes, study.wording)
         learner = LEARNERS[study.method](study, ImageEncoder(backbone), info.codebook)
         first = learner.first_prompts()
         if novel := study.all_classes[len(study.classes) :]:

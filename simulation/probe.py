@@ -14,6 +14,7 @@ from fedprompt.client.inference import BATCH_SIZE
 from fedprompt.client.learners.base import Learner, to_arrays
 from fedprompt.common import metrics
 from fedprompt.common.messages import Part
+from fedprompt.common.observer import Observer
 from fedprompt.common.storage import Arrays
 from fedprompt.simulation.partition import SiteParts
 
@@ -24,12 +25,12 @@ _ITERATIONS = 200
 _LEAST_DEVIATION = 1e-4
 
 
-def fit(learner: Learner, sites: Iterable[SiteParts]) -> tuple[Arrays, float]:
+def fit(learner: Learner, sites: Iterable[SiteParts], observer: Observer) -> tuple[Arrays, float]:
     """The model as `FixedLearner` takes it, and the penalty that it was fitted with."""
     held, study, classes = list(sites), learner.study, learner.study.classes
 
     def pooled(part: Part) -> tuple[Tensor, Tensor]:
-        return _features([sample for parts in held for sample in parts[part]], learner)
+        return _features([sample for parts in held for sample in parts[part]], learner, observer)
 
     features, labels = pooled("train")
     mean, deviation = features.mean(0), features.std(0, correction=0).clamp(min=_LEAST_DEVIATION)
@@ -49,9 +50,14 @@ def fit(learner: Learner, sites: Iterable[SiteParts]) -> tuple[Arrays, float]:
     return to_arrays({"weights": weights / scale, "bias": bias / scale}), penalty
 
 
-def _features(samples: Sequence[Sample], learner: Learner) -> tuple[Tensor, Tensor]:
-    batches = (samples[at : at + BATCH_SIZE] for at in range(0, len(samples), BATCH_SIZE))
-    features = torch.cat([learner.image_features(batch, None)[0] for batch in batches])
+def _features(
+    samples: Sequence[Sample], learner: Learner, observer: Observer
+) -> tuple[Tensor, Tensor]:
+    batches = []
+    for at in range(0, len(samples), BATCH_SIZE):
+        batches.append(learner.image_features(samples[at : at + BATCH_SIZE], None)[0])
+        observer.advanced("fitting the probe", at + len(batches[-1]), len(samples))
+    features = torch.cat(batches)
     numbers = {name: number for number, name in enumerate(learner.study.classes)}
     labels = [numbers[sample.label] for sample in samples]
     return features, torch.tensor(labels, device=features.device)

@@ -22,6 +22,7 @@ from fedprompt.common.settings.study import BackboneSettings
 from fedprompt.server.run_folder import Checkpoint, RunFolder
 from fedprompt.simulation.dealing import open_data
 from fedprompt.simulation.partition import SiteParts
+from fedprompt.simulation.progress import SiteProgress
 from fedprompt.simulation.splits import read_splits, site_names
 from fedprompt.strategies.roster import Roster
 
@@ -66,6 +67,7 @@ class SimulatedSites:
             folder,
             parts_for=lambda study: _parts(self)[name],
             encoder_for=lambda settings: _encoder(self, settings),
+            observer=SiteProgress(self.run, name),
             policy=policy or NO_RULES,
             audit=AuditLog(folder) if policy else None,
         )

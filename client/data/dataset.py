@@ -49,6 +49,7 @@ class Sample:
     group: str = ""  # the patient or lesion
     site: str = ""
     view: int = 0  # above 0, the encoder takes that augmented view of the image
+    augmentation: str = "crop"  # and which kind of view that is
 
     def open(self) -> Image.Image:
         """The image, which may come from the cache and so must not be changed."""

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.model.image_encoder import ImageEncoder
-from fedprompt.client.model.text_tower import lead_words
+from fedprompt.client.model.text_tower import Sentences
 from fedprompt.common.codebook import Codebook
 from fedprompt.common.errors import InputError
 from fedprompt.common.messages import Report
@@ -27,6 +28,9 @@ PROMPT_DEVIATION = 0.02
 # Small pieces suit a processor's caches. But they leave a GPU idle, and cost a learner that
 # observes a second forward pass.
 _SMALL_STEP_GB, _LARGE_STEP_GB = 0.5, 4.0
+# Stands for the count of a class that the site lacks. Adam rescales a small gradient to a full
+# step, so with any more the site would push that class away from all of its images.
+NO_IMAGES = 1e-6
 
 
 @dataclass(frozen=True)
@@ -148,6 +152,21 @@ class Learner(ABC):
         pieces = self.pieces(len(samples), visual)
         return torch.cat([self.encoder.prompted(samples[p], visual, mode) for p in pieces], dim=1)
 
+    def errors(self, logits: Tensor, labels: Tensor, received: Received) -> Tensor:
+        """Each image's cross-entropy, with the site's counts in the logits."""
+        return cross_entropy(logits + self.log_prior(received), labels, reduction="none")
+
+    def log_prior(self, received: Received) -> Tensor:
+        """With it every site aims at the same balanced classifier, whatever its mix of classes."""
+        counts = torch.tensor(received.label_counts or [1]) + NO_IMAGES
+        return self.backbone.device.put(self.study.prior_weight * counts.log())
+
+    def class_sentences(self, classes: Sequence[str], tokens: int, cut: bool = False) -> Sentences:
+        return self.backbone.text.class_sentences(classes, self.study.wording, tokens, cut)
+
+    def zero_shot_text(self, classes: Sequence[str]) -> Tensor:
+        return self.backbone.zero_shot_text(classes, self.study.wording)
+
     def pieces(self, images: int, visual: Tensor | None) -> list[slice]:
         """Cuts a batch so that each piece's activations fit `compute.step_gb`."""
         if visual is None or self.study.backbone.prompt_mode != "full":
@@ -166,7 +185,7 @@ class Learner(ABC):
         """(groups, depth, tokens, width): at the input the words that they replace, plus noise."""
         text = self.backbone.text
         layers = layer_count(f"{self.study.section}.text_depth", depth, text.layers)
-        words = text.word_embeddings(lead_words(tokens)[:tokens])
+        words = text.lead_embeddings(self.study.wording, tokens)
         first = words + self.noise("text", noise, groups, 1, tokens, text.width)
         deeper = self.noise("deep text", PROMPT_DEVIATION, groups, layers - 1, tokens, text.width)
         return torch.cat([first, deeper], dim=1)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from fedprompt.client.learners.base import (
     PROMPT_DEVIATION,
@@ -16,20 +15,18 @@ from fedprompt.client.learners.base import (
     Tensors,
     layer_count,
 )
-from fedprompt.client.model.text_tower import Sentences, lead_words
+from fedprompt.client.model.text_tower import Sentences
 
 
 class CAPTLearner(Learner):
     def prepare(self) -> None:
         self.settings, text = self.study.capt, self.backbone.text
         general = self.settings.general_tokens
-        tokens = general + self.settings.class_tokens
-        self.lead = lead_words(tokens)[:tokens]
-        self.sentences = text.class_sentences(self.study.classes, self.lead)
-        self.general_sentences = text.class_sentences(self.study.classes, self.lead[:general])
-        self.first_general, self.first_class = text.word_embeddings(self.lead).tensor_split(
-            [general]
-        )
+        self.tokens = general + self.settings.class_tokens
+        self.sentences = self.class_sentences(self.study.classes, self.tokens, cut=True)
+        self.general_sentences = self.class_sentences(self.study.classes, general, cut=True)
+        words = text.lead_embeddings(self.study.wording, self.tokens)
+        self.first_general, self.first_class = words.tensor_split([general])
 
     def first_prompts(self) -> Tensors:
         """The mapper is scaled so that its first visual prompts are as large as other methods'."""
@@ -63,12 +60,12 @@ class CAPTLearner(Learner):
         state: LocalState,
         received: Received,
     ) -> Tensor:
-        log_prior = self.backbone.device.put(torch.tensor(received.vectors["prior"])).log()
-        general_logits = self.backbone.logits(features[0], encoded["general_text"])
-        adjusted_logits = self.backbone.logits(features[0], encoded["text"]) + log_prior
-        return cross_entropy(general_logits, labels, reduction="none") + cross_entropy(
-            adjusted_logits, labels, reduction="none"
-        )
+        """The site's own counts take the place of the federation's, as far as they weigh."""
+        shared = self.backbone.device.put(torch.tensor(received.vectors["prior"])).log()
+        general = self.backbone.logits(features[0], encoded["general_text"])
+        adjusted = self.backbone.logits(features[0], encoded["text"])
+        adjusted = adjusted + max(0, 1 - self.study.prior_weight) * shared
+        return self.errors(general, labels, received) + self.errors(adjusted, labels, received)
 
     def rows_to_train(self, batch: Batch) -> Tensors:
         if not self.settings.class_tokens:
@@ -80,7 +77,7 @@ class CAPTLearner(Learner):
         """A class that the study never saw keeps the words that class tokens start from."""
         trained = dict(zip(self.study.classes, prompts.get("class_tokens", ()), strict=False))
         class_tokens = torch.stack([trained.get(name, self.first_class) for name in classes])
-        sentences = self.backbone.text.class_sentences(classes, self.lead)
+        sentences = self.class_sentences(classes, self.tokens, cut=True)
         text, visual = self._full_text(prompts, sentences, class_tokens), self._visual(prompts)
         return lambda samples: self.backbone.logits(self.image_features(samples, visual)[0], text)
 

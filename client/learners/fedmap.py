@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, normalize, one_hot
+from torch.nn.functional import normalize, one_hot
 
 from fedprompt.client.learners.base import Classifier, Learner, LocalState, Received, Tensors
 from fedprompt.client.model.anchors import class_anchors
@@ -67,8 +67,7 @@ class FedMAPLearner(Learner):
         received: Received,
     ) -> Tensor:
         features, prototypes = features[0], state.memory["prototypes"]
-        logits = self.backbone.logits(features, self.anchors)
-        msa = cross_entropy(logits, labels, reduction="none")
+        msa = self.errors(self.backbone.logits(features, self.anchors), labels, received)
         seen = prototypes.any(1)
         gaps = features @ prototypes.T - self.anchors[labels] @ self.anchors.T
         tsa = (gaps.square() * seen).sum(1) / seen.sum()

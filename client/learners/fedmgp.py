@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import normalize
 
 from fedprompt.client.learners.base import Classifier, Learner, LocalState, Received, Tensors
-from fedprompt.client.model.text_tower import lead_words
 from fedprompt.common.draws import draw
 from fedprompt.common.messages import Report
 from fedprompt.common.settings.methods import FedMGPSettings
@@ -25,6 +24,9 @@ def group_distance(features: Tensor, kind: str) -> Tensor:
     if kind == "cosine":
         return 1 - (first * second).sum(-1).mean(0)
     difference = first - second
+    if kind == "euclidean":
+        distance: Tensor = torch.linalg.vector_norm(difference, dim=-1).mean(0)
+        return distance
     return (difference.abs() if kind == "l1" else difference.square()).mean((0, 2))
 
 
@@ -44,8 +46,7 @@ class FedMGPLearner(Learner):
 
     def prepare(self) -> None:
         self.settings = self.study.fedmgp
-        self.lead = lead_words(self.settings.text_tokens)
-        self.sentences = self.backbone.text.class_sentences(self.study.classes, self.lead)
+        self.sentences = self.class_sentences(self.study.classes, self.settings.text_tokens)
 
     def first_prompts(self) -> Tensors:
         return {name: groups[: self.settings.slots] for name, groups in self._all_groups().items()}
@@ -76,9 +77,9 @@ class FedMGPLearner(Learner):
         settings, text = self.settings, encoded["text"]
         logits = self.backbone.logits(features, text)  # (groups, images, classes)
         labels = labels.expand(len(logits), -1)
-        errors = cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
-        distance = group_distance(text, settings.diversity).mean()
-        distance = (distance + group_distance(features, settings.diversity)) / 2
+        errors = self.errors(logits.flatten(0, 1), labels.flatten(), received)
+        kind = settings.l2_form if settings.diversity == "l2" else settings.diversity
+        distance = (group_distance(text, kind).mean() + group_distance(features, kind)) / 2
         sign = -1 if settings.diversity_sign == "apart" else 1
         return errors.view_as(labels).mean(0) + sign * settings.diversity_weight * distance
 
@@ -99,7 +100,7 @@ class FedMGPLearner(Learner):
         return self.begin(kept, received).prompts
 
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
-        sentences = self.backbone.text.class_sentences(classes, self.lead)
+        sentences = self.class_sentences(classes, self.settings.text_tokens)
         text = self.backbone.text_features(sentences, prompts["text"][:, None])
         visual = prompts.get("visual")
         return lambda samples: self.backbone.logits(

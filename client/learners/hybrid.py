@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from fedprompt.client.learners.base import Classifier, LocalState, Received, Tensors
 from fedprompt.client.learners.linear import LinearLearner
@@ -12,9 +11,6 @@ from fedprompt.client.model.anchors import class_anchors
 from fedprompt.common.messages import Report
 from fedprompt.common.settings.study import PromptMode
 
-# Stands for the count of a class that the site lacks. Adam rescales a small gradient to a full
-# step, so with any more the site would push that class away from all of its images.
-_NO_IMAGES = 1e-6
 # The centre is the mean of about so many of the latest features, which the prompts keep moving.
 _CENTRE_IMAGES = 64
 
@@ -92,8 +88,7 @@ class HybridLearner(LinearLearner):
         offsets = encoded["offsets"]
         bias = encoded["bias"] - (offsets - offsets.detach()) @ self._centre
         logits = self.logits(features[0], self.anchors + offsets, bias)
-        prior = self.settings.prior_weight * self._log_counts(received)
-        return cross_entropy(logits + prior, labels, reduction="none")
+        return self.errors(logits, labels, received)
 
     def finish(self, state: LocalState, received: Received) -> tuple[Tensors, Report]:
         self._settle(state.prompts)
@@ -104,12 +99,12 @@ class HybridLearner(LinearLearner):
         anchors = class_anchors(self.backbone, self.codebook, classes)
         return self.linear_classifier(self.anchors + prompts["offsets"], prompts, classes, anchors)
 
-    def _log_counts(self, received: Received) -> Tensor:
-        if self.study.is_private:  # The noise may have hidden a class that the site has.
-            counts = torch.tensor(received.vectors["counts"]) + 1
-        else:
-            counts = torch.tensor(received.label_counts) + _NO_IMAGES
-        return self.backbone.device.put(counts.log())
+    def log_prior(self, received: Received) -> Tensor:
+        if not self.study.is_private:
+            return super().log_prior(received)
+        # The noise may have hidden a class that the site has.
+        counts = torch.tensor(received.vectors["counts"]) + 1
+        return self.backbone.device.put(self.study.prior_weight * counts.log())
 
     @torch.no_grad()
     def _settle(self, prompts: Tensors) -> None:

@@ -3,10 +3,15 @@
 from collections.abc import Sequence
 
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
-from fedprompt.client.learners.base import Classifier, Learner, LocalState, Received, Tensors
-from fedprompt.client.model.text_tower import lead_words
+from fedprompt.client.learners.base import (
+    PROMPT_DEVIATION,
+    Classifier,
+    Learner,
+    LocalState,
+    Received,
+    Tensors,
+)
 
 
 class PromptFLLearner(Learner):
@@ -14,12 +19,14 @@ class PromptFLLearner(Learner):
 
     def prepare(self) -> None:
         self.settings = self.study.promptfl
-        self.lead = lead_words(self.settings.text_tokens)
-        self.sentences = self.backbone.text.class_sentences(self.study.classes, self.lead)
+        self.sentences = self.class_sentences(self.study.classes, self.settings.text_tokens)
 
     def first_prompts(self) -> Tensors:
         settings = self.settings
-        return {"text": self.first_text_prompts(1, settings.text_depth, settings.text_tokens, 0)}
+        text = self.first_text_prompts(1, settings.text_depth, settings.text_tokens, 0)
+        if settings.text_start == "random":
+            text = self.noise("random text", PROMPT_DEVIATION, *text.shape)
+        return {"text": text}
 
     def encode_prompts(self, prompts: Tensors) -> Tensors:
         return {"text": self.backbone.text_features(self.sentences, prompts["text"][:, None])}
@@ -32,10 +39,9 @@ class PromptFLLearner(Learner):
         state: LocalState,
         received: Received,
     ) -> Tensor:
-        logits = self.backbone.logits(features, encoded["text"])[0]
-        return cross_entropy(logits, labels, reduction="none")
+        return self.errors(self.backbone.logits(features, encoded["text"])[0], labels, received)
 
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
-        sentences = self.backbone.text.class_sentences(classes, self.lead)
+        sentences = self.class_sentences(classes, self.settings.text_tokens)
         text = self.backbone.text_features(sentences, prompts["text"][:, None])
         return lambda samples: self.backbone.logits(self.image_features(samples, None), text)[0]

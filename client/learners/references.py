@@ -32,7 +32,7 @@ class FixedLearner(LinearLearner):
     def prepare(self) -> None:
         if self.study.method == "probe":
             self.patch_layers = min(self.study.probe.patch_layers, self.backbone.image.layers)
-        self.text = self.widened(self.backbone.zero_shot_text(self.study.classes))
+        self.text = self.widened(self.zero_shot_text(self.study.classes))
 
     def first_prompts(self) -> Tensors:
         return {"weights": self.text, "bias": torch.zeros_like(self.text[:, 0])}
@@ -57,5 +57,5 @@ class FixedLearner(LinearLearner):
         return received.prompts
 
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
-        text = self.backbone.zero_shot_text(classes)
+        text = self.zero_shot_text(classes)
         return self.linear_classifier(prompts["weights"], prompts, classes, text)

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from fedprompt.client.learners.base import Classifier, Learner, LocalState, Received, Tensors
 
 
 class VPTLearner(Learner):
     def prepare(self) -> None:
-        self.text = self.backbone.zero_shot_text(self.study.classes)
+        self.text = self.zero_shot_text(self.study.classes)
 
     def first_prompts(self) -> Tensors:
         settings = self.study.vpt
@@ -29,8 +28,8 @@ class VPTLearner(Learner):
         state: LocalState,
         received: Received,
     ) -> Tensor:
-        return cross_entropy(self.backbone.logits(features[0], self.text), labels, reduction="none")
+        return self.errors(self.backbone.logits(features[0], self.text), labels, received)
 
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
-        text, visual = self.backbone.zero_shot_text(classes), prompts["visual"]
+        text, visual = self.zero_shot_text(classes), prompts["visual"]
         return lambda samples: self.backbone.logits(self.image_features(samples, visual)[0], text)

@@ -17,10 +17,11 @@ from fedprompt.client.model.causal_text import CausalTextTower
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.fingerprint import fingerprint
 from fedprompt.client.model.image_tower import ImageTower
-from fedprompt.client.model.text_tower import Sentences, TextTower, lead_words
+from fedprompt.client.model.text_tower import Sentences, TextTower
 from fedprompt.client.model.vit_parts import patch_size, set_image_size, vit_parts
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.study import BackboneSettings
+from fedprompt.common.settings.wording import WordingSettings
 
 _CPU = Device()
 
@@ -49,6 +50,8 @@ class Backbone:
             self.device = device.suited_to(sum(p.numel() for p in model.visual.parameters()))
             if self.device.mixed_precision:
                 _narrow_weights(model)
+            elif device.kind == "cuda":  # Or the patches would be embedded at 10 bits.
+                torch.backends.cudnn.allow_tf32 = False
             model.to(device.kind)
             self.text = _text_tower(model, tokenizer)
             self.image = ImageTower(vit_parts(model.visual), self._probe_image())
@@ -114,10 +117,10 @@ class Backbone:
             self._frozen_texts[key] = self.text_features(sentences)[0]
         return self._frozen_texts[key]
 
-    def zero_shot_text(self, classes: Sequence[str]) -> Tensor:
-        key = ("", *classes)
+    def zero_shot_text(self, classes: Sequence[str], wording: WordingSettings) -> Tensor:
+        key = tuple(map(wording.text, classes))
         if key not in self._frozen_texts:
-            sentences = self.text.class_sentences(classes, lead_words(0))
+            sentences = self.text.class_sentences(classes, wording)
             self._frozen_texts[key] = self.text_features(sentences)[0]
         return self._frozen_texts[key]
 

@@ -9,33 +9,41 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, scaled_dot_product_attention
 
 from fedprompt.client.model.blocks import Block, open_clip_block
 from fedprompt.client.model.text_tower import Sentences, TextTower
+
+# Attention is taken over spans of whole sentences, of about so many tokens.
+_SPAN = 48
 
 
 @dataclass(frozen=True)
 class _Packing:
     common: int  # tokens at the beginning of the row, which all sentences share
-    grid: tuple[int, int]  # the sentences, and the most tokens that one has of its own
-    cells: Tensor  # where in that grid the rest of the row lies
     sentence: Tensor  # for each token of the row, a sentence that has it
     position: Tensor  # and its position there
     prompted: Tensor  # where in the row the prompts go
     last: Tensor  # and where each sentence ends
+    # For each span, (its tokens, the tokens that it is given): -inf where one may not see another.
+    hidden: tuple[Tensor, ...]
 
 
 @lru_cache(maxsize=16)
 def _packing(lengths: tuple[int, ...], common: int, prompts: int, device: torch.device) -> _Packing:
     own = torch.tensor(lengths) - common
-    most = int(own.max())
-    cells = (torch.arange(most) < own[:, None]).flatten().nonzero()[:, 0]
-    sentence = torch.cat([torch.zeros(common, dtype=torch.long), cells // most])
-    position = torch.cat([torch.arange(common), common + cells % most])
+    numbers, places = (torch.arange(int(own.max())) < own[:, None]).nonzero().T
+    sentence = torch.cat([torch.zeros(common, dtype=torch.long), numbers])
+    position = torch.cat([torch.arange(common), common + places])
     prompted = ((position >= 1) & (position <= prompts)).nonzero()[:, 0]
-    indices = (cells, sentence, position, prompted, common + own.cumsum(0) - 1)
-    return _Packing(common, (len(lengths), most), *(index.to(device) for index in indices))
+    last = common + own.cumsum(0) - 1
+    sizes = (last // _SPAN)[sentence].unique_consecutive(return_counts=True)[1]
+    hidden = []
+    for span in torch.arange(len(sentence)).split(sizes.tolist()):
+        given = torch.cat([torch.arange(common), span]) if hidden else span
+        is_related = (given < common) | (sentence[given] == sentence[span, None])
+        hidden.append(torch.where(is_related & (given <= span[:, None]), 0, -torch.inf).to(device))
+    indices = (index.to(device) for index in (sentence, position, prompted, last))
+    return _Packing(common, *indices, hidden=tuple(hidden))
 
 
 class CausalTextTower(TextTower):
@@ -77,15 +85,23 @@ class CausalTextTower(TextTower):
 
 
 def _attend(block: Block, row: Tensor, packing: _Packing) -> Tensor:
-    """Attention is the cheap part, so for it alone the row is laid out as whole sentences."""
-    common, (count, most) = packing.common, packing.grid
-    triples = linear(block.norm(row), block.qkv_weight, block.qkv_bias)
-    beginning, rest = triples.tensor_split([common], dim=1)
-    own = triples.new_zeros(len(row), count * most, triples.shape[-1])
-    own = own.index_copy(1, packing.cells, rest).unflatten(1, packing.grid)
-    whole = torch.cat([beginning[:, None].expand(-1, count, -1, -1), own], dim=2).flatten(0, 1)
-    queries, keys, values = whole.unflatten(-1, (3, block.heads, -1)).permute(2, 0, 3, 1, 4)
-    mixed = scaled_dot_product_attention(queries, keys, values, is_causal=True)
-    mixed = mixed.transpose(1, 2).flatten(2).unflatten(0, (-1, count))
-    beginning, own = mixed.tensor_split([common], dim=2)
-    return torch.cat([beginning[:, 0], own.flatten(1, 2).index_select(1, packing.cells)], dim=1)
+    """Each span of the row attends within itself and to the common beginning.
+
+    The products are plain ones: the fused kernel is slow on so few tokens, above all backwards.
+    """
+    normed = block.norm(row)
+    # Each as (groups, heads, tokens, head width).
+    queries, keys, values = (
+        part.unflatten(-1, (block.heads, -1)).transpose(1, 2).contiguous()
+        for part in (block.queries(normed), *block.pairs(normed).chunk(2, dim=-1))
+    )
+    sizes, mixed = [hidden.shape[0] for hidden in packing.hidden], []
+    pairs = list(zip(keys.split(sizes, dim=2), values.split(sizes, dim=2), strict=True))
+    beginning = [part[:, :, : packing.common] for part in pairs[0]]
+    spans = zip(queries.split(sizes, dim=2), pairs, packing.hidden, strict=True)
+    for own_queries, seen, hidden in spans:
+        if mixed:
+            seen = [torch.cat(both, dim=2) for both in zip(beginning, seen, strict=True)]
+        scores = torch.add(hidden, own_queries @ seen[0].mT, alpha=queries.shape[-1] ** -0.5)
+        mixed.append((scores.softmax(-1) @ seen[1]).transpose(1, 2))
+    return torch.cat(mixed, dim=1).flatten(2)

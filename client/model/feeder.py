@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from PIL import Image
+from numpy.random import Generator
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from fedprompt.client.data.dataset import Sample
@@ -13,6 +14,7 @@ from fedprompt.common.seeding import generator
 
 _THREADS = 4
 _LEAST_CROP_AREA = 0.6
+_PAPERS_LEAST_AREA, _PAPERS_WIDEST = 0.08, 4 / 3
 
 
 class Feeder:
@@ -34,14 +36,25 @@ class Feeder:
 
     def _pixels(self, sample: Sample) -> Tensor:
         image = sample.open()
-        return self._preprocess(_view(image, sample.view) if sample.view else image)
+        return self._preprocess(_view(image, sample) if sample.view else image)
 
 
-def _view(image: Image.Image, number: int) -> Image.Image:
-    """A random crop. It follows from the pixels, so that it can be cached."""
-    random = generator(number, "view", hashlib.sha256(image.tobytes()).hexdigest())
-    side = math.sqrt(random.uniform(_LEAST_CROP_AREA, 1))
-    width, height = (max(1, int(length * side)) for length in image.size)
+def _view(image: Image.Image, sample: Sample) -> Image.Image:
+    """It follows from the pixels, so that it can be cached."""
+    random = generator(sample.view, "view", hashlib.sha256(image.tobytes()).hexdigest())
+    if sample.augmentation == "crop":
+        side = math.sqrt(random.uniform(_LEAST_CROP_AREA, 1))
+        return _cropped(image, *(length * side for length in image.size), random)
+    # The papers' random resized crop: a box of any shape, stretched to a square.
+    area = random.uniform(_PAPERS_LEAST_AREA, 1) * image.width * image.height
+    shape = _PAPERS_WIDEST ** random.uniform(-1, 1)
+    box = _cropped(image, math.sqrt(area * shape), math.sqrt(area / shape), random)
+    square = box.resize((max(box.size),) * 2, Image.Resampling.BICUBIC)
+    return ImageOps.mirror(square) if random.random() < 0.5 else square
+
+
+def _cropped(image: Image.Image, width: float, height: float, random: Generator) -> Image.Image:
+    width, height = max(1, min(int(width), image.width)), max(1, min(int(height), image.height))
     left = int(random.integers(image.width - width + 1))
     top = int(random.integers(image.height - height + 1))
     return image.crop((left, top, left + width, top + height))

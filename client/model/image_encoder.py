@@ -11,6 +11,7 @@ from fedprompt.client.data.dataset import Sample
 from fedprompt.client.model.backbone import Backbone, unit
 from fedprompt.client.model.feeder import Feeder
 from fedprompt.client.model.frozen_cache import FrozenCache
+from fedprompt.client.model.image_tower import FrozenPass
 from fedprompt.common.settings.study import PromptMode
 
 # "pooled" is an image's features followed by every layer's patch mean.
@@ -28,10 +29,14 @@ class ImageEncoder:
         self.cache = cache
         self._feeder = Feeder(backbone.preprocess)
         self._digests: dict[Sample, str] = {}
+        # The latest batch's frozen results, for several models that score it one after another.
+        self._latest: dict[Sample, dict[_Kind, Tensor]] = {}
+        self.pass_size = _PASS_SIZE[backbone.device.kind]
 
     def begin_run(self) -> None:
         """Forgets the images so far, for an encoder that serves one study after another."""
         self._digests.clear()
+        self._latest = {}
         if self.cache:
             self.cache.begin_run()
 
@@ -85,6 +90,20 @@ class ImageEncoder:
         finally:
             self._feeder.expect(())
 
+    def frozen_pass(self, samples: Sequence[Sample]) -> FrozenPass:
+        """Of at most `pass_size` images, whatever the cache holds."""
+        return self._pass([self._feeder(sample) for sample in samples])
+
+    def is_cached(self, sample: Sample, mode: PromptMode | None) -> bool:
+        if sample not in self._digests:
+            self._digests[sample] = self._digest(self._feeder(sample))
+        return not self._needs_pixels(sample, mode)
+
+    def entry_bytes(self, mode: PromptMode | None) -> int:
+        """About what the cache holds of one image."""
+        tower = self.backbone.image
+        return 2 * tower.width * (2 * tower.layers * tower.patches if mode == "read-only" else 1)
+
     def _read_only(self, context: Sequence[Tensor], prompts: Tensor) -> Tensor:
         device = self.backbone.device
         with device.autocast():
@@ -97,36 +116,37 @@ class ImageEncoder:
 
     def _frozen(self, samples: Sequence[Sample], kind: _Kind) -> list[Tensor]:
         """Rounded through fp16 whether it was cached or not, so that both give the same result."""
-        device = self.backbone.device
-        found: dict[Sample, Tensor] = {}
+        if not all(sample in self._latest for sample in samples):
+            self._latest = {sample: {} for sample in samples}
+        latest = self._latest
         decoded: dict[Sample, Tensor] = {}
-        for sample in samples:
+        for sample in (sample for sample in samples if kind not in latest[sample]):
             if self.cache is not None and sample not in self._digests:
                 decoded[sample] = self._feeder(sample)
                 self._digests[sample] = self._digest(decoded[sample])
             if self.cache and (value := self.cache.get(self._key(sample, kind))) is not None:
-                found[sample] = value
-        missing = [sample for sample in dict.fromkeys(samples) if sample not in found]
-        size = _PASS_SIZE[device.kind]
-        for start in range(0, len(missing), size):
-            chunk = missing[start : start + size]
-            pixels = [decoded[s] if s in decoded else self._feeder(s) for s in chunk]
-            pixels += pixels[:1] * (size - len(chunk))
-            with device.autocast():
-                frozen = self.backbone.image.frozen_pass(device.put(torch.stack(pixels)))
+                latest[sample][kind] = value
+        missing = [sample for sample in dict.fromkeys(samples) if kind not in latest[sample]]
+        for start in range(0, len(missing), self.pass_size):
+            chunk = missing[start : start + self.pass_size]
+            frozen = self._pass([decoded[s] if s in decoded else self._feeder(s) for s in chunk])
             results: dict[_Kind, Tensor] = {"features": unit(frozen.features).half()}
             if kind == "context":
                 results["context"] = frozen.context
             if kind == "pooled":
                 means = torch.stack([_patch_means(entry).flatten() for entry in frozen.context])
                 results["pooled"] = torch.cat([results["features"], means], dim=1)
-            results = {name: values[: len(chunk)].cpu() for name, values in results.items()}
-            found |= zip(chunk, results[kind], strict=True)
-            if self.cache:
-                for name, values in results.items():
-                    for sample, value in zip(chunk, values, strict=True):
+            for name, values in results.items():
+                for sample, value in zip(chunk, values[: len(chunk)].cpu(), strict=True):
+                    latest[sample][name] = value
+                    if self.cache:
                         self.cache.put(self._key(sample, name), value)
-        return [found[sample] for sample in samples]
+        return [latest[sample][kind] for sample in samples]
+
+    def _pass(self, pixels: list[Tensor]) -> FrozenPass:
+        device, filled = self.backbone.device, pixels + pixels[:1] * (self.pass_size - len(pixels))
+        with device.autocast():
+            return self.backbone.image.frozen_pass(device.put(torch.stack(filled)))
 
     def _digest(self, pixels: Tensor) -> str:
         origin = f"{_ENTRY_VERSION} {self.backbone.fingerprint} {self.backbone.device}"

@@ -7,13 +7,13 @@ come back at the model's own length.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import reduce
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, scaled_dot_product_attention
 
-from fedprompt.client.model.blocks import Block
+from fedprompt.client.model.blocks import Block, attention
+from fedprompt.client.model.stored_attention import attend
 from fedprompt.client.model.vit_parts import ViTParts
 
 # What a token keeps in each layer for the backward pass, in multiples of the width.
@@ -32,12 +32,12 @@ class ImageTower:
         self.width = parts.width
         self.layers = len(parts.blocks)
         tokens = parts.embed(any_image)
-        self._class_token, self._patches = tokens[:, :1].clone(), tokens.shape[1] - 1
+        self._class_token, self.patches = tokens[:, :1].clone(), tokens.shape[1] - 1
 
     def training_bytes(self, prompts: Tensor) -> int:
         """About what one image holds between the forward and the backward pass of `full`."""
         groups, _, tokens, _ = prompts.shape[-4:]
-        return groups * (1 + self._patches + tokens) * self.width * self.layers * _KEPT_WIDTHS * 4
+        return groups * (1 + self.patches + tokens) * self.width * self.layers * _KEPT_WIDTHS * 4
 
     def pooled_layers(self, count: int) -> list[int]:
         """Evenly spaced over the upper half, or over all layers if that has too few."""
@@ -48,23 +48,25 @@ class ImageTower:
     def frozen_pass(self, pixels: Tensor, precision: torch.dtype = torch.half) -> FrozenPass:
         """`precision` is that of the context."""
         stream = self.parts.first_norm(self.parts.embed(pixels))[:, None]
-        shape = (len(pixels), self.layers, 2, self.parts.blocks[0].heads, self._patches)
+        shape = (len(pixels), self.layers, 2, self.parts.blocks[0].heads, self.patches)
         context = pixels.new_empty(*shape, self.width // shape[3], dtype=precision)
         for index, block in enumerate(self.parts.blocks):
             kept = 1 if index == self.layers - 1 else stream.shape[2]
             stream, keys_values = _layer(block, stream, kept)
-            context[:, index] = keys_values[:, :, :, 0, 1:].transpose(0, 1)
+            context[:, index] = keys_values[:, 0, 1:].permute(0, 2, 3, 1, 4)
         return FrozenPass(self.parts.head(stream[:, 0, 0]), context)
 
     def full(self, pixels: Tensor, prompts: Tensor) -> Tensor:
         """(groups, images, features), with everything attending to everything."""
-        return self._run(self.parts.embed(pixels), prompts, None)
+        return self._run(self.parts.embed(pixels), prompts, ())
 
     def read_only(self, context: Sequence[Tensor] | Tensor, prompts: Tensor) -> Tensor:
         """(groups, images, features), from a class token and prompts that read the frozen pass."""
-        return self._run(self._class_token.expand(len(context), 1, -1), prompts, list(context))
+        # For each layer the images' keys, and then their values.
+        frozen = list(zip(*(entry.flatten(0, 1).unbind() for entry in context), strict=True))
+        return self._run(self._class_token, prompts, frozen)
 
-    def _run(self, tokens: Tensor, prompts: Tensor, context: list[Tensor] | None) -> Tensor:
+    def _run(self, tokens: Tensor, prompts: Tensor, frozen: Sequence[Sequence[Tensor]]) -> Tensor:
         layers = (prompts if prompts.ndim == 5 else prompts[None]).unbind(2)
         # The groups part ways only in the first layer's attention.
         stream = self.parts.first_norm(tokens)[:, None]
@@ -76,9 +78,8 @@ class ImageTower:
             # A prompt whose output nothing reads only lends its keys and values, which are the
             # same for every image. Just the deepest prompts need to join the stream.
             joins = index == len(layers) - 1 and not is_last
-            frozen = None if context is None else [entry[index] for entry in context]
             kept = 1 if is_last else stream.shape[2]
-            stream, _ = _layer(block, stream, kept, fresh, joins, frozen)
+            stream, _ = _layer(block, stream, kept, fresh, joins, frozen[2 * index : 2 * index + 2])
         return self.parts.head(stream[:, :, 0]).transpose(0, 1)
 
 
@@ -88,76 +89,39 @@ def _layer(
     kept: int,
     prompts: Tensor | None = None,
     joins: bool = False,
-    frozen: list[Tensor] | None = None,
+    frozen: Sequence[Sequence[Tensor]] = (),
 ) -> tuple[Tensor, Tensor]:
     """Runs the first `kept` tokens of `stream` (images, groups, tokens, width) through a block.
 
-    Also returns the keys and values, as (2, images, heads, groups, tokens, head width).
+    `frozen` has the patches' keys and their values. Also returns the stream's own keys and values,
+    as (images, groups, tokens, 2, heads, head width).
     """
-    width, weight, bias = stream.shape[-1], block.qkv_weight, block.qkv_bias
     normed = block.norm(stream)
     if kept < stream.shape[2]:
         stream = stream[:, :, :kept]
-    queries = linear(normed[:, :, :kept], weight[:width], bias[:width])
-    pairs = linear(normed, weight[width:], bias[width:])
+    queries, pairs = block.queries(normed[:, :, :kept]), [block.pairs(normed)]
     if prompts is not None:
         normed = block.norm(prompts)
-        pairs = _joined(pairs, linear(normed, weight[width:], bias[width:]))
+        pairs.append(block.pairs(normed))
         if joins:
-            queries = _joined(queries, linear(normed, weight[:width], bias[:width]))
-            stream = _joined(stream, prompts)
-    queries = queries.expand(*pairs.shape[:2], -1, -1).unflatten(-1, (block.heads, -1))
-    pairs = pairs.unflatten(-1, (2, block.heads, -1))
-    by_head = pairs.permute(3, 0, 4, 1, 2, 5)
-    if frozen is None:
-        batched = (part.flatten(0, 1).transpose(1, 2) for part in (queries, *pairs.unbind(3)))
-        mixed = scaled_dot_product_attention(*batched).transpose(1, 2)
-        mixed = mixed.unflatten(0, pairs.shape[:2])
+            queries, stream = _joined(queries, block.queries(normed)), _joined(stream, prompts)
+        queries = queries.expand(-1, prompts.shape[1], -1, -1)
+    queries = queries.unflatten(-1, (block.heads, -1))
+    pairs = [each.unflatten(-1, (2, block.heads, -1)) for each in pairs]
+    if frozen:
+        mixed = attend(queries.expand(len(frozen[0]), -1, -1, -1, -1), pairs, *frozen)
     else:
-        mixed = _attend_with_frozen(queries.permute(0, 3, 1, 2, 4), by_head, frozen)
-        mixed = mixed.permute(0, 2, 3, 1, 4)
+        parts = (queries, *reduce(_joined, pairs).unbind(3))
+        mixed = attention(*(part.flatten(0, 1).transpose(1, 2) for part in parts))
+        mixed = mixed.transpose(1, 2).unflatten(0, queries.shape[:2])
     stream = stream + block.after_attention(mixed.flatten(3))
-    return stream + block.mlp(stream), by_head
+    return stream + block.mlp(stream), pairs[0]
 
 
 def _joined(of_images: Tensor, of_prompts: Tensor) -> Tensor:
-    shape = (len(of_images), of_prompts.shape[1], -1, -1)
+    shape = (
+        max(len(of_images), len(of_prompts)),
+        of_prompts.shape[1],
+        *[-1] * (of_images.ndim - 2),
+    )
     return torch.cat([of_images.expand(shape), of_prompts.expand(shape)], dim=2)
-
-
-def _attend_with_frozen(queries: Tensor, pairs: Tensor, frozen: list[Tensor]) -> Tensor:
-    """One softmax over the patches and a group's own tokens, without copying patches per group."""
-    groups_and_tokens = queries.shape[2:4]
-    patch_keys, patch_values = ([entry[kind] for entry in frozen] for kind in (0, 1))
-    queries = queries * queries.shape[-1] ** -0.5
-    on_patches = _times_stored(queries.flatten(2, 3), [keys.mT for keys in patch_keys])
-    on_patches = on_patches.unflatten(2, groups_and_tokens)
-    weights = torch.cat([on_patches, queries @ pairs[0].mT], dim=-1).softmax(-1)
-    patches = on_patches.shape[-1]
-    from_patches = _times_stored(weights[..., :patches].flatten(2, 3), patch_values)
-    return from_patches.view_as(queries) + weights[..., patches:] @ pairs[1]
-
-
-def _times_stored(left: Tensor, stored: list[Tensor]) -> Tensor:
-    """`left[i] @ stored[i]` for each image."""
-    if left.is_cuda:
-        return left @ torch.stack(stored).to(left.dtype)
-    product: Tensor = _TimesStored.apply(left, stored)
-    return product
-
-
-class _TimesStored(torch.autograd.Function):
-    """Widens one image's fp16 values at a time, which then stay in the processor's cache.
-
-    Autograd would keep a float32 copy of the whole batch's for the backward pass.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, left: Tensor, stored: list[Tensor]) -> Tensor:
-        ctx.stored = stored
-        wide = torch.empty_like(stored[0], dtype=left.dtype)
-        return torch.stack([torch.bmm(a, wide.copy_(b)) for a, b in zip(left, stored, strict=True)])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _times_stored(gradient, [entry.mT for entry in ctx.stored]), None

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from fedprompt.common.errors import InputError
-from fedprompt.common.names import spoken
+from fedprompt.common.settings.wording import WordingSettings
 
-_LEAD = ("a", "photo", "of", "a")
+# Lengthens the words before a class, to make room for the prompts.
+_FILLER = "a "
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,6 @@ class Sentences:
     mask: Tensor
     lengths: tuple[int, ...]
     common: int  # how many tokens all begin with, never counting a sentence's last
-
-
-def lead_words(prompt_tokens: int) -> list[str]:
-    """The words before a class name: "a photo of a", lengthened to make room for the prompts."""
-    return ["a"] * (prompt_tokens - len(_LEAD)) + list(_LEAD)
 
 
 class TextTower(ABC):
@@ -46,39 +42,48 @@ class TextTower(ABC):
 
     def tokenize(self, texts: Sequence[str], subjects: Sequence[str]) -> Sentences:
         """`subjects` say what each text is, for the message if it is too long. Nothing is cut."""
-        rows = []
-        for text, subject in zip(texts, subjects, strict=True):
-            ids = self.tokenizer.encode(text, add_special_tokens=True)
-            if len(ids) > self.tokenizer.context_length:
-                raise InputError(
-                    f"{subject} is too long: its sentence takes {len(ids)} tokens, and the "
-                    f"backbone's text tower holds {self.tokenizer.context_length}."
-                )
-            rows.append(torch.tensor(ids))
-        device = self.embedding.weight.device
-        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-        padded = pad_sequence(rows, batch_first=True, padding_value=self.pad_id)
-        lengths = tuple(map(len, rows))
-        common = int((padded == padded[0]).all(0)[: min(lengths) - 1].cumprod(0).sum())
-        return Sentences(padded.to(device), mask.to(device), lengths, common)
+        return self._sentences(list(map(self._ids, texts)), subjects)
 
-    def class_sentences(self, classes: Sequence[str], lead: Sequence[str]) -> Sentences:
-        if len(lead) + 4 > self.tokenizer.context_length:
+    def class_sentences(
+        self, classes: Sequence[str], wording: WordingSettings, tokens: int = 0, cut: bool = False
+    ) -> Sentences:
+        """With room for so many prompt tokens at their beginning.
+
+        With `cut`, no other word stands between those and the class.
+        """
+        if tokens + 4 > self.tokenizer.context_length:
             raise InputError(
-                f"{len(lead)} text tokens leave no room for a class name: the backbone's text "
+                f"{tokens} text tokens leave no room for a class name: the backbone's text "
                 f"tower holds {self.tokenizer.context_length}."
             )
-        return self.tokenize(
-            [f"{' '.join(lead)} {spoken(name)}." for name in classes],
-            [f"The class name {name!r}" for name in classes],
-        )
+        lead = len(self.tokenizer.encode(wording.lead))
+        rows = [self._ids(_FILLER * (tokens - lead) + wording.text(name)) for name in classes]
+        if cut and tokens < lead:
+            rows = [row[: 1 + tokens] + row[1 + lead :] for row in rows]
+        return self._sentences(rows, [f"The class name {name!r}" for name in classes])
 
-    def word_embeddings(self, words: Sequence[str]) -> Tensor:
-        """(words, width), for words that are one token each."""
-        ids = self.tokenizer.encode(" ".join(words))
-        if len(ids) != len(words):
-            raise InputError(f"The backbone's tokenizer splits a word of {' '.join(words)!r}.")
-        return self.embedding.weight[ids]
+    def lead_embeddings(self, wording: WordingSettings, tokens: int) -> Tensor:
+        """(tokens, width), of the words whose place the prompts of `class_sentences` take."""
+        lead = len(self.tokenizer.encode(wording.lead))
+        ids = self.tokenizer.encode(_FILLER * (tokens - lead) + wording.lead)
+        return self.embedding.weight[ids[:tokens]]
+
+    def _ids(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=True))
+
+    def _sentences(self, ids: Sequence[list[int]], subjects: Sequence[str]) -> Sentences:
+        lengths = tuple(map(len, ids))
+        for length, subject in zip(lengths, subjects, strict=True):
+            if length > self.tokenizer.context_length:
+                raise InputError(
+                    f"{subject} is too long: its sentence takes {length} tokens, and the "
+                    f"backbone's text tower holds {self.tokenizer.context_length}."
+                )
+        rows, device = list(map(torch.tensor, ids)), self.embedding.weight.device
+        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+        padded = pad_sequence(rows, batch_first=True, padding_value=self.pad_id)
+        common = int((padded == padded[0]).all(0)[: min(lengths) - 1].cumprod(0).sum())
+        return Sentences(padded.to(device), mask.to(device), lengths, common)
 
     @abstractmethod
     def encode(self, sentences: Sentences, prompts: Tensor | None = None) -> Tensor:

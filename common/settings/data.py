@@ -53,13 +53,7 @@ class DataSettings(Section):
     @field_validator("aliases", mode="before")
     @classmethod
     def _as_pairs(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            value = [pair.split("=") for pair in value.split(",")]
-        elif isinstance(value, Mapping):
-            value = list(value.items())
-        if not _is_list(value) or not all(_is_list(pair, 2) for pair in value):
-            raise ValueError('it should give each label a class, such as {mel = "melanoma"}')
-        return value
+        return as_pairs(value, 'it should give each label a class, such as {mel = "melanoma"}')
 
     @field_validator("aliases")
     @classmethod
@@ -102,6 +96,19 @@ class PartitionSettings(Section):
     max_class_evaluation_images: PositiveInt | None = None
     split_seed: NonNegativeInt | None = None
     novel_classes: tuple[Text, ...] | Literal["half"] = ()
+    image_share: float = Field(default=1.0, gt=0, le=1)
+    split_anew: bool = False
+
+
+def as_pairs(value: Any, expected: str) -> Any:
+    """From a table, a list of pairs, or `a=b,c=d`."""
+    if isinstance(value, str):
+        value = [pair.split("=") for pair in value.split(",")]
+    elif isinstance(value, Mapping):
+        value = list(value.items())
+    if not _is_list(value) or not all(_is_list(pair, 2) for pair in value):
+        raise ValueError(expected)
+    return value
 
 
 def _is_list(value: Any, length: int | None = None) -> bool:

@@ -2,11 +2,16 @@
 
 from typing import Any
 
+from fedprompt.common.codebook import AUTO
 from fedprompt.common.settings.methods import REFERENCES, UNTRAINED, section_of
 
 # Dotted keys, as `--set` takes them.
 Values = dict[str, Any]
 
+# A comparison keeps the edition of the defaults that it began with.
+EDITION = 2
+
+# The first edition's for CLIP.
 _PAPERS: dict[str, Values] = {
     "promptfl": {"rounds": 50},
     "fedmgp": {"rounds": 10, "training.epochs": 2, "training.batch_size": 8},
@@ -95,11 +100,16 @@ _VIT_MINILM_CLIP_NORMS = {
 }
 
 
-def defaults(method: str, backbone: str, is_private: bool) -> Values:
+def defaults(method: str, backbone: str, is_private: bool, edition: int = EDITION) -> Values:
     method = section_of(method)
-    values = _plain(method, backbone) | (_PRIVATE if is_private else {})
+    values = _plain(method, backbone, edition) | (_PRIVATE if is_private else {})
     if is_private and backbone == "vit-minilm":
         values["privacy.clip_norm"] = _VIT_MINILM_CLIP_NORMS[method]
+    if edition == 1:
+        return values
+    values |= {"wording.known_codes": True, "fedmap.codebook": AUTO, "fedmgp.l2_form": "euclidean"}
+    if not is_private and method not in ("hybrid", *UNTRAINED):
+        values["training.prior_weight"] = 1.0
     return values
 
 
@@ -111,7 +121,7 @@ def fixed(method: str) -> Values:
     return unused | ({"rounds": 1} if method in UNTRAINED else {})
 
 
-def _plain(method: str, backbone: str) -> Values:
+def _plain(method: str, backbone: str, edition: int) -> Values:
     if backbone == "vit-minilm":
         common = {"backbone.image_size": 96, "training.server_momentum_steps": 4}
         return _ADAM | common | _VIT_MINILM.get(method, {})

@@ -8,11 +8,11 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from fedprompt.common.codebook import shipped_name
+from fedprompt.common.codebook import AUTO, shipped_name
 from fedprompt.common.errors import InputError, suggestion
 from fedprompt.common.settings.data import PUBLIC
-from fedprompt.common.settings.defaults import Values, defaults, fixed
-from fedprompt.common.settings.methods import UNTRAINED
+from fedprompt.common.settings.defaults import EDITION, Values, defaults, fixed
+from fedprompt.common.settings.methods import UNTRAINED, section_of
 from fedprompt.common.settings.protection import POLICY_PRESETS
 from fedprompt.common.settings.section import Section, choices
 from fedprompt.common.settings.study import CODEBOOK_KEYS, DEFAULT_METHOD, Study
@@ -89,23 +89,35 @@ def _unsets(key: str, text: str) -> bool:
     return text.strip().lower() == "none" and FIELDS[key].default in (None, ()) and key != "classes"
 
 
-def resolve(values: Values) -> Study:
+def resolve(values: Values, edition: int = EDITION) -> Study:
     """The study that `values` make on top of the defaults for their method and backbone."""
     deciding = ("method", "backbone.model", "privacy.epsilon")
     chosen = _validate({key: values[key] for key in deciding if key in values})
     if chosen.method in UNTRAINED and chosen.is_private:
         raise InputError(f"{chosen.method} has no training that privacy.epsilon could protect.")
-    usual = defaults(chosen.method, chosen.backbone.model, chosen.is_private)
+    usual = defaults(chosen.method, chosen.backbone.model, chosen.is_private, edition)
     if "training.server_momentum" in values:  # One that the user chose is not faded.
         usual.pop("training.server_momentum_steps", None)
-    study = _validate(usual | values | fixed(chosen.method))
+    study = _validate(usual | _for_method(values, chosen.method))
+    if study.is_private and study.training.prior_weight and study.section != "hybrid":
+        raise InputError(
+            "training.prior_weight would let a site's exact counts shape its prompts, which "
+            "privacy.epsilon does not cover. Set it to 0, or use hybrid, which has noised counts."
+        )
     if not study.is_private and study.privacy != chosen.privacy and "privacy.epsilon" not in values:
         raise InputError("The privacy settings do nothing without privacy.epsilon. Set it too.")
     return study
 
 
 def amend(study: Study, values: Values) -> Study:
-    return _validate(flatten(study.model_dump()) | values | fixed(study.method))
+    return _validate(flatten(study.model_dump()) | _for_method(values, study.method))
+
+
+def _for_method(values: Values, method: str) -> Values:
+    """`hybrid` has a key of its own for the loss for long tails, which the common one sets too."""
+    if section_of(method) == "hybrid" and "training.prior_weight" in values:
+        values = {"hybrid.prior_weight": values["training.prior_weight"]} | values
+    return values | fixed(method)
 
 
 def parse_assignment(assignment: str) -> tuple[str, Any]:
@@ -116,7 +128,8 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
     key = _known_key(key)
     if _unsets(key, text):
         return key, FIELDS[key].default
-    if text.startswith(("[", "{", '"', "'")):
+    # A sentence may begin with its {}.
+    if text.startswith(("[", '"', "'") if key == "wording.sentence" else ("[", "{", '"', "'")):
         try:
             return key, tomllib.loads(f"value = {text}")["value"]
         except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -154,6 +167,8 @@ def _known_key(typed: str) -> str:
         raise InputError(f"{typed!r} is a section. Set one of its keys, such as '{key}.{example}'.")
     if key.startswith("data.aliases."):
         raise InputError("Give all aliases at once, such as data.aliases=mel=melanoma,nv=nevus.")
+    if key.startswith("wording.names."):
+        raise InputError("Give all names at once, such as wording.names=mel=melanoma,nv=mole.")
     elsewhere = [known for known in FIELDS if known.split(".")[-1] == key.split(".")[-1]]
     if elsewhere:
         hint = f" Did you mean {' or '.join(map(repr, elsewhere))}?"
@@ -170,7 +185,8 @@ def _located(values: Values, folder: Path) -> Values:
         if isinstance(values.get(key), str | Path) and (typed := str(values[key]).strip()):
             is_data = key == "data.path"
             located[key] = data_path(typed, folder) if is_data else _absolute(typed, folder, key)
-            if not is_data and (name := shipped_name(typed)) and not Path(located[key]).is_file():
+            name = AUTO if spelled(typed) == AUTO else shipped_name(typed)
+            if not is_data and name and not Path(located[key]).is_file():
                 located[key] = name
     if isinstance(policy := values.get("partition.policy"), str | Path) and str(policy).strip():
         is_preset = isinstance(policy, str) and spelled(policy) in POLICY_PRESETS

@@ -36,6 +36,7 @@ def section_of(method: str) -> str:
 class PromptFLSettings(Section):
     text_tokens: Count = 4
     text_depth: Depth = 1
+    text_start: Literal["words", "random"] = "words"
 
 
 class FedMGPSettings(Section):
@@ -47,6 +48,8 @@ class FedMGPSettings(Section):
     visual_tokens: CountOrZero = 2
     visual_depth: Depth = 1
     diversity: Literal["l1", "l2", "cosine", "none"] = "l1"
+    # The authors' form is the Euclidean one. The first release had the other.
+    l2_form: Literal["mean-square", "euclidean"] = "mean-square"
     diversity_weight: NonNegativeFloat = 1.0
     diversity_sign: Literal["apart", "together"] = "apart"
     selection: Literal["similarity", "top", "random", "all"] = "similarity"

@@ -1,4 +1,8 @@
-"""The schema of a study. `docs/settings.md` explains every key."""
+"""The schema of a study. `docs/settings.md` explains every key.
+
+A stored study that lacks a key gets the value here, so these never change. What a new study starts
+from is in `defaults.py`.
+"""
 
 import re
 import unicodedata
@@ -29,6 +33,7 @@ from fedprompt.common.settings.methods import (
 )
 from fedprompt.common.settings.protection import PrivacySettings, RobustSettings
 from fedprompt.common.settings.section import Section
+from fedprompt.common.settings.wording import WordingSettings
 
 DEFAULT_BACKBONE = "ViT-B-16:openai"
 DEFAULT_METHOD: Method = "fedmap"
@@ -62,6 +67,8 @@ class TrainingSettings(Section):
     server_momentum: float = Field(default=0.0, ge=0, lt=1)
     server_momentum_steps: PositiveInt | None = None
     views: Annotated[int, Field(ge=1, le=1000)] = 1
+    augmentation: Literal["crop", "crop-and-flip"] = "crop"
+    prior_weight: float = Field(default=0.0, ge=0, le=10)
 
 
 class Study(Section):
@@ -80,6 +87,7 @@ class Study(Section):
 
     backbone: BackboneSettings = BackboneSettings()
     training: TrainingSettings = TrainingSettings()
+    wording: WordingSettings = WordingSettings()
     data: DataSettings = DataSettings()
     partition: PartitionSettings = PartitionSettings()
     compute: ComputeSettings = ComputeSettings()
@@ -136,6 +144,11 @@ class Study(Section):
     @property
     def section(self) -> str:
         return section_of(self.method)
+
+    @property
+    def prior_weight(self) -> float:
+        """Of the log of a site's class counts in the loss."""
+        return (self.hybrid if self.section == "hybrid" else self.training).prior_weight
 
     @property
     def codebook_key(self) -> str | None:

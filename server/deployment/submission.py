@@ -40,7 +40,7 @@ def submit(kit: ServerKit, values: Values, observer: Observer) -> RunFolder:
     else:
         if not folder.is_unused():
             raise InputError(f"{folder.path} is in the way. Give the study another name.")
-        info = new_info(study, [])
+        info = new_info(study, [], values)
     if study.name in desk.queue():
         if info != folder.info():
             raise InputError(f"{study.name} is under way. Run `fedprompt stop` before changing it.")

@@ -17,6 +17,8 @@ def study_file(study: Study) -> str:
         values.pop(method, None)
     if study.codebook_key and study.codebook:
         values[study.section]["codebook"] = study.codebook
+    elif study.codebook_key:  # Unset, it might get a built-in one.
+        values.setdefault("fedmap", {})["codebook"] = "none"
     values["compute"] = {"precision": study.compute.precision}
     if study.data.path is None:
         del values["partition"], values["compute"]

@@ -8,7 +8,7 @@ from typing import Any
 
 from fedprompt.common import storage
 from fedprompt.common.errors import InputError, suggestion
-from fedprompt.common.settings.defaults import Values
+from fedprompt.common.settings.defaults import EDITION, Values
 from fedprompt.common.settings.loading import checked_values, read_study_file, resolve
 from fedprompt.common.settings.methods import Method
 from fedprompt.common.settings.section import choices
@@ -31,6 +31,8 @@ class Design:
     only: dict[str, Values] = field(default_factory=dict)
     # Whether the tables show validation scores. It is kept, so that tuning never shows test scores.
     validation: bool = False
+    # Further seeds and methods get the edition of the defaults that the first ones had.
+    defaults: int = EDITION
 
     @classmethod
     def read(cls, out: Path) -> "Design":
@@ -42,7 +44,9 @@ class Design:
             own = {variant_name(name): dict(values) for name, values in only}
             seeds, shared = int(content["seeds"]), dict(content["shared"])
             validation = bool(content.get("validation"))
-            return cls(list(map(variant_name, names)), seeds, shared, own, validation)
+            if (defaults := int(content.get("defaults", 1))) > EDITION:
+                raise InputError(f"{out / FILE} is from a later release. Upgrade fedprompt.")
+            return cls(list(map(variant_name, names)), seeds, shared, own, validation, defaults)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{out / FILE} is damaged.") from error
 
@@ -118,7 +122,7 @@ class Design:
             for key in own_values(name, self.only):
                 if key in _SAME_FOR_ALL or key.partition(".")[0] + "." in _SAME_FOR_ALL:
                     raise InputError(f"{key} is the same for all methods, so {name} cannot set it.")
-            resolve(self.values(name))
+            resolve(self.values(name), self.defaults)
 
 
 def _names(methods: Sequence[str] | None, flags: Values) -> list[str]:

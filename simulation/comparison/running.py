@@ -13,7 +13,7 @@ from fedprompt.common.settings.loading import resolve
 from fedprompt.common.settings.methods import UNTRAINED
 from fedprompt.server.report.writing import reporting
 from fedprompt.server.run_folder import RunFolder
-from fedprompt.simulation import engine, launch
+from fedprompt.simulation import engine, forecast, launch, progress
 from fedprompt.simulation.comparison.design import Design
 from fedprompt.simulation.preparation import Plan, Planner, resumed_info
 from fedprompt.simulation.resources import Resources
@@ -35,7 +35,7 @@ def planned(design: Design, out: Path, observer: Observer) -> list[tuple[RunFold
             plan = planner.resumed(folder, values)
         else:
             folder.require_unused()
-            plan = planner.new(resolve(values))
+            plan = planner.new(resolve(values, design.defaults))
             _require_same_splits(plan, out.glob(f"*/{folder.path.name}"))
         if not folder.is_finished(plan.info.study):
             plans.append((folder, plan))
@@ -48,6 +48,7 @@ def write(plans: Sequence[tuple[RunFolder, Plan]], observer: Observer) -> list[R
             plan.write(folder)
     for note in dict.fromkeys(note for _, plan in plans for note in plan.info.notes):
         observer.note(note)
+    forecast.announce([(plan, len(folder.rounds())) for folder, plan in plans], observer)
     return [folder for folder, _ in plans]
 
 
@@ -106,6 +107,9 @@ def _side_by_side(
             running[task.remote(folder, resources.threads)] = folder
         states = (f"{label(each)}: {len(each.rounds())} rounds" for each in running.values())
         observer.working("; ".join(states))
+        observer.sites_at_work(
+            [s for run in running.values() for s in progress.sites_at_work(run.path)]
+        )
         for ended in ray.wait(list(running), timeout=_POLL_SECONDS)[0]:
             try:
                 problem = ray.get(ended)

@@ -29,7 +29,7 @@ def test_momentum_rests_while_a_class_is_out_of_the_batch():
 
 
 def test_the_prior_enters_the_class_aware_loss_only(tiny, pictures):
-    learner = make_learner(tiny, study("capt"))
+    learner = make_learner(tiny, study("capt", {"training.prior_weight": 0}))
     samples, prior = samples_of(pictures, every=30), [0.7, 0.2, 0.09, 0.01]
     batch, even = batch_of(learner, samples), first_round(learner, samples)
     state = learner.begin(None, even)

@@ -17,7 +17,7 @@ def test_tsa_lowers_misalignment(tiny, pictures):
 
 
 def test_the_loss_and_the_prototypes_follow_the_definition(tiny, pictures):
-    learner = make_learner(tiny, study("fedmap"))
+    learner = make_learner(tiny, study("fedmap", {"training.prior_weight": 0}))
     amber, blue = (samples_of(pictures, [name]) for name in ("amber", "blue"))
     received = first_round(learner, amber + blue)
     state, anchors = learner.begin(None, received), learner.anchors

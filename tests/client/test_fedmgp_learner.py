@@ -7,11 +7,16 @@ from fedprompt.client.learners.base import Batch, LocalState, Received
 from fedprompt.client.learners.fedmgp import group_count, group_distance
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.device import Device
-from fedprompt.common.settings.loading import resolve
+from fedprompt.common.settings.loading import given_values, resolve
 from fedprompt.common.settings.methods import FedMGPSettings
 from learning import first_round, make_learner, samples_of, trained
 from models import load
-from studies import study
+from studies import EXAMPLES, study
+
+
+def the_papers(settings):
+    values = given_values(EXAMPLES / "fedmgp-dirichlet.toml", {})
+    return resolve(values | {"training.views": 1} | settings)
 
 
 def test_matches_the_authors_implementation(real_data, monkeypatch):
@@ -27,12 +32,13 @@ def test_matches_the_authors_implementation(real_data, monkeypatch):
 
     def learner_with(**settings):
         chosen = {f"fedmgp.{key}": value for key, value in settings.items()}
-        learner = make_learner(backbone, resolve({"method": "fedmgp", "classes": classes} | chosen))
+        learner = make_learner(backbone, the_papers({"classes": classes} | chosen))
         monkeypatch.setattr(learner.encoder, "_feeder", lambda sample: given["images"][sample])
         return learner
 
     def loss(**settings):
-        return learner_with(**settings).losses(LocalState(prompts), batch, None).mean()
+        received = Received(prompts, [3, 1, 1, 1], 1)
+        return learner_with(**settings).losses(LocalState(prompts), batch, received).mean()
 
     learner, cross_entropy = learner_with(), loss(diversity="none")
     gradients = torch.autograd.grad(cross_entropy, list(prompts.values()))
@@ -53,7 +59,7 @@ def test_matches_the_authors_implementation(real_data, monkeypatch):
 
 
 def test_uploads_5120_numbers_on_vit_b_16():
-    chosen, name = resolve({"method": "fedmgp", "classes": ["a", "b"]}), "ViT-B-16-quickgelu"
+    chosen, name = the_papers({"classes": ["a", "b"]}), "ViT-B-16-quickgelu"
     model = open_clip.create_model(name).requires_grad_(False)
     config = open_clip.get_model_config(name)
     backbone = Backbone(model, open_clip.get_tokenizer(name), config, chosen.backbone, Device())

@@ -2,12 +2,14 @@ import open_clip
 import pytest
 import torch
 
-from fedprompt.client.model.text_tower import lead_words
 from fedprompt.common.errors import InputError
-from models import load, write_biomedclip, write_clip
+from fedprompt.common.settings.wording import WordingSettings
+from models import load, write_biomedclip, write_clip, write_fp16_clip
+
+USUAL = WordingSettings()
 
 
-@pytest.fixture(scope="module", params=[write_clip, write_biomedclip], ids=["clip", "biomedclip"])
+@pytest.fixture(scope="module", params=[write_clip, write_fp16_clip, write_biomedclip])
 def folder(request, tmp_path_factory):
     return request.param(tmp_path_factory.mktemp("model") / "model")
 
@@ -40,10 +42,10 @@ def test_text_equals_open_clip(backbone, reference, count):
     model, tokenizer = reference
     names = [f"{'large ' * (n % 4)}cell {n}" for n in range(count)]
     expected = model.encode_text(tokenizer([f"a photo of a {name}." for name in names]))
-    sentences = backbone.text.class_sentences(names, lead_words(4))
+    sentences = backbone.text.class_sentences(names, USUAL, 4)
     close(backbone.text.encode(sentences)[0], expected)
 
-    own_words = backbone.text.word_embeddings(lead_words(4)).expand(2, 1, 1, -1, -1)
+    own_words = backbone.text.lead_embeddings(USUAL, 4).expand(2, 1, 1, -1, -1)
     close(backbone.text.encode(sentences, own_words), expected.expand(2, -1, -1))
 
 
@@ -93,7 +95,7 @@ def test_prompted_images_follow_the_definition(backbone, depth, read_only):
 
 
 def test_deep_text_prompts_reach_every_layer_of_their_own_group(backbone):
-    sentences = backbone.text.class_sentences(["cell", "a larger cell"], lead_words(2))
+    sentences = backbone.text.class_sentences(["cell", "a larger cell"], USUAL, 2)
     plain = backbone.text.encode(sentences)
     prompts = seeded(2, 1, 3, 2, backbone.text.width).requires_grad_()
     features = backbone.text.encode(sentences, prompts)
@@ -117,4 +119,4 @@ def test_another_image_size_equals_open_clip(folder):
 
 def test_a_class_name_that_is_too_long_is_named(backbone):
     with pytest.raises(InputError, match=r"class name 'very very .* is too long"):
-        backbone.text.class_sentences(["cell", "very " * 300], lead_words(4))
+        backbone.text.class_sentences(["cell", "very " * 300], USUAL, 4)

@@ -108,7 +108,8 @@ def test_a_mistake_is_named(tmp_path, text, message):
 def test_none_in_a_file_clears_a_setting(tmp_path, key, value):
     file = tmp_path / "study.toml"
     file.write_text(f'{key} = {value}\n[only.capt]\n{key} = "None"\n')
-    assert resolve(given_values(file, {"method": "capt"})) == resolve({"method": "capt"})
+    cleared = resolve({"method": "capt", key: FIELDS[key].default})
+    assert resolve(given_values(file, {"method": "capt"})) == cleared
     assert resolve(given_values(file, {})) != resolve({})
 
 

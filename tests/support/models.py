@@ -32,6 +32,14 @@ def write_clip(folder, config=CLIP_SHAPE, seed=0, preprocess=None):
     return folder
 
 
+def write_fp16_clip(folder):
+    """As OpenAI's weights, which are stored in fp32 but have only fp16's bits."""
+    path = write_clip(folder) / "open_clip_model.safetensors"
+    weights = safetensors.torch.load(path.read_bytes())
+    safetensors.torch.save_file({k: v.half().float() for k, v in weights.items()}, path)
+    return folder
+
+
 def write_biomedclip(folder):
     """BiomedCLIP's config, but for its sizes: a timm ViT, and BERT under an MLP."""
     folder.mkdir(parents=True)

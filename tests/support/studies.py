@@ -1,6 +1,7 @@
 """Studies on `tiny`, and a federation to run them in this process."""
 
 import threading
+from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from fedprompt.simulation.sites import SimulatedSites
 from local_grid import LocalGrid, context
 from pictures import CLASSES
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 PAPERS = ("promptfl", "fedmgp", "capt", "fedmap")
 METHODS = (*PAPERS, "hybrid", "vpt")
 

@@ -1,0 +1,56 @@
+"""Settings that are younger than the wire protocol.
+
+A site refuses a key that it does not know. So these are sent only where they make a difference,
+and a study in which none does can have sites of the first release.
+"""
+
+from fedprompt.common.settings.defaults import Values
+from fedprompt.common.settings.study import Study
+
+# No site needs these, but for the section of the study's own method.
+_UNSENT = (
+    "hybrid",
+    "vpt",
+    "probe",
+    "validation_period",
+    "training.server_momentum_steps",
+    "partition.max_class_train_images",
+    "partition.max_class_evaluation_images",
+    "partition.split_seed",
+    "partition.novel_classes",
+    "partition.image_share",
+    "partition.split_anew",
+    "wording.known_codes",
+)
+_FIRST_RELEASE = Study()
+
+
+def _applies(study: Study) -> dict[str, bool]:
+    return {
+        "wording.sentence": True,
+        "wording.names": True,
+        "training.prior_weight": study.section != "hybrid",
+        "training.augmentation": study.training.views > 1,
+        "promptfl.text_start": study.method == "promptfl",
+        "fedmgp.l2_form": study.method == "fedmgp" and study.fedmgp.diversity == "l2",
+    }
+
+
+def novelties(study: Study) -> Values:
+    """The keys that a site must know for this study, each with the first release's value."""
+    return {
+        key: _value(_FIRST_RELEASE, key)
+        for key, applies in _applies(study).items()
+        if applies and _value(study, key) != _value(_FIRST_RELEASE, key)
+    }
+
+
+def unsent(study: Study) -> list[str]:
+    needed = novelties(study)
+    keys = [key for key in (*_UNSENT, *_applies(study)) if key not in (*needed, study.section)]
+    return keys if any(key.startswith("wording.") for key in needed) else [*keys, "wording"]
+
+
+def _value(study: Study, key: str) -> object:
+    section, _, name = key.partition(".")
+    return getattr(getattr(study, section), name)

@@ -1,0 +1,50 @@
+"""How a class is put to the text tower. Its label stays what it is."""
+
+import unicodedata
+from typing import Any
+
+from pydantic import field_validator
+
+from fedprompt.common.names import identity, spoken
+from fedprompt.common.settings.data import Text, as_pairs
+from fedprompt.common.settings.section import Section
+
+USUAL_SENTENCE = "a photo of a {}."
+_PLACE = "{}"
+
+
+class WordingSettings(Section):
+    sentence: str = USUAL_SENTENCE
+    names: tuple[tuple[Text, Text], ...] = ()
+    # The coordinator writes the words into `names`, so that no site has to know the codes.
+    known_codes: bool = False
+
+    @field_validator("sentence")
+    @classmethod
+    def _with_a_place(cls, sentence: str) -> str:
+        if sentence.count(_PLACE) != 1:
+            raise ValueError('it needs one {} for the class, as in "a scan of a {}."')
+        return " ".join(unicodedata.normalize("NFC", sentence).split())
+
+    @field_validator("names", mode="before")
+    @classmethod
+    def _as_pairs(cls, value: Any) -> Any:
+        return as_pairs(value, 'it should give a class its words, such as {mel = "melanoma"}')
+
+    @field_validator("names")
+    @classmethod
+    def _each_class_once(cls, pairs: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
+        if len({identity(name) for name, _ in pairs}) < len(pairs):
+            raise ValueError("a class is given twice")
+        return tuple(sorted(pairs))
+
+    @property
+    def lead(self) -> str:
+        """The whole words before the class, whose place learned tokens take."""
+        return self.sentence.partition(_PLACE)[0].rpartition(" ")[0]
+
+    def words(self, name: str) -> str:
+        return spoken(dict(self.names).get(name, name))
+
+    def text(self, name: str) -> str:
+        return self.sentence.replace(_PLACE, self.words(name))

@@ -1,0 +1,167 @@
+"""Says where simulations will run, about how long they will take, and what would shorten that."""
+
+import heapq
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fedprompt.client.data.dataset import Sample
+from fedprompt.client.learners.base import Learner
+from fedprompt.client.learners.registry import LEARNERS
+from fedprompt.client.model.image_encoder import ImageEncoder
+from fedprompt.client.timing import Pace, timed
+from fedprompt.common.messages import Part
+from fedprompt.common.observer import Observer
+from fedprompt.common.settings.study import DEFAULT_BACKBONE, Study
+from fedprompt.simulation.preparation import Plan
+from fedprompt.simulation.resources import Machine, Resources, resources_for
+from fedprompt.simulation.sites import open_encoder
+
+_LONG_SECONDS = 3600
+# Ray and its workers, until they have loaded their libraries and the backbone.
+_START_SECONDS = 30
+# So many images are looked up in the cache, to tell what share of all it holds.
+_LOOKED_UP = 24
+
+
+@dataclass(frozen=True)
+class Work:
+    """In seconds of one worker, but for `waited`, which counts the others' idle time too."""
+
+    busy: float
+    waited: float
+    # The frozen pass of the images that the cache lacks and has room for. Runs share it.
+    filling: float
+    cache_gb: float
+    is_full: bool
+
+
+def announce(runs: Sequence[tuple[Plan, int]], observer: Observer) -> None:
+    """For each run its plan, and the rounds that it has finished."""
+    if not runs:
+        return
+    observer.working("timing a step")
+    study = runs[0][0].info.study
+    resources = resources_for(study, len(runs[0][0].sites), [Machine.here(study.compute)])
+    threads, paces, works = torch.get_num_threads(), {}, []
+    torch.set_num_threads(resources.threads)
+    try:
+        for plan, completed in runs:
+            own = plan.info.study
+            encoder = open_encoder(own.backbone, own.compute)
+            learner = LEARNERS[own.method](own, ImageEncoder(encoder.backbone), plan.info.codebook)
+            if (kind := own.model_copy(update={"seed": 0})) not in paces:
+                paces[kind] = timed(learner, _images(plan, "train"))
+            share = _cached_share(learner, encoder, _images(plan, "train", "validation", "test"))
+            works.append(work_of(plan, learner, paces[kind], completed, share, resources.workers))
+    finally:
+        torch.set_num_threads(threads)
+    seconds = _START_SECONDS + total_seconds(works, resources.workers)
+    where = "On this machine alone, without the cluster" if study.compute.ray_address else "It runs"
+    observer.note(
+        f"{where} on {encoder.backbone.device}, {_workers(resources)}. "
+        f"By a timed step it will take {about(seconds)}."
+    )
+    if seconds > _LONG_SECONDS:
+        on_cpu = encoder.backbone.device.kind == "cpu"
+        observer.note(f"To shorten it: {'; '.join(remedies(study, works, on_cpu))}.")
+
+
+def work_of(
+    plan: Plan, learner: Learner, pace: Pace, completed: int, cached: float, workers: int
+) -> Work:
+    """`cached` is the share of the images that the cache holds already."""
+    study, training, sites = plan.info.study, plan.info.study.training, plan.sites.values()
+    rounds, is_full = study.rounds - completed, learner.prompt_mode == "full"
+    invited = study.sites_per_round(len(sites)) / len(sites)
+    views = min(training.views, max(1, round(rounds * invited * training.epochs)))
+    trained = 0 if study.method == "zeroshot" else len(_images(plan, "train")) * views
+    held = trained + len(_images(plan, "validation"))
+    entry_gb = learner.encoder.entry_bytes(learner.prompt_mode) / 1e9
+    fitting = min(1.0, study.compute.cache_gb / (max(1, held) * entry_gb))
+    missed = 0 if is_full else (1 - fitting) * pace.frozen_image
+
+    def training_seconds(images: int) -> float:
+        steps = math.ceil(images / training.batch_size)
+        epoch = steps * pace.text_step + images * (pace.trained_image + missed)
+        return training.epochs * epoch * learner.trains
+
+    def scoring_seconds(part: Part, more: float) -> list[float]:
+        """A global and a personal model."""
+        return [pace.text_step + len(s[part]) * (2 * pace.scored_image + more) for s in sites]
+
+    panel = min(1.0, study.validation_sites / len(sites))
+    steps = [
+        (rounds, invited, [training_seconds(len(site["train"])) for site in sites]),
+        (math.ceil(rounds / study.validation_period), panel, scoring_seconds("validation", missed)),
+        (1, 1, scoring_seconds("test", pace.read_image + (1 - cached) * pace.frozen_image)),
+    ]
+    busy = sum(times * share * sum(each) for times, share, each in steps)
+    waited = sum(times * share * _longest_queue(each, workers) for times, share, each in steps)
+    if study.partition.novel_classes:
+        novel = len(plan.novel["validation"]) + len(plan.novel["test"])
+        scored = (novel + len(_images(plan, "validation", "test"))) * (1 + len(sites))
+        after = scored * pace.scored_image + novel * (1 - cached) * pace.frozen_image
+        busy, waited = busy + after, waited + after / workers
+    filling = 0 if is_full else held * max(0, fitting - cached) * pace.frozen_image
+    reading = held * pace.read_image
+    return Work(
+        busy + reading, waited + reading, filling, 0 if is_full else held * entry_gb, is_full
+    )
+
+
+def total_seconds(works: Sequence[Work], workers: int) -> float:
+    """As many runs as workers go side by side. Fewer have their sites spread over the workers."""
+    filling = max(work.filling for work in works) / workers
+    if len(works) >= workers:
+        return filling + _longest_queue((work.busy for work in works), workers)
+    return filling + sum(work.waited for work in works)
+
+
+def remedies(study: Study, works: Sequence[Work], on_cpu: bool) -> list[str]:
+    needed = math.ceil(1.05 * max(work.cache_gb for work in works))
+    advice = {
+        "--backbone ViT-B-32:openai, whose frozen pass and cache are a quarter the size": (
+            study.backbone.model == DEFAULT_BACKBONE
+        ),
+        f"--set compute.cache_gb={needed}, if the disk has room, to run each image once": (
+            max(work.cache_gb for work in works) > study.compute.cache_gb
+        ),
+        "--set backbone.prompt_mode=read-only": any(work.is_full for work in works),
+        "fewer --rounds": study.rounds > 1,
+        "--set partition.max_train_images=N for a trial": True,
+        "a GPU": on_cpu,
+    }
+    return [remedy for remedy, helps in advice.items() if helps]
+
+
+def about(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 1.5 * size:
+            count = seconds / size
+            return f"about {count:.{1 if count < 10 and unit != 'minutes' else 0}f} {unit}"
+    return "about a minute"
+
+
+def _longest_queue(seconds: Iterable[float], workers: int) -> float:
+    """Each task, the longest first, goes to the worker that is free first."""
+    queues = [0.0] * workers
+    for task in sorted(seconds, reverse=True):
+        heapq.heapreplace(queues, queues[0] + task)
+    return max(queues)
+
+
+def _images(plan: Plan, *parts: Part) -> list[Sample]:
+    return [sample for site in plan.sites.values() for part in parts for sample in site[part]]
+
+
+def _cached_share(learner: Learner, encoder: ImageEncoder, images: Sequence[Sample]) -> float:
+    some = images[:: math.ceil(len(images) / _LOOKED_UP)]
+    return sum(encoder.is_cached(sample, learner.prompt_mode) for sample in some) / len(some)
+
+
+def _workers(resources: Resources) -> str:
+    workers, threads = resources.workers, resources.threads
+    return f"{workers} worker{'s' * (workers > 1)} of {threads} thread{'s' * (threads > 1)}"
