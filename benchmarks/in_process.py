@@ -21,6 +21,8 @@ from studies import Federation
 
 # Only one site validates during a run, to save time. All do at its end.
 _USUAL = {"backbone.model": "vit-minilm", "classes": (), "validation_sites": 1}
+# The plain loss, and the class names as they are.
+_USUAL |= {"training.prior_weight": 0, "fedmap.codebook": None, "wording.known_codes": False}
 _SHOWN = ("accuracy", "images", "epsilon", "clipped_updates")
 
 

@@ -1,51 +1,145 @@
-"""The accuracy of `read-only` prompts against `full` ones, at equal epochs and at equal time.
+"""FedMAP's accuracy against time for each prompt mode, on CLIP ViT-B/32, from an empty cache.
 
-    python benchmarks/prompt_modes.py FOLDER [--rounds 8]
+    python benchmarks/prompt_modes.py FOLDER --out DIR
 
-FedMAP on vit-minilm, with two sites of 128 training images. Every run starts with an empty cache,
-so the time of `read-only` includes its frozen pass.
+FOLDER has the blood cells' class folders. Each mode's candidates are trained on one thread, and the
+best on validation images is scored on the test images as it went. A time is the processor's, for
+training alone, with the frozen pass. Run again, it goes on from what DIR holds.
 """
 
 import argparse
+import json
+import sys
 import tempfile
+import threading
+import time
+from contextlib import nullcontext
 from pathlib import Path
-from statistics import median
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+
+from fedprompt.common.observer import Observer  # noqa: I001  (before Flower is imported)
+import torch
 from empty_cache import empty_cache
+from matplotlib.figure import Figure
+from upper_layers import upper_layers
 
-from fedprompt import api
+from fedprompt.client.inference import guesses
+from fedprompt.client.learners.fedmap import FedMAPLearner
+from fedprompt.server.exchange import Exchange
+from fedprompt.server.rounds import RoundLoop
+from fedprompt.simulation.sites import open_encoder
+from studies import Federation
 
 STUDY = {
-    "backbone.model": "vit-minilm",
-    "partition": {"clients": 2, "scheme": "iid", "max_train_images": 128},
-    "partition.max_evaluation_images": 100,
-    "training.server_momentum": 0.7,
-    "data.validation_share": 0.005,  # Next to none, so that the time is that of training.
+    "backbone.model": "ViT-B-32:openai",
+    "classes": (),
+    "partition": {"max_train_images": 128, "max_evaluation_images": 80},
+    "training": {"optimizer": "adam", "schedule": "cosine", "batch_size": 16, "centring": 0.9},
+    "fedmap.tsa_weight": 10,
 }
-LEARNING_RATES = {"full": 0.01, "read-only": 0.004}
+UPPER = "upper 3 layers"
+# The rounds, those that are scored, and the candidates as (tokens in a layer, learning rate).
+MODES = {
+    "read-only": (20, (1, 2, 4, 6, 8, 10, 12, 16, 20), ((4, 0.004), (16, 0.002), (16, 0.004))),
+    UPPER: (5, (1, 2, 3, 5), ((16, 0.004), (16, 0.012))),
+    "full": (4, (1, 2, 4), ((4, 0.004), (4, 0.012))),
+}
 
 
-def run(data, mode, rounds):
-    settings = {"data.path": data, "backbone.prompt_mode": mode, "rounds": rounds}
-    settings["training.learning_rate"] = LEARNING_RATES[mode]
-    with empty_cache(), tempfile.TemporaryDirectory() as scratch:
-        summary = api.simulate(out=Path(scratch) / "run", settings=STUDY | settings).summary
-    print(
-        f"{mode}: {rounds} epochs, {sum(summary['round_seconds']):.0f} s, balanced accuracy "
-        f"{summary['balanced_accuracy']:.1%} on {summary['images']} test images",
-        flush=True,
-    )
-    return summary["round_seconds"]
+class TimedLoop(RoundLoop):
+    """Keeps the time and the model after each round, and scores nothing."""
+
+    def _open(self):
+        self.path, self.began = [], time.process_time()
+        return super()._open()
+
+    def _validate(self, number, models):
+        if number:
+            prompts = torch.tensor(self.strategy.model["visual"])
+            self.path.append((time.process_time() - self.began, prompts))
+
+    def _test(self):
+        pass
+
+
+def planned(data, mode, tokens, rate, scratch):
+    settings = {"rounds": MODES[mode][0], "fedmap.visual_tokens": tokens}
+    settings["training.learning_rate"] = rate
+    settings["backbone.prompt_mode"] = "full" if mode == UPPER else mode
+    return Federation(Path(scratch, "run"), data, "fedmap", STUDY | settings)
+
+
+def accuracies(plan, models, part, out):
+    study = plan.info.study
+    encoder = open_encoder(study.backbone, study.compute)
+    encoder.cache.folder = out / "frozen"
+    learner = FedMAPLearner(study, encoder, plan.info.codebook)
+    samples = [sample for site in plan.sites.values() for sample in site[part]]
+    truth = torch.tensor([study.classes.index(sample.label) for sample in samples])
+    classifiers = [learner.classifier({"visual": model}, study.classes) for model in models]
+    return (torch.tensor(guesses(learner, classifiers, samples)) == truth).double().mean(1).tolist()
+
+
+def as_mode(mode):
+    return upper_layers(3) if mode == UPPER else nullcontext()
+
+
+def trained(data, mode, tokens, rate, out):
+    stored = out / f"{mode} {tokens} {rate}.pt"
+    if not stored.exists():
+        with as_mode(mode), tempfile.TemporaryDirectory() as scratch:
+            with empty_cache():
+                run = planned(data, mode, tokens, rate, scratch)
+                loop = TimedLoop(run.folder, Exchange(run.grid, Observer(), threading.Event()))
+                loop.run()
+            (score,) = accuracies(run.plan, [loop.path[-1][1]], "validation", out)
+        torch.save({"tokens": tokens, "rate": rate, "path": loop.path, "validation": score}, stored)
+    found = torch.load(stored)
+    print(f"{mode}, {tokens} tokens, rate {rate}: validation {found['validation']:.1%}", flush=True)
+    return found
+
+
+def curve(data, mode, out):
+    """(round, seconds, test accuracy) of the mode's best candidate."""
+    _, scored, candidates = MODES[mode]
+    runs = [trained(data, mode, tokens, rate, out) for tokens, rate in candidates]
+    best = max(runs, key=lambda run: run["validation"])
+    stored = out / f"{mode} {best['tokens']} {best['rate']}.json"
+    if not stored.exists():
+        seconds, models = zip(*(best["path"][number - 1] for number in scored), strict=True)
+        with as_mode(mode), tempfile.TemporaryDirectory() as scratch:
+            plan = planned(data, mode, best["tokens"], best["rate"], scratch).plan
+            scores = accuracies(plan, models, "test", out)
+        stored.write_text(json.dumps(list(zip(scored, seconds, scores, strict=True))))
+    return json.loads(stored.read_text())
+
+
+def plot(curves, path):
+    figure = Figure((6.4, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for mode, points in curves.items():
+        _, seconds, scores = zip(*points, strict=True)
+        axes.plot(seconds, [100 * score for score in scores], marker="o", label=mode)
+    axes.set(xlim=(0, None), ylim=(0, 100), title="FedMAP on CLIP ViT-B/32, blood cells")
+    axes.set(xlabel="Seconds of one core, from an empty cache", ylabel="Test accuracy, %")
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=110)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
-    budget = sum(run(options.data, "full", options.rounds))
-    first, *later = run(options.data, "read-only", options.rounds)
-    run(options.data, "read-only", 1 + int((budget - first) / median(later)))
+    torch.set_num_threads(1)
+    options.out.mkdir(parents=True, exist_ok=True)
+    curves = {mode: curve(options.data, mode, options.out) for mode in MODES}
+    for mode, points in curves.items():
+        for number, seconds, score in points:
+            print(f"{mode}, round {number}: {seconds:.0f} s, {score:.1%}")
+    plot(curves, options.out / "prompt-modes.png")
 
 
 if __name__ == "__main__":

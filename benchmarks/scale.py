@@ -108,6 +108,7 @@ def clustering(options, folder):
 def real(options, folder):
     settings = {"data.path": options.data, "backbone.model": "vit-minilm", "rounds": 30}
     settings |= {"partition.clients": 200, "site_fraction": 0.1, "validation_sites": 20}
+    settings |= {"training.prior_weight": 0, "fedmap.codebook": None, "wording.known_codes": False}
     start = time.perf_counter()
     watch, summary = simulate(settings, 5)
     print(

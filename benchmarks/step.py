@@ -37,8 +37,8 @@ from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.training import train
 from fedprompt.common.codebook import Codebook
 from fedprompt.common.settings.compute import ComputeSettings
-from fedprompt.common.settings.loading import resolve
-from fedprompt.common.settings.study import BackboneSettings
+from fedprompt.common.settings.loading import amend
+from fedprompt.common.settings.study import BackboneSettings, Study
 
 MODEL = "ViT-B-16-quickgelu"
 
@@ -63,17 +63,19 @@ CASES = {
 
 
 def seeded_backbone(device):
+    """Like OpenAI's, its weights have only the bits of fp16."""
     torch.manual_seed(0)
-    model = open_clip.create_model(MODEL).eval().requires_grad_(False)
+    model = open_clip.create_model(MODEL).eval().requires_grad_(False).half().float()
     tokenizer, config = open_clip.get_tokenizer(MODEL), open_clip.get_model_config(MODEL)
     return Backbone(model, tokenizer, config, BackboneSettings(model=MODEL), device)
 
 
-def steps(case, backbone, folder):
+def steps(case, backbone, folder, epochs=1):
     """The plain step and ours, each from decoded images to updated prompts."""
     classes = list(dict.fromkeys(open_clip.IMAGENET_CLASSNAMES))[::9][: case.classes]
-    settings = {"training.epochs": 1, "training.batch_size": case.batch, "classes": classes}
-    study = resolve(settings | {"method": case.method, "backbone.prompt_mode": case.mode})
+    settings = {"training.epochs": epochs, "training.batch_size": case.batch, "classes": classes}
+    # The schema's own values are the papers'.
+    study = amend(Study(), settings | {"method": case.method, "backbone.prompt_mode": case.mode})
     random, source, samples = np.random.default_rng(0), Files(folder), []
     for number in range(case.batch):
         pixels = random.integers(0, 256, (224, 224, 3), dtype=np.uint8)

@@ -38,9 +38,9 @@ def settled(study: Study) -> Vocabulary:
     study = amend(study, {"wording.names": known | names})
     _require_distinct(study)
     if study.codebook_key is None:
-        return Vocabulary(study, None, notes)
+        return Vocabulary(_in_place_of_auto(study, None), None, notes)
     if study.codebook not in (None, AUTO):
-        return Vocabulary(study, codebook_of(study), notes)
+        return Vocabulary(_in_place_of_auto(study, None), codebook_of(study), notes)
 
     fitting = shipped_for([study.wording.words(name) for name in study.all_classes])
     is_ours_to_choose = study.codebook == AUTO and study.wording.sentence == USUAL_SENTENCE
@@ -55,9 +55,13 @@ def settled(study: Study) -> Vocabulary:
             f"No codebook was given ({study.codebook_key}), so templates on the class names serve."
         )
         note += f" The built-in codebook {fitting!r} describes these classes." if fitting else ""
-    keys = {"fedmap.codebook": study.fedmap.codebook, "hybrid.codebook": study.hybrid.codebook}
-    study = amend(study, {key: chosen for key, value in keys.items() if value == AUTO})
+    study = _in_place_of_auto(study, chosen)
     return Vocabulary(study, codebook_of(study), [*notes, note])
+
+
+def _in_place_of_auto(study: Study, codebook: str | None) -> Study:
+    keys = {"fedmap.codebook": study.fedmap.codebook, "hybrid.codebook": study.hybrid.codebook}
+    return amend(study, {key: codebook for key, value in keys.items() if value == AUTO})
 
 
 def codebook_of(study: Study) -> Codebook:

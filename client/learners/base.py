@@ -26,7 +26,7 @@ Classifier = Callable[[Sequence[Sample]], Tensor]
 
 PROMPT_DEVIATION = 0.02
 # Small pieces suit a processor's caches. But they leave a GPU idle, and cost a learner that
-# observes a second forward pass.
+# needs its whole batch a second forward pass.
 _SMALL_STEP_GB, _LARGE_STEP_GB = 0.5, 4.0
 # Stands for the count of a class that the site lacks. Adam rescales a small gradient to a full
 # step, so with any more the site would push that class away from all of its images.
@@ -78,6 +78,16 @@ class Learner(ABC):
         """How images get prompts, or `None` if only the text has any."""
         return self.study.backbone.prompt_mode
 
+    @property
+    def centring(self) -> float:
+        """Never under privacy, whatever a coordinator asks: it mixes the images' gradients."""
+        return 0 if self.study.is_private else self.study.training.centring
+
+    @property
+    def needs_whole_batch(self) -> bool:
+        """Whether an image's gradient depends on the others of its batch."""
+        return self.observes or self.centring > 0
+
     @abstractmethod
     def prepare(self) -> None:
         """Sets up what stays fixed in training, such as the classes' sentences."""
@@ -99,7 +109,7 @@ class Learner(ABC):
         state: LocalState,
         received: Received,
     ) -> Tensor:
-        """A loss for each image of (groups, images, features), which depends on no other image."""
+        """A loss for each image of (groups, images, features). Its value depends on no other."""
 
     @abstractmethod
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
@@ -153,8 +163,17 @@ class Learner(ABC):
         return torch.cat([self.encoder.prompted(samples[p], visual, mode) for p in pieces], dim=1)
 
     def errors(self, logits: Tensor, labels: Tensor, received: Received) -> Tensor:
-        """Each image's cross-entropy, with the site's counts in the logits."""
-        return cross_entropy(logits + self.log_prior(received), labels, reduction="none")
+        """Each image's cross-entropy for (..., images, classes), with the site's counts added.
+
+        Most of a batch's gradient says to raise some class for all images alike. Steps along it
+        overshoot at a rate far too low to tell images apart, so `centring` takes a share of it out.
+        """
+        logits = logits + self.log_prior(received)
+        if self.centring and logits.requires_grad:
+            logits.register_hook(lambda pull: pull - self.centring * pull.mean(-2, keepdim=True))
+        labels = labels.expand(logits.shape[:-1])
+        errors = cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="none")
+        return errors.view_as(labels)
 
     def log_prior(self, received: Received) -> Tensor:
         """With it every site aims at the same balanced classifier, whatever its mix of classes."""
@@ -172,7 +191,11 @@ class Learner(ABC):
         if visual is None or self.study.backbone.prompt_mode != "full":
             return [slice(images)]
         device = self.backbone.device
-        usual = _LARGE_STEP_GB if self.observes or device.kind == "cuda" else _SMALL_STEP_GB
+        usual = (
+            _SMALL_STEP_GB
+            if device.kind == "cpu" and not self.needs_whole_batch
+            else _LARGE_STEP_GB
+        )
         fitting = (device.step_gb or usual) * 1e9 // self.backbone.image.training_bytes(visual)
         size = max(1, int(fitting))
         return [slice(start, start + size) for start in range(0, images, size)]

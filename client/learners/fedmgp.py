@@ -76,12 +76,11 @@ class FedMGPLearner(Learner):
     ) -> Tensor:
         settings, text = self.settings, encoded["text"]
         logits = self.backbone.logits(features, text)  # (groups, images, classes)
-        labels = labels.expand(len(logits), -1)
-        errors = self.errors(logits.flatten(0, 1), labels.flatten(), received)
+        errors = self.errors(logits, labels, received)
         kind = settings.l2_form if settings.diversity == "l2" else settings.diversity
         distance = (group_distance(text, kind).mean() + group_distance(features, kind)) / 2
         sign = -1 if settings.diversity_sign == "apart" else 1
-        return errors.view_as(labels).mean(0) + sign * settings.diversity_weight * distance
+        return errors.mean(0) + sign * settings.diversity_weight * distance
 
     def finish(self, state: LocalState, received: Received) -> tuple[Tensors, Report]:
         scores = {}

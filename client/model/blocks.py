@@ -53,7 +53,7 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Over (images, heads, tokens, head width)."""
     # In bf16 on a processor, the fused kernel's backward pass is far slower than plain products.
     if queries.is_cpu and queries.dtype == torch.bfloat16 and keys.requires_grad:
-        return (queries * queries.shape[-1] ** -0.5 @ keys.mT).softmax(-1) @ values
+        return torch.softmax(queries * queries.shape[-1] ** -0.5 @ keys.mT, -1) @ values
     return scaled_dot_product_attention(queries, keys, values)
 
 

@@ -37,13 +37,15 @@ def _packing(lengths: tuple[int, ...], common: int, prompts: int, device: torch.
     prompted = ((position >= 1) & (position <= prompts)).nonzero()[:, 0]
     last = common + own.cumsum(0) - 1
     sizes = (last // _SPAN)[sentence].unique_consecutive(return_counts=True)[1]
-    hidden = []
+    hidden: list[Tensor] = []
     for span in torch.arange(len(sentence)).split(sizes.tolist()):
         given = torch.cat([torch.arange(common), span]) if hidden else span
         is_related = (given < common) | (sentence[given] == sentence[span, None])
         hidden.append(torch.where(is_related & (given <= span[:, None]), 0, -torch.inf).to(device))
-    indices = (index.to(device) for index in (sentence, position, prompted, last))
-    return _Packing(common, *indices, hidden=tuple(hidden))
+    sentence, position, prompted, last = (
+        i.to(device) for i in (sentence, position, prompted, last)
+    )
+    return _Packing(common, sentence, position, prompted, last, tuple(hidden))
 
 
 class CausalTextTower(TextTower):
@@ -95,13 +97,15 @@ def _attend(block: Block, row: Tensor, packing: _Packing) -> Tensor:
         part.unflatten(-1, (block.heads, -1)).transpose(1, 2).contiguous()
         for part in (block.queries(normed), *block.pairs(normed).chunk(2, dim=-1))
     )
-    sizes, mixed = [hidden.shape[0] for hidden in packing.hidden], []
+    sizes = [hidden.shape[0] for hidden in packing.hidden]
+    mixed: list[Tensor] = []
     pairs = list(zip(keys.split(sizes, dim=2), values.split(sizes, dim=2), strict=True))
     beginning = [part[:, :, : packing.common] for part in pairs[0]]
     spans = zip(queries.split(sizes, dim=2), pairs, packing.hidden, strict=True)
-    for own_queries, seen, hidden in spans:
-        if mixed:
-            seen = [torch.cat(both, dim=2) for both in zip(beginning, seen, strict=True)]
+    for own_queries, own, hidden in spans:
+        seen = (
+            [torch.cat(both, dim=2) for both in zip(beginning, own, strict=True)] if mixed else own
+        )
         scores = torch.add(hidden, own_queries @ seen[0].mT, alpha=queries.shape[-1] ** -0.5)
         mixed.append((scores.softmax(-1) @ seen[1]).transpose(1, 2))
     return torch.cat(mixed, dim=1).flatten(2)

@@ -44,7 +44,7 @@ def _view(image: Image.Image, sample: Sample) -> Image.Image:
     random = generator(sample.view, "view", hashlib.sha256(image.tobytes()).hexdigest())
     if sample.augmentation == "crop":
         side = math.sqrt(random.uniform(_LEAST_CROP_AREA, 1))
-        return _cropped(image, *(length * side for length in image.size), random)
+        return _cropped(image, image.width * side, image.height * side, random)
     # The papers' random resized crop: a box of any shape, stretched to a square.
     area = random.uniform(_PAPERS_LEAST_AREA, 1) * image.width * image.height
     shape = _PAPERS_WIDEST ** random.uniform(-1, 1)

@@ -27,7 +27,7 @@ def attend(
     scores += [torch.einsum("igthd,igshd->ihgts", queries, each) for each in own_keys]
     sizes = [each.shape[-1] for each in scores]
     on_patches, *on_own = torch.cat(scores, dim=-1).softmax(-1).split(sizes, dim=-1)
-    mixed = _times(on_patches.flatten(2, 3), values, False)
+    mixed: Tensor = _times(on_patches.flatten(2, 3), values, False)
     mixed = mixed.unflatten(2, groups_and_tokens).permute(0, 2, 3, 1, 4)
     for weights, each in zip(on_own, own_values, strict=True):
         mixed = mixed + torch.einsum("ihgts,igshd->igthd", weights, each)

@@ -11,7 +11,7 @@ Values = dict[str, Any]
 # A comparison keeps the edition of the defaults that it began with.
 EDITION = 2
 
-# The first edition's for CLIP.
+# The first edition's for CLIP. The rest of the papers' settings are the schema's.
 _PAPERS: dict[str, Values] = {
     "promptfl": {"rounds": 50},
     "fedmgp": {"rounds": 10, "training.epochs": 2, "training.batch_size": 8},
@@ -33,7 +33,20 @@ _ADAM: Values = {
     "training.batch_size": 16,
 }
 
-# Chosen on validation data; `docs/results.md` says how.
+# These two tables were chosen on validation data; `docs/results.md` says how.
+_CLIP: dict[str, Values] = {
+    "promptfl": {"training.learning_rate": 0.003, "promptfl.text_depth": "all"},
+    "fedmgp": {
+        "training.learning_rate": 0.005,
+        "fedmgp.visual_depth": "all",
+        "fedmgp.paired": True,
+        "fedmgp.temperature": 0.05,
+    },
+    "capt": {"training.learning_rate": 0.004, "capt.visual_depth": "all", "capt.longest_period": 2},
+    "fedmap": {"training.learning_rate": 0.002, "fedmap.visual_tokens": 16},
+    "vpt": {"training.learning_rate": 0.002, "vpt.visual_tokens": 16},
+    "hybrid": {"training.learning_rate": 0.002, "training.centring": 0},
+}
 _VIT_MINILM: dict[str, Values] = {
     "promptfl": {
         "rounds": 30,
@@ -87,6 +100,7 @@ _PRIVATE: Values = {
     "training.epochs": 1,
     "training.batch_size": 32,
     "training.server_momentum": 0,
+    "training.centring": 0,
 }
 # About an image's gradient norm at the first prompts. Far below it, the accuracy suffers even
 # without noise.
@@ -127,4 +141,7 @@ def _plain(method: str, backbone: str, edition: int) -> Values:
         return _ADAM | common | _VIT_MINILM.get(method, {})
     if backbone == "tiny":
         return _ADAM | {"rounds": 5, "training.learning_rate": 0.01}
-    return dict(_PAPERS.get(method, {}))
+    if edition == 1:
+        return dict(_PAPERS.get(method, {}))
+    common = {"rounds": 20, "training.batch_size": 32, "training.centring": 0.9}
+    return _ADAM | common | _CLIP[method] if method in _CLIP else {}

@@ -104,6 +104,11 @@ def resolve(values: Values, edition: int = EDITION) -> Study:
             "training.prior_weight would let a site's exact counts shape its prompts, which "
             "privacy.epsilon does not cover. Set it to 0, or use hybrid, which has noised counts."
         )
+    if study.is_private and study.training.centring:
+        raise InputError(
+            "training.centring would carry one image into another's gradient, which "
+            "privacy.epsilon does not cover. Set it to 0."
+        )
     if not study.is_private and study.privacy != chosen.privacy and "privacy.epsilon" not in values:
         raise InputError("The privacy settings do nothing without privacy.epsilon. Set it too.")
     return study

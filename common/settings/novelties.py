@@ -30,6 +30,7 @@ def _applies(study: Study) -> dict[str, bool]:
         "wording.sentence": True,
         "wording.names": True,
         "training.prior_weight": study.section != "hybrid",
+        "training.centring": True,
         "training.augmentation": study.training.views > 1,
         "promptfl.text_start": study.method == "promptfl",
         "fedmgp.l2_form": study.method == "fedmgp" and study.fedmgp.diversity == "l2",

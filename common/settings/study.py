@@ -69,6 +69,7 @@ class TrainingSettings(Section):
     views: Annotated[int, Field(ge=1, le=1000)] = 1
     augmentation: Literal["crop", "crop-and-flip"] = "crop"
     prior_weight: float = Field(default=0.0, ge=0, le=10)
+    centring: float = Field(default=0.0, ge=0, lt=1)
 
 
 class Study(Section):

@@ -69,6 +69,21 @@ def test_uploads_5120_numbers_on_vit_b_16():
     assert sum(value.numel() for value in upload.values()) == 5120
 
 
+@pytest.mark.parametrize(("form", "expected"), [(None, 2**0.5), ("mean-square", 2 / 32)])
+def test_l2_is_the_euclidean_distance_unless_a_study_has_the_first_form(tiny, form, expected):
+    settings = {"fedmgp.diversity": "l2"} | ({"fedmgp.l2_form": form} if form else {})
+    apart, labels = torch.eye(32)[:2, None], torch.tensor([0])
+
+    def loss(weight):
+        learner = make_learner(
+            tiny, study("fedmgp", settings | {"fedmgp.diversity_weight": weight})
+        )
+        encoded, received = {"text": apart.expand(-1, 4, -1)}, first_round(learner, [])
+        return learner.image_losses(encoded, apart, labels, None, received).item()
+
+    assert loss(0) - loss(1) == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.parametrize("kind", ["l1", "l2", "cosine"])
 def test_the_diversity_term_moves_groups_apart(tiny, pictures, kind):
     samples = samples_of(pictures, every=5)

@@ -6,9 +6,11 @@ from dataclasses import replace
 import plain
 import pytest
 import torch
+from PIL import Image
 
 from fedprompt.client.gradients import backward
 from fedprompt.client.model.device import Device
+from fedprompt.client.model.feeder import _view
 from fedprompt.client.model.frozen_cache import FrozenCache
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.common.settings.compute import ComputeSettings
@@ -51,7 +53,9 @@ def plain_step(*arguments):
 
 
 @pytest.mark.parametrize("step_gb", [None, 0.0003], ids=["whole", "in pieces"])
-@pytest.mark.parametrize("depths", [{}, DEEP], ids=["the paper's depth", "deep"])
+@pytest.mark.parametrize(
+    "depths", [{}, DEEP, {"training.centring": 0.9}], ids=["the paper's depth", "deep", "centred"]
+)
 @pytest.mark.parametrize("method", PAPERS)
 def test_full_prompts_give_the_plain_loss_and_gradients(
     clip, samples, monkeypatch, method, depths, step_gb
@@ -121,9 +125,19 @@ def test_auto_takes_bf16_where_the_processor_has_it_and_it_pays(monkeypatch, has
     )
 
 
-def test_views_differ_and_each_is_cached_once(tiny, pictures, tmp_path):
+@pytest.mark.parametrize(("augmentation", "mirrors"), [("crop", False), ("crop-and-flip", True)])
+def test_only_the_papers_augmentation_mirrors(samples, augmentation, mirrors):
+    ramp = Image.linear_gradient("L").rotate(90).convert("RGB")
+    views = [_view(ramp, replace(samples[0], view=n, augmentation=augmentation)) for n in range(20)]
+    falling = {view.getpixel((0, 0)) > view.getpixel((view.width - 1, 0)) for view in views}
+    assert falling == {False, mirrors}
+
+
+@pytest.mark.parametrize("augmentation", ["crop", "crop-and-flip"])
+def test_views_differ_and_each_is_cached_once(tiny, pictures, tmp_path, augmentation):
     samples = samples_of(pictures, every=30)
-    chosen = study("promptfl", {"training.views": 3, "training.epochs": 30})
+    settings = {"training.views": 3, "training.epochs": 30, "training.augmentation": augmentation}
+    chosen = study("promptfl", settings)
     learner = make_learner(tiny, chosen)
     learner.encoder.cache = FrozenCache(tmp_path, 10**8)
     first = trained(learner, samples)[0].prompts["text"]

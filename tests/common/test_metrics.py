@@ -27,6 +27,13 @@ def test_no_images_give_no_score():
 
 def test_tiers():
     assert metrics.tiers([5, 50, 12, 25, 8]) == ["tail", "head", "mid", "head", "mid"]
+    assert metrics.tiers([99, 1]) == ["head", "tail"]
+
+
+@pytest.mark.parametrize(("classes", "sizes"), [(10, [2, 3, 5]), (100, [29, 31, 40])])
+def test_tiers_are_those_of_capts_authors_on_long_tailed_cifar(classes, sizes):
+    counts = [int(50000 / classes * 100 ** (-rank / (classes - 1))) for rank in range(classes)]
+    assert [metrics.tiers(counts).count(tier) for tier in metrics.TIERS] == sizes
 
 
 @given(PAIRS, PAIRS)

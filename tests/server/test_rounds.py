@@ -60,6 +60,16 @@ def test_predict_for_a_site_gives_its_personal_scores(tmp_path, pictures):
         run.predict(pictures, site="site-9")
 
 
+def test_predict_is_in_fp32_unless_asked(tmp_path, pictures):
+    Federation(tmp_path / "run", pictures, "vpt", {"rounds": 1, "compute.precision": "bf16"}).run()
+    run, images = api.load_run(tmp_path / "run"), pictures / "test/blue"
+    usual = list(run.predict(images))
+    assert usual == list(run.predict(images, precision="fp32"))
+    assert usual != list(run.predict(images, precision="bf16"))
+    with pytest.raises(api.InputError, match="precision 'fp8'"):
+        run.predict(images, precision="fp8")
+
+
 def test_fedmgp_with_one_text_group_is_promptfl(tmp_path, pictures):
     plain = {"groups": 1, "shared_groups": 1, "visual_tokens": 0, "text_tokens": 4, "text_noise": 0}
     fedmgp = Federation(tmp_path / "a", pictures, "fedmgp", {"fedmgp": plain}).run()

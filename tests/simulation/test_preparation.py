@@ -123,3 +123,21 @@ def test_a_run_cannot_be_cut_short_before_capts_last_merge(tmp_path, pictures):
         federation.run(Interrupt())
     with pytest.raises(api.InputError, match="to 2 or more"):
         plan_resumed(federation.folder, {"rounds": 1}, Observer())
+
+
+@pytest.mark.parametrize(("shots", "is_noted"), [(4, False), (99, True)])
+def test_more_shots_than_there_are_get_a_note(tmp_path, pictures, shots, is_noted):
+    settings = {"partition.shots": shots, "partition.scheme": "disjoint"}
+    notes = Federation(tmp_path / "run", pictures, "vpt", settings).plan.info.notes
+    assert any(f"partition.shots asks for {shots}" in note for note in notes) == is_noted
+
+
+def test_a_protocol_may_split_anew_and_keep_a_share_of_each_site(tmp_path, pictures):
+    def sizes(name, settings):
+        settings |= {"partition.scheme": "iid", "data.test_share": 0.5}
+        sites = Federation(tmp_path / name, pictures, "vpt", settings).plan.sites.values()
+        return [len(site["test"]) for site in sites]
+
+    assert sum(sizes("given", {})) == 40
+    assert sizes("share", {"partition.image_share": 0.25}) == [3] * 4
+    assert sum(sizes("anew", {"partition.split_anew": True})) == pytest.approx(80, abs=4)

@@ -1,0 +1,82 @@
+"""The cached steps of `step.py`, in this tree and in an earlier commit.
+
+    python benchmarks/against_commit.py COMMIT [--turns 5] [--threads 1] [--precision auto]
+
+Each tree has a process of its own, and the two take turns. A time is the median of the turns.
+"""
+
+import argparse
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from pathlib import Path
+from statistics import median
+
+ROOT = Path(__file__).resolve().parents[1]
+CASES = ("fedmap-cached", "fedmgp-cached")
+# A site takes many steps a round, over which the start of its training spreads.
+STEPS = 3
+
+
+@cache
+def backbone(precision, threads):
+    import step
+
+    step.torch.set_num_threads(threads)
+    return step.seeded_backbone(step.Device.choose(step.ComputeSettings(precision=precision)))
+
+
+@cache
+def warm_step(case, precision, threads, scratch):
+    import step
+
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    _, ours = step.steps(step.CASES[case], backbone(precision, threads), folder, STEPS)
+    ours()
+    return ours
+
+
+def seconds(*how):
+    ours = warm_step(*how)
+    start = time.perf_counter()
+    ours()
+    return (time.perf_counter() - start) / STEPS
+
+
+def use_tree(parent):
+    sys.path.insert(0, parent)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("commit")
+    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--precision", default="auto", choices=["auto", "fp32", "bf16"])
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        archive = ["git", "archive", "--prefix=fedprompt/", options.commit]
+        packed = subprocess.run(archive, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
+        subprocess.run(["tar", "-xC", scratch], input=packed, check=True)
+        Path(scratch, "fedprompt/__init__.py").touch()  # So that it hides the installed package.
+        fresh = multiprocessing.get_context("spawn")
+        with (
+            ProcessPoolExecutor(1, fresh, use_tree, (scratch,)) as earlier,
+            ProcessPoolExecutor(1, fresh) as now,
+        ):
+            for case in CASES:
+                how = (case, options.precision, options.threads, scratch)
+                turns = [
+                    [tree.submit(seconds, *how).result() for tree in (earlier, now)]
+                    for _ in range(options.turns)
+                ]
+                slow, fast = map(median, zip(*turns, strict=True))
+                print(f"{case:16}{slow:7.3f} s to {fast:7.3f} s  {slow / fast:5.2f}x", flush=True)
+
+
+if __name__ == "__main__":
+    main()

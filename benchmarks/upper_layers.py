@@ -1,0 +1,37 @@
+"""A third prompt mode, for `prompt_modes.py` alone: the lower layers cached, the upper in full."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+
+from fedprompt.client.model.backbone import unit
+from fedprompt.client.model.image_encoder import ImageEncoder
+from fedprompt.client.model.image_tower import _layer
+
+
+@contextmanager
+def upper_layers(count):
+    """Takes the place of `full`. The lower layers' prompts are left unused."""
+    cache = {}
+
+    def prompted(encoder, samples, prompts, mode):
+        parts = encoder.backbone.image.parts
+        if missing := [sample for sample in samples if sample.name not in cache]:
+            with torch.no_grad():
+                pixels = torch.stack([encoder.backbone.preprocess(s.open()) for s in missing])
+                stream = parts.first_norm(parts.embed(pixels))[:, None]
+                for block in parts.blocks[:-count]:
+                    stream, _ = _layer(block, stream, stream.shape[2])
+            cache.update(zip((sample.name for sample in missing), stream, strict=True))
+        stream = torch.stack([cache[sample.name] for sample in samples])
+        for index in range(-count, 0):
+            kept = 1 if index == -1 else stream.shape[2]
+            stream, _ = _layer(parts.blocks[index], stream, kept, prompts[None, :, index])
+        return unit(parts.head(stream[:, :, 0]).transpose(0, 1))
+
+    def ahead(encoder, batches, mode):
+        return iter(batches)
+
+    with patch.multiple(ImageEncoder, prompted=prompted, ahead=ahead):
+        yield
