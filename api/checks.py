@@ -70,9 +70,12 @@ def check(
 
     leaks = checking.leaks(samples, dataset.duplicates)
     counts = Counter((sample.part, sample.label) for sample in samples)
-    words = None
-    if len(dataset.classes) > 1:
-        words = settled(amend(chosen, {"classes": dataset.classes, "partition.novel_classes": ()}))
+    words, notes = None, dataset.notes + leaks.notes()
+    try:
+        if len(dataset.classes) > 1:
+            words = settled(amend(chosen, {"classes": dataset.classes}))
+    except InputError as error:  # The codebook may be the coordinator's, and not on this machine.
+        notes.append(f"The prompts cannot be shown: {error}")
     return DataReport(
         images=len(samples),
         classes={name: sum(counts[part, name] for part in PARTS) for name in dataset.classes},
@@ -81,10 +84,8 @@ def check(
         skipped=[{"file": entry.file, "reason": entry.reason} for entry in dataset.skipped],
         duplicates=[asdict(entry) for entry in leaks.duplicates],
         straddling=leaks.straddling,
-        notes=dataset.notes + leaks.notes() + (words.notes if words else []),
+        notes=notes + (words.notes if words else []),
         refusal=checking.refusal(dataset, chosen.data),
         prompts=words.texts() if words else {},
-        sentences={name: words.study.wording.text(name) for name in dataset.classes}
-        if words
-        else {},
+        sentences={name: words.study.wording.text(name) for name in words.texts()} if words else {},
     )

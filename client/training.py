@@ -76,7 +76,7 @@ def _shuffled(
         order = [samples[index] for index in random.permutation(len(samples))]
         if settings.views > 1:
             order = [_viewed(s, int(random.integers(settings.views)), settings) for s in order]
-        size = settings.batch_size
+        size = settings.batch_size_for(len(order))
         batches += [order[start : start + size] for start in range(0, len(order), size)]
     return batches
 

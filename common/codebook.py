@@ -74,11 +74,11 @@ def shipped_name(typed: str) -> str | None:
 
 
 def shipped_for(classes: Sequence[str]) -> str | None:
-    """A built-in codebook that describes all these classes."""
+    """A built-in codebook that describes all these classes, each in its own way."""
     for name, path in _SHIPPED.items():
         with suppress(InputError):
-            read_codebook(path, classes)
-            return name
+            if len(set(read_codebook(path, classes).descriptions.values())) == len(classes):
+                return name
     return None
 
 

@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 FOLDER_NAME_RULE = "use up to 60 letters, digits, spaces, dots and dashes"
 _WHOLE_NUMBER = re.compile(r"0*([0-9]+)(?:[.,]0+)?")
-# The codes of HAM10000, the ISIC challenges and Acevedo et al.'s blood cells, each followed by the
-# words that a prompt uses for it, and by its other names.
+# The codes of HAM10000 and the ISIC challenges, each followed by the words that a prompt uses for
+# it, and by its other names.
 _SYNONYMS = (
     ("mel", "melanoma"),
     ("nv", "melanocytic nevus", "nevus", "naevus", "nevi", "melanocytic nevi"),
@@ -18,8 +18,9 @@ _SYNONYMS = (
     ("df", "dermatofibroma"),
     ("vasc", "vascular lesion", "vascular lesions"),
     ("scc", "squamous cell carcinoma"),
-    ("ig", "immature granulocyte", "immature granulocytes"),
 )
+# Blood cells' `ig` is only read as words. As a synonym it would change a running study's images.
+_CODES = (*_SYNONYMS, ("ig", "immature granulocyte", "immature granulocytes"))
 _BLOOD_CELLS = (
     *("basophil", "eosinophil", "erythroblast", "lymphocyte"),
     *("monocyte", "neutrophil", "platelet"),
@@ -55,11 +56,11 @@ def one_meant(label: str, classes: Collection[str]) -> str | None:
 
 
 def words_for_codes(classes: Collection[str]) -> dict[str, str]:
-    """Only where half of the classes are known ones: among others, `ak` may be Alaska."""
-    known = {name for names in (*_SYNONYMS, _BLOOD_CELLS) for name in names}
-    if 2 * sum(folded(name) in known for name in classes) < len(classes):
+    """Only where most classes are known ones: among others, `ak` may be Alaska."""
+    known = {name for names in (*_CODES, _BLOOD_CELLS) for name in names}
+    if 2 * sum(folded(name) in known for name in classes) <= len(classes):
         return {}
-    meanings = {code: words for code, words, *_ in _SYNONYMS}
+    meanings = {code: words for code, words, *_ in _CODES}
     meant = [meanings.get(folded(name), folded(name)) for name in classes]
     return {
         name: words

@@ -15,6 +15,8 @@ from fedprompt.common.settings.loading import amend
 from fedprompt.common.settings.study import Study
 from fedprompt.common.settings.wording import USUAL_SENTENCE
 
+CODES_NOTE = "In the prompts,"
+
 
 @dataclass(frozen=True)
 class Vocabulary:
@@ -34,7 +36,7 @@ def settled(study: Study) -> Vocabulary:
     names, notes = given_names(study), []
     known = words_for_codes(study.all_classes) if study.wording.known_codes else {}
     if added := [f"{code!r} is {words!r}" for code, words in known.items() if code not in names]:
-        notes.append(f"In the prompts, {listing(added, 12)}. To change that, set wording.names.")
+        notes.append(f"{CODES_NOTE} {listing(added, 12)}. To change that, set wording.names.")
     study = amend(study, {"wording.names": known | names})
     _require_distinct(study)
     if study.codebook_key is None:
@@ -46,9 +48,10 @@ def settled(study: Study) -> Vocabulary:
     is_ours_to_choose = study.codebook == AUTO and study.wording.sentence == USUAL_SENTENCE
     chosen = fitting if is_ours_to_choose and identifies_modality(fitting) else None
     if chosen:
+        asking = study.codebook_key if study.fedmap.codebook != AUTO else "fedmap.codebook"
         note = (
             f"The built-in codebook {chosen!r} describes these classes, and is used. It is "
-            f"model-written. For plain templates, set {study.codebook_key}=none."
+            f"model-written. For plain templates, set {asking}=none."
         )
     else:
         note = (

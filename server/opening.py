@@ -8,7 +8,7 @@ from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import amend, flatten
 from fedprompt.common.settings.novelties import novelties
 from fedprompt.common.settings.study import CODEBOOK_KEYS, Study
-from fedprompt.common.vocabulary import codebook_of, given_names, settled
+from fedprompt.common.vocabulary import CODES_NOTE, codebook_of, given_names, settled
 from fedprompt.server.run_folder import RunFolder, RunInfo
 
 # The paths are checked by what they hold.
@@ -35,8 +35,9 @@ def new_info(study: Study, notes: Sequence[str], asked: Collection[str] = ()) ->
 
 def fallen_back(info: RunInfo) -> RunInfo:
     """The run as a site of the first release can take part in it."""
-    study = amend(info.study, novelties(info.study))
-    return info.model_copy(update={"study": study, "may_fall_back": False})
+    study = amend(info.study, novelties(info.study) | {"wording.known_codes": False})
+    notes = tuple(note for note in info.notes if not note.startswith(CODES_NOTE))
+    return info.model_copy(update={"study": study, "notes": notes, "may_fall_back": False})
 
 
 def amended_info(folder: RunFolder, values: Values) -> RunInfo:

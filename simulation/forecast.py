@@ -84,7 +84,7 @@ def work_of(
     missed = 0 if is_full else (1 - fitting) * pace.frozen_image
 
     def training_seconds(images: int) -> float:
-        steps = math.ceil(images / training.batch_size)
+        steps = math.ceil(images / training.batch_size_for(images))
         epoch = steps * pace.text_step + images * (pace.trained_image + missed)
         return training.epochs * epoch * learner.trains
 

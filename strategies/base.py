@@ -256,7 +256,7 @@ class PromptStrategy(Strategy):
         if training.server_momentum_steps is None:
             return training.server_momentum
         sizes = [update.reply.examples for update in self.training.updates]
-        batches = sum(size * math.ceil(size / training.batch_size) for size in sizes) / sum(sizes)
+        batches = sum(n * math.ceil(n / training.batch_size_for(n)) for n in sizes) / sum(sizes)
         excess = max(1.0, training.epochs * batches / training.server_momentum_steps)
         return math.pow(training.server_momentum, excess)
 

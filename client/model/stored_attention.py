@@ -39,14 +39,16 @@ def _times(left: Tensor, stored: Sequence[Tensor], transposed: bool) -> Tensor:
     if left.is_cuda:
         right = torch.stack(list(stored)).to(left.dtype)
         return left @ (right.mT if transposed else right)
-    product: Tensor = _TimesStored.apply(left, stored, transposed)
-    return product
+    # Also under bf16: a processor turns fp16 into fp32 three times as fast.
+    product: Tensor = _TimesStored.apply(left.float(), stored, transposed)
+    return product.to(left.dtype)
 
 
 class _TimesStored(torch.autograd.Function):
     """Autograd would keep a float32 copy of the whole batch's for the backward pass."""
 
     @staticmethod
+    @torch.autocast("cpu", enabled=False)
     def forward(ctx: Any, left: Tensor, stored: Sequence[Tensor], transposed: bool) -> Tensor:
         ctx.stored, ctx.transposed = stored, transposed
         size = min(len(stored), max(1, _WIDENED_BYTES // (4 * stored[0].numel())))

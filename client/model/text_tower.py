@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from fedprompt.common.errors import InputError
-from fedprompt.common.settings.wording import WordingSettings
+from fedprompt.common.settings.wording import USUAL_SENTENCE, WordingSettings
 
 # Lengthens the words before a class, to make room for the prompts.
 _FILLER = "a "
@@ -60,7 +60,8 @@ class TextTower(ABC):
         rows = [self._ids(_FILLER * (tokens - lead) + wording.text(name)) for name in classes]
         if cut and tokens < lead:
             rows = [row[: 1 + tokens] + row[1 + lead :] for row in rows]
-        return self._sentences(rows, [f"The class name {name!r}" for name in classes])
+        own = "" if wording.sentence == USUAL_SENTENCE else ", with wording.sentence,"
+        return self._sentences(rows, [f"The class name {name!r}{own}" for name in classes])
 
     def lead_embeddings(self, wording: WordingSettings, tokens: int) -> Tensor:
         """(tokens, width), of the words whose place the prompts of `class_sentences` take."""

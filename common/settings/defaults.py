@@ -33,7 +33,13 @@ _ADAM: Values = {
     "training.batch_size": 16,
 }
 
-# These two tables were chosen on validation data; `docs/results.md` says how.
+# These tables were chosen on validation data; `docs/results.md` says how.
+_ALL_ON_CLIP: Values = {
+    "rounds": 20,
+    "training.batch_size": 32,
+    "training.max_batches": 12,
+    "training.centring": 0.9,
+}
 _CLIP: dict[str, Values] = {
     "promptfl": {"training.learning_rate": 0.003, "promptfl.text_depth": "all"},
     "fedmgp": {
@@ -45,7 +51,11 @@ _CLIP: dict[str, Values] = {
     "capt": {"training.learning_rate": 0.004, "capt.visual_depth": "all", "capt.longest_period": 2},
     "fedmap": {"training.learning_rate": 0.002, "fedmap.visual_tokens": 16},
     "vpt": {"training.learning_rate": 0.002, "vpt.visual_tokens": 16},
-    "hybrid": {"training.learning_rate": 0.002, "training.centring": 0},
+    "hybrid": {
+        "training.learning_rate": 0.002,
+        "training.centring": 0,
+        "training.max_batches": None,
+    },
 }
 _VIT_MINILM: dict[str, Values] = {
     "promptfl": {
@@ -101,6 +111,7 @@ _PRIVATE: Values = {
     "training.batch_size": 32,
     "training.server_momentum": 0,
     "training.centring": 0,
+    "training.max_batches": None,
 }
 # About an image's gradient norm at the first prompts. Far below it, the accuracy suffers even
 # without noise.
@@ -143,5 +154,6 @@ def _plain(method: str, backbone: str, edition: int) -> Values:
         return _ADAM | {"rounds": 5, "training.learning_rate": 0.01}
     if edition == 1:
         return dict(_PAPERS.get(method, {}))
-    common = {"rounds": 20, "training.batch_size": 32, "training.centring": 0.9}
-    return _ADAM | common | _CLIP[method] if method in _CLIP else {}
+    if method in UNTRAINED:
+        return {"backbone.prompt_mode": "read-only"}
+    return _ADAM | _ALL_ON_CLIP | _CLIP[method]

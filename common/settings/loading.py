@@ -98,6 +98,8 @@ def resolve(values: Values, edition: int = EDITION) -> Study:
     usual = defaults(chosen.method, chosen.backbone.model, chosen.is_private, edition)
     if "training.server_momentum" in values:  # One that the user chose is not faded.
         usual.pop("training.server_momentum_steps", None)
+    if "training.batch_size" in values:  # Nor do their batches grow.
+        usual.pop("training.max_batches", None)
     study = _validate(usual | _for_method(values, chosen.method))
     if study.is_private and study.training.prior_weight and study.section != "hybrid":
         raise InputError(

@@ -31,6 +31,7 @@ def _applies(study: Study) -> dict[str, bool]:
         "wording.names": True,
         "training.prior_weight": study.section != "hybrid",
         "training.centring": True,
+        "training.max_batches": not study.is_private,
         "training.augmentation": study.training.views > 1,
         "promptfl.text_start": study.method == "promptfl",
         "fedmgp.l2_form": study.method == "fedmgp" and study.fedmgp.diversity == "l2",

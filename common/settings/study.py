@@ -4,6 +4,7 @@ A stored study that lacks a key gets the value here, so these never change. What
 from is in `defaults.py`.
 """
 
+import math
 import re
 import unicodedata
 from typing import Annotated, Literal
@@ -38,6 +39,8 @@ from fedprompt.common.settings.wording import WordingSettings
 DEFAULT_BACKBONE = "ViT-B-16:openai"
 DEFAULT_METHOD: Method = "fedmap"
 CODEBOOK_KEYS = ("fedmap.codebook", "hybrid.codebook")
+# A batch is held in memory whole.
+_MOST_BATCH_GROWTH = 4
 
 PromptMode = Literal["full", "read-only"]
 
@@ -69,7 +72,13 @@ class TrainingSettings(Section):
     views: Annotated[int, Field(ge=1, le=1000)] = 1
     augmentation: Literal["crop", "crop-and-flip"] = "crop"
     prior_weight: float = Field(default=0.0, ge=0, le=10)
+    max_batches: Annotated[int, Field(ge=1, le=10**6)] | None = None
     centring: float = Field(default=0.0, ge=0, lt=1)
+
+    def batch_size_for(self, images: int) -> int:
+        """Hundreds of small steps a round throw the prompts about, where a few large ones learn."""
+        grown = math.ceil(images / self.max_batches) if self.max_batches else 0
+        return max(self.batch_size, min(grown, _MOST_BATCH_GROWTH * self.batch_size))
 
 
 class Study(Section):

@@ -13,7 +13,7 @@ from fedprompt.client.data.labels import UnknownClassError
 from fedprompt.client.deployment.resources import SiteResources
 from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import DataSettings
-from pictures import write_class_folders
+from pictures import COLOURS, write_class_folders
 from scans import write_dicom, write_images, write_table
 from studies import Federation, study
 
@@ -130,3 +130,12 @@ def test_a_terminal_may_lack_the_letters_of_a_class(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     result = fedprompt("check", tmp_path)
     assert (result.returncode, "n\\xe6vus" in result.stdout) == (0, True)
+
+
+def test_prompts_never_cost_the_report(tmp_path):
+    colours = dict(zip(("cat ", "dog"), COLOURS.values(), strict=False))
+    data = write_class_folders(tmp_path / "data", 3, colours=colours)
+    assert "cat: a photo of a cat." in fedprompt("check", data).stdout
+    report = api.check(data, settings={"fedmap.codebook": tmp_path / "elsewhere.toml"})
+    assert (report.images, report.prompts) == (6, {})
+    assert "The prompts cannot be shown" in report.notes[-1]

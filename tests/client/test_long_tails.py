@@ -70,3 +70,19 @@ def test_privacy_has_neither(tiny, skewed, key):
     # A coordinator that does not check its study gains nothing by it.
     private = study("vpt", {"privacy.epsilon": 8})
     torch.testing.assert_close(gradient(amend(private, {key: 0.5})), gradient(private))
+
+
+@pytest.mark.parametrize(
+    ("settings", "images", "size"),
+    [
+        ({}, 100, 32),
+        ({}, 600, 50),
+        ({}, 9000, 128),
+        ({"training.batch_size": 20}, 600, 20),
+        ({"training.batch_size": 20, "training.max_batches": 10}, 600, 60),
+        ({"privacy.epsilon": 4}, 600, 32),
+    ],
+)
+def test_a_large_sites_batches_grow_unless_their_size_was_chosen(settings, images, size):
+    training = study("fedmap", {"backbone.model": "ViT-B-32:openai"} | settings).training
+    assert training.batch_size_for(images) == size

@@ -115,3 +115,9 @@ def test_check_shows_the_prompts_that_a_run_uses(tmp_path, coded):
     assert api.check(coded).prompts == {k: list(v) for k, v in planned.descriptions.items()}
     shown = fedprompt("check", coded, "--set", "wording.sentence=a scan of {}").stdout
     assert "nv: a scan of melanocytic nevus\n" in shown
+
+
+@pytest.mark.parametrize("classes", [("AK", "TX"), ("ak", "akiec", "mel")])
+def test_doubtful_codes_get_no_codebook(classes):
+    chosen = settled(study("fedmap", {"classes": classes})).study
+    assert (chosen.codebook, chosen.wording.words(classes[0])) == (None, classes[0])

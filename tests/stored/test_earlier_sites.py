@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 from flwr.app import Message
 
-from fedprompt.common.messages import Failure, FailureReply, pack
+from fedprompt.common.messages import Declined, Failure, FailureReply, Rule, pack
 from fedprompt.common.settings.loading import flatten
 from fedprompt.server.opening import new_info
+from fedprompt.server.report.recipe import study_file
 from pictures import COLOURS, write_class_folders
 from studies import Federation, assert_same_prompts, study
 
@@ -46,6 +47,8 @@ def test_all_sites_go_without_the_defaults_that_it_lacks(tmp_path, coded, method
     assert (len(summary["sites"]), summary["missing"]) == (4, {})
     assert "An earlier release runs at site-1" in summary["notes"][-1]
     assert "wording.names, training.prior_weight" in summary["notes"][-1]
+    assert not any("In the prompts" in note for note in summary["notes"])
+    assert "known_codes = false" in study_file(mixed.folder.info().study)
     plain = {"training.prior_weight": 0, "wording.known_codes": False}
     assert_same_prompts(
         mixed.prompts, federation(tmp_path / "old", coded, method, plain, range(4)).run().prompts
@@ -83,3 +86,16 @@ def test_one_that_joins_later_changes_nothing_for_the_others(tmp_path, coded):
     assert folder.info().study.training.prior_weight == 1
     assert "site-1" not in folder.summary()["sites"]
     assert any(site == 0 for site, _, _ in late.grid.traffic)
+
+
+def test_its_own_reason_for_staying_out_is_reported(tmp_path, coded):
+    mixed = federation(tmp_path / "run", coded, "promptfl", {})
+    refusing = mixed.grid.tamper
+
+    def tamper(site, request, reply):
+        declined = Message(pack(Declined(site="site-1", rule=Rule.METHODS)), reply_to=request)
+        return refusing(site, request, declined if site == 0 else reply)
+
+    mixed.grid.tamper = tamper
+    assert mixed.run().folder.summary()["declined"] == {"site-1": "methods"}
+    assert mixed.folder.info().study.training.prior_weight == 1
