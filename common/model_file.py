@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from fedprompt.common.codebook import Codebook
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.compute import ComputeSettings
+from fedprompt.common.settings.limits import STORED
 from fedprompt.common.settings.study import Study
 from fedprompt.common.storage import Arrays, read_tensors, write_tensors
 
@@ -41,7 +42,7 @@ class ModelFile:
         if not {"round", "study", "codebook"} <= header.keys():
             raise InputError(f"{path} is not a model. `fedprompt export` writes one.")
         try:
-            study = Study.model_validate(header["study"])
+            study = Study.model_validate(header["study"], context=STORED)
             codebook = header["codebook"] and Codebook.model_validate(header["codebook"])
         except ValidationError as error:
             place = ".".join(map(str, error.errors()[0]["loc"]))

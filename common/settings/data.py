@@ -3,16 +3,10 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, field_validator, model_validator
 
 from fedprompt.common.names import identity
+from fedprompt.common.settings.limits import ENTRIES, REAL, Cap, Pairs, Positive, Seed, Sites, Text
 from fedprompt.common.settings.section import Section
 
 PUBLIC = "public:"
@@ -29,15 +23,14 @@ LOCAL_KEYS = (
 )
 
 Share = Annotated[float, Field(gt=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
-Window = tuple[float, Annotated[float, Field(ge=1)]]  # centre and width
+Window = tuple[Annotated[float, REAL], Annotated[float, Field(ge=1), REAL]]  # centre and width
 
 
 class DataSettings(Section):
     path: Text | None = None
     validation_share: Share = 0.1
     test_share: Share = 0.2
-    aliases: tuple[tuple[Text, Text], ...] = ()
+    aliases: Pairs = ()
     unknown_labels: Literal["error", "skip"] = "error"
     window: Window | None = None
 
@@ -84,18 +77,18 @@ class DataSettings(Section):
 
 
 class PartitionSettings(Section):
-    clients: PositiveInt | None = None
+    clients: Sites | None = None
     scheme: Literal["auto", "natural", "iid", "dirichlet", "disjoint"] = "auto"
-    alpha: PositiveFloat = 0.5
-    shots: PositiveInt | None = None
-    imbalance: float = Field(default=1.0, ge=1)
-    max_train_images: PositiveInt | None = None
-    max_evaluation_images: PositiveInt | None = None
+    alpha: Positive = 0.5
+    shots: Cap | None = None
+    imbalance: Annotated[float, Field(ge=1), REAL] = 1.0
+    max_train_images: Cap | None = None
+    max_evaluation_images: Cap | None = None
     policy: Text | None = None
-    max_class_train_images: PositiveInt | None = None
-    max_class_evaluation_images: PositiveInt | None = None
-    split_seed: NonNegativeInt | None = None
-    novel_classes: tuple[Text, ...] | Literal["half"] = ()
+    max_class_train_images: Cap | None = None
+    max_class_evaluation_images: Cap | None = None
+    split_seed: Seed | None = None
+    novel_classes: Annotated[tuple[Text, ...], ENTRIES] | Literal["half"] = ()
     image_share: float = Field(default=1.0, gt=0, le=1)
     split_anew: bool = False
 

@@ -1,5 +1,6 @@
 """Turns a study file and overrides into a checked `Study`."""
 
+import reprlib
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from fedprompt.common.codebook import AUTO, shipped_name
 from fedprompt.common.errors import InputError, suggestion
 from fedprompt.common.settings.data import PUBLIC
 from fedprompt.common.settings.defaults import EDITION, Values, defaults, fixed
+from fedprompt.common.settings.limits import STORED
 from fedprompt.common.settings.methods import UNTRAINED, section_of
 from fedprompt.common.settings.protection import POLICY_PRESETS
 from fedprompt.common.settings.section import Section, choices
@@ -33,6 +35,7 @@ FIELDS: dict[str, FieldInfo] = {
     },
 }
 _ONLY = "only"
+_LONGEST_SHOWN = 300
 _ALWAYS_NAMES = ("data.path", "data.sheet", "data.image_folder")
 _FILES = (*CODEBOOK_KEYS, "partition.policy")
 _BUILT_IN_BACKBONES = ("tiny", "vit-minilm")
@@ -117,7 +120,18 @@ def resolve(values: Values, edition: int = EDITION) -> Study:
 
 
 def amend(study: Study, values: Values) -> Study:
-    return _validate(flatten(study.model_dump()) | _for_method(values, study.method))
+    """A stored study that is older than a limit, and beyond it, is not held to the limits."""
+    amended = flatten(study.model_dump()) | _for_method(values, study.method)
+    try:
+        require_within_limits(study)
+    except InputError:
+        return _validate(amended, STORED)
+    return _validate(amended)
+
+
+def require_within_limits(study: Study) -> None:
+    """For a stored study that is to train again, since its sites would refuse it."""
+    _validate(flatten(study.model_dump()))
 
 
 def _for_method(values: Values, method: str) -> Values:
@@ -229,13 +243,13 @@ def _absolute(typed: str, folder: Path, key: str) -> str:
         raise InputError(f"{key} = {typed!r} cannot be followed: {error}") from error
 
 
-def _validate(values: Values) -> Study:
+def _validate(values: Values, context: object = None) -> Study:
     nested: dict[str, Any] = {}
     for key, value in values.items():
         section, _, name = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[name] = value
     try:
-        return Study.model_validate(nested)
+        return Study.model_validate(nested, context=context)
     except ValidationError as error:
         raise InputError(_explain(error, values)) from error
 
@@ -256,4 +270,5 @@ def _explain(error: ValidationError, values: Values) -> str:
     if problem["type"] == "tuple_type":
         reason = 'it should be a list, such as ["melanoma", "nevus"]'
     alternatives = "".join(f", or {word!r}" for word in words)
-    return f"Bad setting {key} = {value!r}: {reason}{alternatives}."
+    shown = repr(value) if len(repr(value)) <= _LONGEST_SHOWN else reprlib.repr(value)
+    return f"Bad setting {key} = {shown}: {reason}{alternatives}."

@@ -2,14 +2,9 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, model_validator
 
+from fedprompt.common.settings.limits import Cap, Layers, NonNegative, Positive, TextOrEmpty
 from fedprompt.common.settings.section import Section
 
 Method = Literal[
@@ -20,7 +15,7 @@ REFERENCES: tuple[Method, ...] = ("zeroshot", "local", "probe")
 # Of those, the ones whose model is there before round 1.
 UNTRAINED: tuple[Method, ...] = ("zeroshot", "probe")
 # How many layers, counted from the input, get prompts of their own.
-Depth = PositiveInt | Literal["all"]
+Depth = Layers | Literal["all"]
 
 Count = Annotated[int, Field(gt=0, le=256)]
 CountOrZero = Annotated[int, Field(ge=0, le=256)]
@@ -44,16 +39,16 @@ class FedMGPSettings(Section):
     shared_groups: Count = 2
     text_tokens: Count = 2
     text_depth: Depth = 1
-    text_noise: NonNegativeFloat = 0.01
+    text_noise: NonNegative = 0.01
     visual_tokens: CountOrZero = 2
     visual_depth: Depth = 1
     diversity: Literal["l1", "l2", "cosine", "none"] = "l1"
     # The authors' form is the Euclidean one. The first release had the other.
     l2_form: Literal["mean-square", "euclidean"] = "mean-square"
-    diversity_weight: NonNegativeFloat = 1.0
+    diversity_weight: NonNegative = 1.0
     diversity_sign: Literal["apart", "together"] = "apart"
     selection: Literal["similarity", "top", "random", "all"] = "similarity"
-    temperature: PositiveFloat = 1.0
+    temperature: Positive = 1.0
     paired: bool = False
 
     @property
@@ -81,30 +76,30 @@ class CAPTSettings(Section):
     class_tokens: CountOrZero = 3
     visual_depth: Depth = 1
     mapper_rank: Count | Literal["dense"] = 8
-    similarity_clusters: PositiveInt = 4
-    heterogeneity_clusters: PositiveInt = 4
-    prior_smoothing: PositiveFloat = 1.0
-    period: PositiveInt | Literal["bandit"] = "bandit"
-    longest_period: PositiveInt = 10
+    similarity_clusters: Cap = 4
+    heterogeneity_clusters: Cap = 4
+    prior_smoothing: Positive = 1.0
+    period: Cap | Literal["bandit"] = "bandit"
+    longest_period: Cap = 10
 
 
 class FedMAPSettings(Section):
-    codebook: str | None = None
+    codebook: TextOrEmpty | None = None
     visual_tokens: Count = 1
     visual_depth: Depth = "all"
-    tsa_weight: NonNegativeFloat = 10.0
+    tsa_weight: NonNegative = 10.0
     prototype_momentum: float = Field(default=0.9, ge=0, lt=1)
 
 
 class HybridSettings(Section):
-    codebook: str | None = None
+    codebook: TextOrEmpty | None = None
     visual_tokens: CountOrZero = 2
     visual_depth: Depth = "all"
-    anchor_weight: NonNegativeFloat = 1.0
+    anchor_weight: NonNegative = 1.0
     patch_layers: CountOrZero = 3
-    offset_rate: PositiveFloat = 65.0
+    offset_rate: Positive = 65.0
     centred: bool = True
-    prior_weight: NonNegativeFloat = 1.0
+    prior_weight: NonNegative = 1.0
 
 
 class VPTSettings(Section):
@@ -113,5 +108,5 @@ class VPTSettings(Section):
 
 
 class ProbeSettings(Section):
-    penalty: PositiveFloat | Literal["auto"] = "auto"
+    penalty: Positive | Literal["auto"] = "auto"
     patch_layers: CountOrZero = 0

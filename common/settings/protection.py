@@ -2,8 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field
 
+from fedprompt.common.settings.limits import Positive
 from fedprompt.common.settings.section import Section
 
 Epsilon = Annotated[float, Field(ge=0.1, le=1000)]
@@ -23,5 +24,5 @@ class PrivacySettings(Section):
 class RobustSettings(Section):
     average: Literal["mean", "median", "trimmed-mean"] = "mean"
     trim: float = Field(default=0.2, gt=0, lt=0.5)
-    max_norm: PositiveFloat | Literal["auto"] | None = None
+    max_norm: Positive | Literal["auto"] | None = None
     max_weight: float = Field(default=1.0, gt=0, le=1)

@@ -9,18 +9,23 @@ import re
 import unicodedata
 from typing import Annotated, Literal
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-)
+from pydantic import Field, field_validator
 
 from fedprompt.common.names import FOLDER_NAME_RULE, folded, is_folder_name, one_meant
 from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import DataSettings, PartitionSettings
+from fedprompt.common.settings.limits import (
+    ENTRIES,
+    Cap,
+    Epochs,
+    NonNegative,
+    Positive,
+    Rounds,
+    Seed,
+    Sites,
+    Text,
+    TextOrEmpty,
+)
 from fedprompt.common.settings.methods import (
     CAPTSettings,
     FedMAPSettings,
@@ -46,10 +51,10 @@ PromptMode = Literal["full", "read-only"]
 
 
 class BackboneSettings(Section):
-    model: str = Field(default=DEFAULT_BACKBONE, min_length=1)
+    model: Text = DEFAULT_BACKBONE
     image_size: Annotated[int, Field(gt=0, le=2048)] | None = None
     prompt_mode: PromptMode = "full"
-    fingerprint: str | None = None
+    fingerprint: TextOrEmpty | None = None
 
     @property
     def shown_name(self) -> str:
@@ -58,17 +63,17 @@ class BackboneSettings(Section):
 
 
 class TrainingSettings(Section):
-    epochs: PositiveInt = 1
-    batch_size: PositiveInt = 32
+    epochs: Epochs = 1
+    batch_size: Cap = 32
     optimizer: Literal["sgd", "adam"] = "sgd"
-    learning_rate: PositiveFloat = 0.001
-    visual_rate_factor: PositiveFloat = 1.0
+    learning_rate: Positive = 0.001
+    visual_rate_factor: Positive = 1.0
     momentum: float = Field(default=0.9, ge=0, lt=1)
-    weight_decay: NonNegativeFloat = 0.0
-    max_gradient_norm: NonNegativeFloat = 0.0
+    weight_decay: NonNegative = 0.0
+    max_gradient_norm: NonNegative = 0.0
     schedule: Literal["constant", "cosine"] = "constant"
     server_momentum: float = Field(default=0.0, ge=0, lt=1)
-    server_momentum_steps: PositiveInt | None = None
+    server_momentum_steps: Cap | None = None
     views: Annotated[int, Field(ge=1, le=1000)] = 1
     augmentation: Literal["crop", "crop-and-flip"] = "crop"
     prior_weight: float = Field(default=0.0, ge=0, le=10)
@@ -83,15 +88,15 @@ class TrainingSettings(Section):
 
 class Study(Section):
     format: int = Field(default=1, ge=1, le=1)
-    name: str = "study"
+    name: TextOrEmpty = "study"
     method: Method = DEFAULT_METHOD
-    rounds: PositiveInt = 10
-    seed: NonNegativeInt = 0
-    classes: tuple[str, ...] = ()
-    min_sites: PositiveInt = 1
+    rounds: Rounds = 10
+    seed: Seed = 0
+    classes: Annotated[tuple[TextOrEmpty, ...], ENTRIES] = ()
+    min_sites: Sites = 1
     site_fraction: float = Field(default=1.0, gt=0, le=1)
-    validation_sites: PositiveInt = 50
-    validation_period: PositiveInt = 1
+    validation_sites: Cap = 50
+    validation_period: Cap = 1
     round_timeout: float = Field(default=1800, ge=1, le=7 * 86400)
     join_timeout: float = Field(default=60, ge=0, le=7 * 86400)
 

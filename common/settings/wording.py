@@ -6,7 +6,8 @@ from typing import Any
 from pydantic import field_validator
 
 from fedprompt.common.names import identity, spoken
-from fedprompt.common.settings.data import Text, as_pairs
+from fedprompt.common.settings.data import as_pairs
+from fedprompt.common.settings.limits import Pairs, TextOrEmpty
 from fedprompt.common.settings.section import Section
 
 USUAL_SENTENCE = "a photo of a {}."
@@ -14,8 +15,8 @@ _PLACE = "{}"
 
 
 class WordingSettings(Section):
-    sentence: str = USUAL_SENTENCE
-    names: tuple[tuple[Text, Text], ...] = ()
+    sentence: TextOrEmpty = USUAL_SENTENCE
+    names: Pairs = ()
     # The coordinator writes the words into `names`, so that no site has to know the codes.
     known_codes: bool = False
 
