@@ -33,20 +33,22 @@ class SiteResources:
         compute: ComputeSettings,
         observer: Observer,
     ) -> None:
-        """Checks the device and the data, and installs `backbones`."""
+        """Proves the device, installs `backbones`, and checks the data."""
         self._data, self._backbones, self._observer = data, backbones, observer
-        self._device = Device.choose(compute)
+        self._device = Device.proven(compute, observer)
         if compute.threads:
             torch.set_num_threads(compute.threads)
         observer.note(f"Device: {self._device}, {torch.get_num_threads()} threads.")
-        dataset = checked(open_dataset(data.path, (), data), data)
+        # Listing is quick, and finds a wrong path before a download. Decoding comes last.
+        listed = open_dataset(data.path, (), data)
+        for name in backbones:
+            Backbone.from_folder(pull(name), BackboneSettings(model=name)).verify()
+            observer.note(f"The backbone {name} is installed.")
+        dataset = checked(listed, data)
         self._said = set(dataset.notes)
         for note in dataset.notes:
             observer.note(note)
         observer.note(f"Data: {len(dataset.samples)} images in {len(dataset.classes)} classes.")
-        for name in backbones:
-            Backbone.from_folder(pull(name), BackboneSettings(model=name)).verify()
-            observer.note(f"The backbone {name} is installed.")
         # Keys and values are derived from patients' images, so they stay in the state folder.
         self._cache = FrozenCache(store.frozen_folder(state), int(compute.cache_gb * 1e9))
         self._loaded: ImageEncoder | None = None
