@@ -23,7 +23,9 @@ def running():
     yield number("Since the last round", {"idle": idle}, unit="s")
     spent = {"spent": series("privacy_epsilon"), "budget": series("privacy_epsilon_budget")}
     yield number("Largest ε of any site", spent, empty=NO_PRIVACY)
-    firing = 'count by (alertname) (ALERTS{study="$study", alertstate="firing"})'
+    # MetricsDown belongs to no study.
+    alerts = (f'ALERTS{{study="{study}", alertstate="firing"}}' for study in ("$study", ""))
+    firing = f"count by (alertname) ({' or '.join(alerts)})"
     firing += ' or on () label_replace(vector(0), "alertname", "none", "", "")'
     yield word("Alerts", {"{{alertname}}": firing}, 6, {".*": "red", "none": "green"})
     outcomes = ("invited", "answered", "accepted", "late", "absent")

@@ -151,6 +151,18 @@ def test_promtool_accepts_the_configuration_and_each_alert_fires():
     assert {c["alertname"] for c in checks if c.get("exp_alerts")} == {r["alert"] for r in rules}
 
 
+@needs_prometheus
+def test_the_alerts_panel_shows_that_monitoring_is_down(tmp_path):
+    query = next(target["expr"] for _, title, target in queries() if title == "Alerts")
+    check = {"expr": query.replace("$study", "any"), "eval_time": "4m"}
+    check["exp_samples"] = [{"labels": '{alertname="MetricsDown"}', "value": 1}]
+    down = {"series": 'up{job="fedprompt"}', "values": "0x5"}
+    test = {"interval": "1m", "input_series": [down], "promql_expr_test": [check]}
+    cases = {"rule_files": [str(CONFIG / "alerts.yml")], "tests": [test]}
+    (tmp_path / "cases.yml").write_text(yaml.safe_dump(cases))
+    promtool("test", "rules", tmp_path / "cases.yml")
+
+
 def test_the_alerts_use_and_the_docs_list_the_catalogues_metrics():
     assert set(re.findall(rf"{PREFIX}(\w+)", (CONFIG / "alerts.yml").read_text())) <= METRICS.keys()
     assert METRICS.keys() <= set(re.findall(r"`(\w+)`", (ROOT / "docs/monitoring.md").read_text()))
