@@ -8,7 +8,9 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from queue import Queue
 from typing import Any
@@ -73,7 +75,11 @@ def run_apps(server: ServerApp, client: ClientApp, sites: int, resources: Resour
     limited = patch.object(
         ray_actor, "pool_size_from_resources", lambda c: min(fitting(c), resources.workers)
     )
-    with limited, ray_backend.interruptible():
+    # Each worker is fed by a thread of this pool, whose default size is at most 32.
+    fed = patch.object(
+        vce_api, "ThreadPoolExecutor", partial(ThreadPoolExecutor, resources.workers)
+    )
+    with limited, fed, ray_backend.interruptible():
         run_simulation(server, client, sites, backend_config={"client_resources": claim})
 
 
@@ -129,16 +135,19 @@ def _start(scratch: Path, resources: Resources) -> None:
         inherited["PYTHONUSERBASE"] = user_base
     ray_constants.ENABLE_RAY_CLUSTER = False
     with patch.dict(os.environ, inherited), warnings.catch_warnings(action="ignore"):
-        ray.init(
-            address="local",
-            num_cpus=resources.workers * resources.threads,
-            num_gpus=resources.gpus,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            log_to_driver=False,
-            configure_logging=False,
-            _temp_dir=str(scratch),
-        )
+        try:
+            ray.init(
+                address="local",
+                num_cpus=resources.workers * resources.threads,
+                num_gpus=resources.gpus,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                log_to_driver=False,
+                configure_logging=False,
+                _temp_dir=str(scratch),
+            )
+        except Exception as error:  # Its own deadline, met on a busy machine, raises just that.
+            raise RuntimeError(f"Ray did not start: {first_line(error)}") from error
 
 
 def _join(study: Study, sites: int, shared: Sequence[Path]) -> Resources:
@@ -158,16 +167,7 @@ def _join(study: Study, sites: int, shared: Sequence[Path]) -> Resources:
             f"Cannot join the Ray cluster at {address}: {first_line(error)}. Run this on one of "
             "its nodes, with the same versions of Ray and Python."
         ) from error
-    machines = cluster.machines(study.compute, shared)
-    resources = resources_for(study, sites, machines)
-    free = min(cluster.free_cores(), sum(m.cores for m in machines if m.cores >= resources.threads))
-    if free < resources.threads:
-        raise InputError(
-            f"A worker needs {resources.threads} cores (compute.threads), and no node of the Ray "
-            f"cluster at {address} has as many free."
-        )
-    workers = min(resources.workers, free // resources.threads)
-    return Resources(workers, resources.threads, resources.gpus)
+    return cluster.resources(study, sites, shared)
 
 
 def require_listening(address: str) -> str:

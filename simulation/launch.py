@@ -12,15 +12,17 @@ from flwr.serverapp import ServerApp
 
 from fedprompt.client.app import client_app
 from fedprompt.client.model import store
+from fedprompt.client.model.device import Device
 from fedprompt.common.errors import RunError
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.data import PUBLIC
 from fedprompt.common.settings.defaults import Values
-from fedprompt.common.settings.loading import resolve
+from fedprompt.common.settings.loading import require_within_limits, resolve
 from fedprompt.common.settings.study import Study
 from fedprompt.server.app import server_app
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation import engine, forecast, one_process, progress
+from fedprompt.simulation.heartbeat import StalledError
 from fedprompt.simulation.outside_rounds import around_the_rounds
 from fedprompt.simulation.preparation import Plan, plan_new, plan_resumed
 from fedprompt.simulation.sites import SimulatedSites, latest_failure
@@ -36,10 +38,14 @@ def simulate(values: Values, out: Path, resume: bool, observer: Observer) -> Non
         with folder.locked():
             plan = plan_resumed(folder, values, observer)
             if not folder.is_finished(plan.info.study):
+                require_within_limits(plan.info.study)
+                Device.proven(plan.info.study.compute, observer)
                 _run(folder, plan, observer)
         return
     folder.require_unused()
-    plan = plan_new(resolve(values), observer)
+    study = resolve(values)
+    Device.proven(study.compute, observer)
+    plan = plan_new(study, observer)
     with folder.locked():
         folder.require_unused()
         _run(folder, plan, observer)
@@ -78,6 +84,9 @@ def _playing(folder: RunFolder, observer: Observer) -> Iterator[ServerApp]:
     try:
         with progress.recording(folder.path), around_the_rounds(folder, observer):
             yield server_app(folder, observer, stop, simulated_nodes=len(site_names(folder.path)))
+    except StalledError as error:
+        folder.write_failure(str(error), {})
+        raise
     except RunError as error:
         if detail := latest_failure(folder.path, began):
             raise RunError(f"{error} The latest failure at a site: {detail}") from error

@@ -3,24 +3,29 @@
 import math
 import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 import torch
 
+from fedprompt.client.data import medmnist, public
 from fedprompt.client.model import store
 from fedprompt.client.model.device import Device
 from fedprompt.common.settings.compute import ComputeSettings
+from fedprompt.common.settings.data import PUBLIC
 from fedprompt.common.settings.study import Study
 
 # Python with its libraries, or CUDA's context, and a step without `full` prompts.
 _WORKER_BYTES = 1.2e9
 _LARGEST_USUAL_STEP_GB = 4
 _USABLE_SHARE = 0.9
-_CONTAINER_LIMITS = Path("/sys/fs/cgroup")
+# Their pixels, which are held twice while they load, or for ImageNet the list of its files.
+_PUBLIC_BYTES = {"cifar10": 4e8, "cifar100": 4e8, "fashion-mnist": 1e8, "imagenet": 5e8}
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,15 @@ class Resources:
         """Each worker's fraction of a GPU."""
         return math.floor(1000 / math.ceil(self.workers / self.gpus)) / 1000 if self.gpus else 0
 
+    def within(self, free: Sequence[Machine]) -> "Resources | None":
+        """With as many of the workers as Ray can place on these cores and GPUs, if any."""
+        for workers in range(self.workers, 0, -1):
+            on_a_gpu = math.ceil(workers / self.gpus) if self.gpus else 0
+            places = (min(m.cores // self.threads, m.gpus * on_a_gpu or workers) for m in free)
+            if sum(places) >= workers:
+                return replace(self, workers=workers)
+        return None
+
 
 def resources_for(study: Study, sites: int, machines: Sequence[Machine]) -> Resources:
     """The threads do not depend on `compute.workers`, and so neither do the results.
@@ -78,24 +92,43 @@ def _worker_bytes(study: Study) -> float:
     return _WORKER_BYTES + 2 * weights + step + _held_data_bytes(study.data.path or "")
 
 
-def _held_data_bytes(data: str) -> int:
-    """Image files are read as needed, but each worker holds an `.npz` file whole."""
-    if not data.lower().endswith(".npz"):
+def _held_data_bytes(data: str) -> float:
+    """Image files are read as needed, but each worker holds a set of arrays whole."""
+    path = Path(data)
+    if data.startswith(PUBLIC):
+        typed, _, folder = data.removeprefix(PUBLIC).partition(":")
+        if (name := public.known_name(typed) or "") not in medmnist.CLASSES:
+            return _PUBLIC_BYTES.get(name, 0)
+        path = Path(folder or store.home() / "data", f"{name}.npz")
+    if path.suffix.lower() != ".npz" or not path.is_file():
         return 0
-    with zipfile.ZipFile(data) as archive:
+    with zipfile.ZipFile(path) as archive:
         return sum(entry.file_size for entry in archive.infolist())
 
 
 def _cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with suppress(OSError, ValueError):
-        quota, period = map(int, (_CONTAINER_LIMITS / "cpu.max").read_text().split())
-        cores = min(cores or 1, quota // period)
-    return cores or 1
+    quotas = [*_limits("cpu.max"), *_limits("cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return max(1, min([cores or 1, *(quota // period for quota, period in quotas)]))
 
 
 def _memory() -> int:
-    memory: int = psutil.virtual_memory().total
-    with suppress(OSError, ValueError):
-        memory = min(memory, int((_CONTAINER_LIMITS / "memory.max").read_text()))
-    return memory
+    limits = [*_limits("memory.max"), *_limits("memory.limit_in_bytes")]
+    return min([int(psutil.virtual_memory().total), *(limit for (limit,) in limits)])
+
+
+def _limits(*files: str) -> Iterator[list[int]]:
+    """The numbers in these files, for each cgroup that sets them. "max" and -1 set nothing."""
+    for group in _cgroups():
+        with suppress(OSError, ValueError):
+            numbers = [int(word) for name in files for word in (group / name).read_text().split()]
+            if min(numbers) > 0:
+                yield numbers
+
+
+def _cgroups() -> Iterator[Path]:
+    """This process's own and all above them, in v1 and v2. Ray reads only the topmost."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        own = Path(path.lstrip("/"))
+        yield from (_CGROUPS / controllers / group for group in (own, *own.parents))

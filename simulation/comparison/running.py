@@ -7,13 +7,14 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from fedprompt.client.model.device import Device
 from fedprompt.common.errors import InputError, RunError, first_line
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import resolve
 from fedprompt.common.settings.methods import UNTRAINED
 from fedprompt.server.report.writing import reporting
 from fedprompt.server.run_folder import RunFolder
-from fedprompt.simulation import engine, forecast, launch, progress
+from fedprompt.simulation import engine, forecast, heartbeat, launch, progress
 from fedprompt.simulation.comparison.design import Design
 from fedprompt.simulation.preparation import Plan, Planner, resumed_info
 from fedprompt.simulation.resources import Resources
@@ -39,6 +40,8 @@ def planned(design: Design, out: Path, observer: Observer) -> list[tuple[RunFold
             _require_same_splits(plan, out.glob(f"*/{folder.path.name}"))
         if not folder.is_finished(plan.info.study):
             plans.append((folder, plan))
+    if plans:
+        Device.proven(plans[0][1].info.study.compute, observer)
     return plans
 
 
@@ -101,6 +104,7 @@ def _side_by_side(
     task = ray.remote(max_calls=0, max_retries=0, **claim)(_play_in_worker)
     waiting = list(folders)
     running: dict[Any, RunFolder] = {}
+    watch = heartbeat.Watch()
     while waiting or running:
         while waiting and len(running) < resources.workers:
             folder = waiting.pop(0)
@@ -117,10 +121,13 @@ def _side_by_side(
                 cause = getattr(error, "cause", None)
                 problem = first_line(cause) if cause else "Its worker died, most likely for memory"
             yield running.pop(ended), problem
+        # A stalled worker keeps its cores and its run's lock, so it ends the comparison.
+        watch.require_progress(running)
 
 
 def _play_in_worker(folder: RunFolder, threads: int) -> str | None:
-    return _play(folder, Observer(), threads)
+    with heartbeat.beating():
+        return _play(folder, Observer(), threads)
 
 
 def _play(folder: RunFolder, observer: Observer, threads: int | None = None) -> str | None:

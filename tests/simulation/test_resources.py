@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 
-from fedprompt.simulation import resources
+from fedprompt.common.errors import InputError
+from fedprompt.simulation import cluster, resources
 from fedprompt.simulation.resources import Machine, Resources, resources_for
 from studies import study
 
@@ -31,11 +33,76 @@ def test_workers_share_the_gpus(workers, gpus, share):
     assert Resources(workers, 1, gpus).gpu_share == share
 
 
-def test_a_containers_limits_count(tmp_path, monkeypatch):
-    monkeypatch.setattr(resources, "_CONTAINER_LIMITS", tmp_path)
+V1_CPU = {"cpu,cpuacct/cpu.cfs_quota_us": 50000, "cpu,cpuacct/cpu.cfs_period_us": 100000}
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "is_limited"),
+    [
+        ("0::/", {"cpu.max": "50000 100000", "memory.max": GB}, True),
+        ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, False),
+        (
+            "0::/slurm/job:1/step",
+            {
+                "slurm/cpu.max": "100000 100000",
+                "slurm/job:1/memory.max": GB,
+                "slurm/job:1/step/memory.max": 2 * GB,
+                "slurm/other/memory.max": 1,
+            },
+            True,
+        ),
+        ("4:memory:/job\n1:cpu,cpuacct:/", V1_CPU | {"memory/job/memory.limit_in_bytes": GB}, True),
+        # A container sees its own group at the top.
+        ("4:memory:/a/b\n1:cpu,cpuacct:/a/b", V1_CPU | {"memory/memory.limit_in_bytes": GB}, True),
+        ("1:cpu,cpuacct:/", V1_CPU | {"cpu,cpuacct/cpu.cfs_quota_us": -1}, False),
+    ],
+)
+def test_a_cgroups_limits_count(tmp_path, monkeypatch, own, files, is_limited):
+    monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "own")
     compute = study("fedmap", {"compute.device": "cpu"}).compute
     whole = Machine.here(compute)
-    for cpu, memory, expected in (("max", "max", whole), ("50000", GB, Machine(1, GB))):
-        (tmp_path / "cpu.max").write_text(f"{cpu} 100000\n")
-        (tmp_path / "memory.max").write_text(f"{memory}\n")
-        assert Machine.here(compute) == expected
+    for name, content in (files | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    assert Machine.here(compute) == (Machine(1, GB) if is_limited else whole)
+
+
+def test_a_public_sets_memory_counts(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDPROMPT_HOME", str(tmp_path))
+    (tmp_path / "data").mkdir()
+    path = tmp_path / "data/bloodmnist_64.npz"
+    np.savez_compressed(path, train_images=np.zeros(10**6, np.uint8))
+    for data in (str(path), "public:BloodMNIST-64", f"public:bloodmnist_64:{path.parent}"):
+        assert resources._held_data_bytes(data) == pytest.approx(10**6, rel=0.01)
+    assert resources._held_data_bytes("public:cifar10") > 60_000 * 32 * 32 * 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "nodes", "expected"),
+    [
+        # For each node: its cores and GPUs, and how many of each are free.
+        (FULL, [(16, 4, 16, 4)], Resources(8, 2, 4)),
+        (FULL, [(16, 4, 8, 1.5)], Resources(2, 4, 1)),
+        (FULL, [(16, 4, 16, 0), (16, 4, 16, 1), (64, 0, 64, 0)], Resources(2, 8, 1)),
+        ({}, [(8, 1, 8, 1), (8, 1, 1, 1)], Resources(3, 1, 2)),
+        (FULL, [(16, 4, 16, 0.5)], "a whole GPU"),
+        ({"compute.device": "cpu"}, [(16, 4, 5, 0)], Resources(5, 1)),
+        ({"compute.threads": 4}, [(8, 0, 7, 0), (8, 0, 3, 0)], Resources(1, 4)),
+        ({"compute.threads": 4}, [(8, 0, 3, 0), (8, 0, 3, 0)], "needs 4 cores"),
+    ],
+)
+def test_a_shared_cluster_gives_what_is_free(monkeypatch, settings, nodes, expected):
+    listed = [
+        {"NodeID": number, "Alive": True, "Resources": {"CPU": cores, "GPU": gpus}}
+        for number, (cores, gpus, _, _) in enumerate(nodes)
+    ]
+    free = {number: {"CPU": node[2], "GPU": node[3]} for number, node in enumerate(nodes)}
+    monkeypatch.setattr(cluster.ray, "nodes", lambda: listed)
+    monkeypatch.setattr(cluster, "available_resources_per_node", lambda: free)
+    monkeypatch.setattr(cluster, "_machine", lambda *_: Machine(99, 999 * GB, 1, 12 * GB))
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            cluster.resources(study("fedmap", settings), 100, [])
+    else:
+        assert cluster.resources(study("fedmap", settings), 100, []) == expected

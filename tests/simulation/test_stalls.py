@@ -1,0 +1,121 @@
+"""Workers that stop, hang or never start, on a real Ray with shortened deadlines."""
+
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from unittest.mock import Mock
+
+import psutil
+import pytest
+import ray
+from flwr.app import Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.server.superlink.fleet.vce import vce_api
+from flwr.serverapp import ServerApp
+
+from commands import is_gone, wait_until
+from fedprompt.common.errors import RunError
+from fedprompt.common.observer import Observer
+from fedprompt.server.exchange import Exchange
+from fedprompt.server.run_folder import RunFolder
+from fedprompt.simulation import engine, heartbeat
+from fedprompt.simulation.comparison import running
+from fedprompt.simulation.heartbeat import StalledError
+from fedprompt.simulation.resources import Resources
+from studies import study
+
+ONE_WORKER = study("fedmap", {"compute.workers": 1, "compute.threads": 1})
+SHORT_SECONDS = 6
+
+
+def test_long_work_goes_on_and_a_stopped_worker_ends_the_run(monkeypatch, tmp_path):
+    server, client, replies = ServerApp(), ClientApp(), []
+
+    @server.main()
+    def ask(grid, context):
+        exchange = Exchange(grid, Observer(), threading.Event())
+        while not (nodes := list(exchange.nodes())):
+            exchange.pause()
+        for kind in ("query", "train", "evaluate"):
+            replies.extend(exchange(kind, [Message(RecordDict(), nodes[0], kind)], 0))
+            monkeypatch.setattr(heartbeat, "PATIENCE_SECONDS", SHORT_SECONDS)
+
+    def work_for(seconds, then=lambda: None):
+        def answer(message, context):
+            (tmp_path / "pid").write_text(str(os.getpid()))
+            end = time.monotonic() + seconds
+            while time.monotonic() < end:
+                time.sleep(0.05)
+            then()
+            return Message(RecordDict(), reply_to=message)
+
+        return answer
+
+    client.query()(work_for(0))
+    client.train()(work_for(2 * SHORT_SECONDS))
+    client.evaluate()(work_for(3, lambda: os.kill(os.getpid(), signal.SIGSTOP)))
+    with (
+        pytest.raises(StalledError, match="done nothing for 6 s"),
+        engine.ray_for(ONE_WORKER, 1, tmp_path / "log") as resources,
+    ):
+        engine.run_apps(server, client, 1, resources)
+    assert len(replies) == 2
+    pid = int((tmp_path / "pid").read_text())
+    wait_until(lambda: not psutil.pid_exists(pid) or is_gone(psutil.Process(pid)), 30)
+
+
+def test_a_comparison_ends_if_a_worker_hangs_or_cannot_start(monkeypatch, tmp_path):
+    def hang(folder, threads):
+        with heartbeat.beating():
+            (folder.path / "begun").touch()
+            threading.Event().wait()
+
+    def shorten_once_begun(states):
+        if (tmp_path / "begun").exists():
+            monkeypatch.setattr(heartbeat, "PATIENCE_SECONDS", SHORT_SECONDS)
+
+    monkeypatch.setattr(running, "_play_in_worker", hang)
+    observer = Mock(sites_at_work=shorten_once_begun)
+    with engine.ray_for(ONE_WORKER, 1, tmp_path / "log") as resources:
+        # The first one keeps the only core, as another job would.
+        for words in ("done nothing", "No worker has taken up its work"):
+            outcomes = running._side_by_side([RunFolder(tmp_path)], resources, observer)
+            with pytest.raises(StalledError, match=words), closing(outcomes):
+                next(outcomes)
+    assert not ray.is_initialized()
+
+
+def test_a_ray_that_does_not_start_in_time_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(ray, "init", Mock(side_effect=Exception("The node timed out.")))
+    with (
+        pytest.raises(RunError, match="Ray did not start: The node timed out"),
+        engine.ray_for(ONE_WORKER, 1, tmp_path / "log"),
+    ):
+        pass
+
+
+def test_a_task_may_queue_behind_one_that_works(monkeypatch):
+    beats = iter(range(10**6))
+    monkeypatch.setattr(heartbeat, "_BEAT_SECONDS", 1e-9)
+    monkeypatch.setattr(heartbeat, "PATIENCE_SECONDS", 3e-9)
+    monkeypatch.setattr(heartbeat, "_latest_beat", lambda t: b"%d" % next(beats) if t else None)
+    watch = heartbeat.Watch()
+    for _ in range(10):
+        watch.require_progress([0, 1])
+    with pytest.raises(StalledError, match="No worker"):
+        for _ in range(10):
+            watch.require_progress([0])
+
+
+def test_each_of_many_workers_has_a_thread_to_feed_it(monkeypatch):
+    def meet(*arguments, **options):
+        together = threading.Barrier(40, timeout=10)
+        with vce_api.ThreadPoolExecutor() as pool:
+            list(pool.map(lambda _: together.wait(), range(40)))
+
+    monkeypatch.setattr(engine, "run_simulation", meet)
+    engine.run_apps(ServerApp(), ClientApp(), 40, Resources(40, 1))
+    assert vce_api.ThreadPoolExecutor is ThreadPoolExecutor
