@@ -1,6 +1,6 @@
 """The public Python interface. The commands call these same functions."""
 
-from fedprompt.api.audits import Audit, audit
+from fedprompt.api.audits import Audit, audit, repair
 from fedprompt.api.backbones import clear_cache, pull
 from fedprompt.api.checks import DataReport, check
 from fedprompt.api.codebooks import check_codebook, draft_codebook
@@ -52,6 +52,7 @@ __all__ = [
     "provision",
     "pull",
     "renew",
+    "repair",
     "revoke",
     "serve_coordinator",
     "serve_site",

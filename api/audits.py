@@ -2,14 +2,18 @@
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fedprompt.client.audit import AuditLog
+from fedprompt.client.deployment.mending import Records
+from fedprompt.client.deployment.state import SiteState
 from fedprompt.client.privacy.ledger import Ledger
+from fedprompt.client.privacy.reconciling import studies_lacking_charges
 from fedprompt.common.errors import InputError, RunError
+from fedprompt.common.observer import Observer
 
 
 @dataclass
@@ -36,6 +40,8 @@ class Audit:
     # Of all private studies together.
     epsilon: float | None
     delta: float | None
+    # What has been mended in the log or the ledger, and when.
+    repairs: list[str] = field(default_factory=list)
 
 
 def audit(state: str | Path, *, expect: str | None = None) -> Audit:
@@ -53,36 +59,44 @@ def audit(state: str | Path, *, expect: str | None = None) -> Audit:
     if awaited is not None and not re.fullmatch("[0-9a-f]{64}", awaited):
         raise InputError(f"{expect!r} is not a hash. Give all 64 characters that an audit printed.")
     studies: dict[str, StudyAudit] = {}
-    noised: defaultdict[str, set[str]] = defaultdict(set)
+    repairs = []
     for entry in log.verified():
         lines, last_hash = lines + 1, entry["hash"]
         awaited = None if awaited == last_hash else awaited
         if entry["direction"] == "out":
             key, name = entry["study_id"] or "", entry["study"] or "(unreadable requests)"
             _add(studies.setdefault(key, StudyAudit(name, key, entry["time"])), entry)
-            noised[key].update(_noised(entry))
+        elif entry["direction"] == "local":
+            repairs.append(f"{entry['time'][:19]} UTC: {entry['scalars']['text']}")
     if awaited is not None:
         raise RunError(f"The audit log {log.path} has no line with the hash {expect}.")
+    # The log is read first: a running site charges its ledger before it writes the line.
+    entries = [entry for entry in log.surviving() if entry["direction"] == "out"]
     ledger = Ledger.read(folder)
+    if lacking := studies_lacking_charges(ledger, entries):
+        raise RunError(
+            f"The privacy ledger in {folder} has lost charges of the study {lacking[0]}: more has "
+            "left than it accounts for. To rebuild it, stop the site and run: "
+            f"fedprompt repair {folder}"
+        )
     for key, study in studies.items():
-        account = ledger.studies.get(key)
-        if len(noised[key]) > (len(account.charges) if account else 0):
-            raise RunError(
-                f"The privacy ledger in {folder} has lost charges of the study {study.name}: more "
-                "has left than it accounts for."
-            )
-        if account:
+        if account := ledger.studies.get(key):
             study.epsilon, study.delta = account.epsilon, account.delta
-    return Audit(lines, last_hash, list(studies.values()), **ledger.total())
+    return Audit(lines, last_hash, list(studies.values()), **ledger.total(), repairs=repairs)
 
 
-def _noised(entry: dict[str, Any]) -> list[str]:
-    """What a message held that needs a charge of its own. A repeated reply gives the same text."""
-    if entry["scalars"].get("epsilon") is None:
-        return []
-    if entry["kind"] == "TrainReply":
-        return [str(sorted(tensor["sha256"] for tensor in entry["tensors"].values()))]
-    return ["histogram"] if entry["scalars"].get("label_counts") else []
+def repair(state: str | Path) -> list[str]:
+    """Lets a stopped site go on whose audit log or ledger is damaged. Returns what was done.
+
+    Damaged files are kept. The ledger gets the charges that the log still shows.
+    """
+    site = SiteState(Path(state).resolve())
+    if not site.exists():
+        raise InputError(f"{state} is not a site's state folder: it has no site.json.")
+    with site.locked():
+        records = Records(site.path, site.policy(None), Observer())
+        records.mend(at_a_loss=True)
+    return records.repairs
 
 
 def _add(study: StudyAudit, entry: dict[str, Any]) -> None:

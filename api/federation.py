@@ -128,7 +128,10 @@ def status(*, kit: str | Path) -> dict[str, Any]:
 
 
 def site_status(state: str | Path) -> dict[str, Any]:
-    """Whether the site with this state folder is `running`, has `joined`, and its `epsilon`."""
+    """Whether the site with this state folder is `running`, has `joined`, and its `epsilon`.
+
+    It has joined only after a recent `last_contact`. Otherwise `problem` says why not.
+    """
     from fedprompt.client.deployment.state import SiteState
 
     return SiteState(Path(state)).status()

@@ -1,4 +1,4 @@
-"""`audit`."""
+"""`audit` and `repair`."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -31,10 +31,18 @@ def audit(
         print("\n".join(map(printable, _lines(found))))
 
 
+def repair(state: Annotated[Path, typer.Argument(help="The site's state folder.")]) -> None:
+    """Let a stopped site go on whose audit log or privacy ledger is damaged. Nothing is deleted."""
+    from fedprompt.api import audits
+
+    print("\n".join(map(printable, audits.repair(state) or ["Nothing is damaged."])))
+
+
 def _lines(found: "Audit") -> Iterator[str]:
     from fedprompt.server.report.words import bound
 
     yield f"The audit log is intact: {found.lines} lines, last hash {found.last_hash}"
+    yield from (f"Repair at {repair}" for repair in found.repairs)
     for study in found.studies:
         yield f"{study.name}, {study.first[:19]} to {study.last[:19]} UTC"
         yield f"  sent {study.messages.total()} messages, {study.tensor_values:,} tensor values"

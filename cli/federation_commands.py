@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedprompt.cli.audit_command import audit
+from fedprompt.cli.audit_command import audit, repair
 from fedprompt.cli.display import LiveProgress, print_summary, printable
 from fedprompt.cli.options import Commands, KitOption, SetOption, settings_from
 from fedprompt.cli.service import as_a_service
@@ -56,12 +56,20 @@ def site(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="A compute.* key, or a local data.* key."),
     ] = None,
+    linger: Annotated[
+        bool,
+        typer.Option(
+            "--linger",
+            help="Under a restart policy: after an error, idle for 5 minutes before exiting, "
+            "and for good once revoked.",
+        ),
+    ] = False,
 ) -> None:
     """Run a hospital's site."""
     from fedprompt import api
 
     settings = settings_from({}, assignments)
-    with as_a_service() as log:
+    with as_a_service(linger) as log:
         api.serve_site(
             kit,
             data=data,
@@ -108,6 +116,9 @@ def status(
         doing = "has joined" if found["joined"] else "is running, but has not joined"
         doing = doing if found["running"] else "is not running"
         is_up, lines = found["joined"], [f"{found['site']} {doing}."]
+        if found["problem"]:
+            since = f" since {found['problem_since']}" if found["problem_since"] else ""
+            lines.append(f"Out of touch{since}: {found['problem']}")
         if found["epsilon"] is not None:
             lines.append(f"Its private studies have spent epsilon {found['epsilon']:.3g} in all.")
     else:
@@ -149,4 +160,4 @@ def _coordinator_lines(found: dict[str, Any]) -> Iterator[str]:
             yield f"  {text}"
 
 
-COMMANDS: Commands = (server, site, submit, status, stop, audit)
+COMMANDS: Commands = (server, site, submit, status, stop, audit, repair)

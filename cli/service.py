@@ -2,15 +2,18 @@
 
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 
 from fedprompt.cli.display import printable
+from fedprompt.common.errors import InputError, RevokedError
 from fedprompt.common.observer import Observer
 
 _QUIET_SECONDS = 30
+_LINGER_SECONDS = 300
 
 
 class _Log(Observer):
@@ -34,11 +37,22 @@ class _Log(Observer):
 
 
 @contextmanager
-def as_a_service() -> Iterator[Observer]:
-    """SIGTERM ends it as Ctrl-C does: at once, since whatever is on disk is whole."""
+def as_a_service(linger: bool = False) -> Iterator[Observer]:
+    """SIGTERM ends it as Ctrl-C does: at once, since whatever is on disk is whole.
+
+    A restart policy starts a service again on any exit. With `linger`, an error does not loop.
+    """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     log = _Log()
     try:
-        yield log
+        try:
+            yield log
+        except InputError as error:
+            if linger:
+                is_final = isinstance(error, RevokedError)
+                until = "it is stopped" if is_final else f"{_LINGER_SECONDS // 60} minutes are over"
+                log.note(f"{error} Idle until {until}.")
+                threading.Event().wait(None if is_final else _LINGER_SECONDS)
+            raise
     except KeyboardInterrupt:
         log.note("Stopped.")

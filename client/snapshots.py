@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedprompt.common import storage
+from fedprompt.common.errors import DamagedError
 from fedprompt.common.messages import TrainReply
 from fedprompt.common.storage import Arrays
 
@@ -30,7 +31,7 @@ class Snapshots:
         self.folder = state_folder / study_id
 
     def rounds(self) -> tuple[int, ...]:
-        files = self.folder.glob("round-*.safetensors")
+        files = filter(_if_sound, list(self.folder.glob("round-*.safetensors")))
         return tuple(sorted(int(file.stem.removeprefix("round-")) for file in files))
 
     def has(self, server_round: int) -> bool:
@@ -41,13 +42,11 @@ class Snapshots:
 
     def answered(self, request_digest: str, server_round: int, base_round: int) -> Snapshot | None:
         """What this very request got before. It becomes the round's snapshot again."""
-        latest = self.read(server_round) if self.has(server_round) else None
+        latest = _if_sound(self._path(server_round))
         if latest and latest.request_digest == request_digest:
             return latest
-        if not self._private_path(request_digest).exists():
-            return None
-        earlier = _read(self._private_path(request_digest))
-        self.write(earlier, base_round)
+        if earlier := _if_sound(self._private_path(request_digest)):
+            self.write(earlier, base_round)
         return earlier
 
     def write(self, snapshot: Snapshot, base_round: int) -> None:
@@ -75,6 +74,15 @@ class Snapshots:
 
     def _private_path(self, request_digest: str) -> Path:
         return self.folder / f"reply-{request_digest}.safetensors"
+
+
+def _if_sound(path: Path) -> Snapshot | None:
+    """A damaged one is set aside. Its round is trained again, or the site starts as a new one."""
+    try:
+        return _read(path) if path.exists() else None
+    except (DamagedError, KeyError, ValueError):
+        storage.set_aside(path)
+        return None
 
 
 def _read(path: Path) -> Snapshot:

@@ -1,4 +1,4 @@
-"""The two errors that a user is meant to read."""
+"""The errors that a user is meant to read."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -6,6 +6,14 @@ from collections.abc import Iterable, Sequence
 
 class InputError(Exception):
     """A mistake in what the user gave. The message names the cause; commands exit with 2."""
+
+
+class DamagedError(InputError):
+    """A stored file is not as it was written. One of a later format is not damaged."""
+
+
+class RevokedError(InputError):
+    """The coordinator says that this site's key is revoked."""
 
 
 class RunError(Exception):

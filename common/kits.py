@@ -17,6 +17,8 @@ FORMAT = 1
 MANIFEST = "kit.json"
 AUTHORITY = "ca.crt"
 SITE_KEY = "site.key"
+# What the coordinator adds when it refuses such a key.
+REVOKED = "revoked"
 
 
 @dataclass(frozen=True)

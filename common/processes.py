@@ -4,55 +4,68 @@ Run as a module, it calls `MODULE:FUNCTION` with the remaining arguments as the 
 """
 
 import importlib
+import multiprocessing
 import os
-import secrets
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from fedprompt.common.errors import InputError, first_line
 
 LOOPBACK = "127.0.0.1"
-_GRACE_SECONDS = 8
+_DYING_SECONDS = 5
 
 
 class Child:
-    """Holds the child's standard input open. However this process dies, the child sees EOF."""
+    """Its standard input is a line to this process. However this one dies, the child sees EOF."""
 
-    def __init__(
-        self, function: str, arguments: Sequence[object], log: Path, environment: Mapping[str, str]
-    ) -> None:
+    def __init__(self, function: str, arguments: Sequence[object], log: Path) -> None:
         self.log = log
-        with log.open("ab") as output:
+        self._line, theirs = multiprocessing.Pipe()
+        with theirs, log.open("ab") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, function, *map(str, arguments)],
-                stdin=subprocess.PIPE,
+                [sys.executable, "-P", "-u", "-m", __name__, function, *map(str, arguments)],
+                stdin=theirs.fileno(),
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=os.environ | dict(environment) | {"PYTHONUNBUFFERED": "1"},
             )
 
-    @property
-    def exit_code(self) -> int | None:
-        return self._process.poll()
+    def heard(self, seconds: float) -> object:
+        """What it has sent to its `parent`, or `None`. Raises `EOFError` once it has ended."""
+        try:
+            return self._line.recv() if self._line.poll(seconds) else None
+        except OSError as error:
+            raise EOFError from error
+
+    def has_failed(self) -> bool:
+        """Whether it has ended by an error of its own, and not by a signal."""
+        with suppress(subprocess.TimeoutExpired):
+            return self._process.wait(_DYING_SECONDS) > 0
+        return False
 
     def last_words(self) -> str:
         lines = self.log.read_text(errors="replace").strip().splitlines()
         return lines[-1][:300] if lines else ""
 
-    def stop(self) -> None:
-        with self._process:
-            self._process.terminate()
-            try:
-                self._process.wait(_GRACE_SECONDS)
-            except subprocess.TimeoutExpired:
-                self._process.kill()
+    def kill(self) -> None:
+        """It gets no time to clean up: a hung one would not, and what is on disk is whole."""
+        self._process.kill()
+        self._line.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_DYING_SECONDS)
+
+
+def parent() -> "Connection[Any, Any]":
+    """In a `Child`, the line to its parent."""
+    return Connection(os.dup(sys.stdin.fileno()))
 
 
 def free_port() -> int:
@@ -61,24 +74,10 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def bypass_proxy_on_loopback() -> None:
-    """A hospital's proxy settings must not catch our own processes' calls to each other."""
-    for name in ("no_proxy", "NO_PROXY"):
-        known = os.environ.get(name) or os.environ.get(name.swapcase())
-        os.environ[name] = f"{known},{LOOPBACK}" if known else LOOPBACK
-
-
 def write_private(path: Path, content: bytes) -> None:
     """Creates a file that only its owner can read. It never replaces one."""
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(content)
-
-
-def new_secret(path: Path) -> bytes:
-    secret = secrets.token_bytes(32)
-    path.unlink(missing_ok=True)
-    write_private(path, secret)
-    return secret
 
 
 @contextmanager

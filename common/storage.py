@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from fedprompt.common.errors import InputError, first_line
+from fedprompt.common.errors import DamagedError, InputError, first_line
 
 Array = NDArray[np.float32]
 Arrays = dict[str, Array]
 
 PARTIAL_SUFFIX = ".partial"
+DAMAGED = ".damaged-"
 _METADATA_KEY = "fedprompt"
 
 
@@ -41,16 +43,23 @@ def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> Non
             os.close(folder)
 
 
-def write_json(path: Path, content: Mapping[str, Any], version: int) -> None:
+def set_aside(path: Path) -> Path:
+    """Renames a damaged file. Nothing reads it as the file that it was, and nothing deletes it."""
+    return path.rename(path.with_name(f"{path.name}{DAMAGED}{datetime.now(UTC):%Y%m%dT%H%M%S%f}"))
+
+
+def write_json(
+    path: Path, content: Mapping[str, Any], version: int, *, durable: bool = True
+) -> None:
     text = json.dumps({"format": version, **content}, indent=1, allow_nan=False)
-    write_atomically(path, f"{text}\n".encode())
+    write_atomically(path, f"{text}\n".encode(), durable=durable)
 
 
 def read_json(path: Path, version: int) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {first_line(error)}.") from error
+        raise _unreadable(path, error) from error
     return without_version(path, content, version)
 
 
@@ -67,13 +76,18 @@ def read_tensors(path: Path, version: int) -> tuple[Arrays, dict[str, Any]]:
             header = json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}"))
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(f"Cannot read {path}: {first_line(error)}.") from error
+        raise _unreadable(path, error) from error
     return arrays, without_version(path, header, version)
+
+
+def _unreadable(path: Path, error: Exception) -> InputError:
+    kind = InputError if isinstance(error, OSError) else DamagedError
+    return kind(f"Cannot read {path}: {first_line(error)}.")
 
 
 def without_version(path: Path, content: object, version: int) -> dict[str, Any]:
     if not isinstance(content, dict) or "format" not in content:
-        raise InputError(f"{path} was not written by fedprompt.")
+        raise DamagedError(f"{path} was not written by fedprompt.")
     if content["format"] != version:
         raise InputError(
             f"{path} has format {content['format']!r}, and this release reads format {version}. "

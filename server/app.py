@@ -21,13 +21,14 @@ def server_app(
     *,
     site_keys: SiteKeys | None = None,
     simulated_nodes: int = 0,
+    news: threading.Event | None = None,
 ) -> ServerApp:
     """Runs the study in `folder` until it is done or `stop` is set."""
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        exchange = Exchange(grid, observer, stop, site_keys)
+        exchange = Exchange(grid, observer, stop, site_keys, news or threading.Event())
         while len(exchange.nodes()) < simulated_nodes:
             exchange.pause()
         folder.forget_failure()

@@ -38,6 +38,8 @@ class Exchange:
     observer: Observer
     stop: threading.Event
     site_keys: SiteKeys | None = None
+    # Ends a pause early. The grid may set it when a reply has arrived.
+    news: threading.Event = field(default_factory=threading.Event)
     # The size of all messages' contents so far, as `bytes_sent` and `bytes_received`.
     traffic: Counter[str] = field(default_factory=Counter)
 
@@ -78,10 +80,9 @@ class Exchange:
                     # Our ClientApp never raises, and Flower keeps using a Ray worker that has died.
                     raise RunError(_WORKER_DIED)
                 node = pending.pop(reply.metadata.reply_to_message_id, None)
-                # The SuperLink itself answers for a node that is gone.
                 if node is not None:
                     del unanswered[node]
-                    replies += [reply] if reply.metadata.src_node_id == node else []
+                    replies.append(reply)
             self.observer.working(task, len(replies), total)
             if not unanswered or time.monotonic() >= deadline:
                 answers = (reply.content for reply in replies if reply.has_content())
@@ -94,7 +95,9 @@ class Exchange:
             nodes = self.nodes() if self.site_keys else nodes
 
     def pause(self) -> None:
-        if self.stop.wait(0.4 if self.site_keys else 0.05):
+        if self.news.wait(0.2 if self.site_keys else 0.05):
+            self.news.clear()
+        if self.stop.is_set():
             raise RunError("The study was stopped.")
 
     def _push(self, messages: list[Message], deadline: float) -> list[str]:
@@ -108,5 +111,5 @@ class Exchange:
         self.traffic["bytes_sent"] += sum(size_of(message.content) for message in messages)
         ids = list(self.grid.push_messages(messages)) if messages else []
         if len(ids) != len(messages):
-            raise RunError("The SuperLink did not take the round's messages.")
+            raise RunError("Flower did not take the round's messages.")
         return ids

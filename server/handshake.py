@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from flwr.app import Message, MessageType
@@ -39,13 +40,13 @@ class Handshake:
         return sorted(site for site in self.exchange.expected_sites() if site not in connected)
 
     def wait_for(self, sites: Collection[str], seconds: float) -> None:
-        """Until they are seen twice in a row: a site that tries its key is gone again at once."""
-        deadline, sightings = time.monotonic() + seconds, 0
-        while self.exchange.site_keys and sightings < 2 and time.monotonic() < deadline:
-            late = [site for site in self.absent() if site in sites]
-            sightings = 0 if late else sightings + 1
+        deadline = time.monotonic() + seconds
+        while (late := [s for s in self.absent() if s in sites]) and time.monotonic() < deadline:
             self.exchange.observer.waiting("connecting", late, deadline - time.monotonic())
             self.exchange.pause()
+
+    def greet_again(self, site: str) -> None:
+        self._greeted.pop(self.roster.nodes.get(site, 0), None)
 
     def attempts(self, seconds: float, worth_waiting: Callable[[], bool]) -> Iterator[None]:
         """Greets and yields at once, and again whenever a site has connected, for `seconds`.
@@ -101,15 +102,15 @@ class Handshake:
 
     def first_prompts(self) -> Arrays:
         """Every site derives the same ones from the seed, so the first good answer serves."""
-        for _, node in sorted(self.roster.nodes.items()):
-            request, seconds = self._hello(node, True), self.info.study.round_timeout
-            replies = self.exchange("fetching the first prompts", [request], seconds)
-            try:
-                _, prompts = opened(next(iter(replies), None), Hello)
-            except RefusedError:
-                continue
-            if prompts and all_finite(prompts):
-                return prompts
+        seconds = self.info.study.round_timeout
+        for _ in self.attempts(seconds, lambda: bool(self.absent())):
+            for _, node in sorted(self.roster.nodes.items()):
+                request = self._hello(node, True)
+                replies = self.exchange("fetching the first prompts", [request], seconds)
+                with suppress(RefusedError):
+                    _, prompts = opened(next(iter(replies), None), Hello)
+                    if prompts and all_finite(prompts):
+                        return prompts
         raise RunError("No site could make the first prompts.")
 
     def _falling_back(self, replies: dict[int, Message], seconds: float) -> dict[int, Message]:
@@ -135,7 +136,9 @@ class Handshake:
             )
             self.info = plain.model_copy(update={"notes": (*plain.notes, note)})
             self.exchange.observer.note(note)
-        return {reply.metadata.src_node_id: reply for reply in again if sites}
+        # A refusal stands either way, and says more than the first one did.
+        told = (reply for reply in again if sites or not isinstance(_answer(reply), Hello))
+        return {reply.metadata.src_node_id: reply for reply in told}
 
     def _pinned(self) -> str | None:
         return self.info.study.backbone.fingerprint or self.roster.fingerprint

@@ -7,7 +7,7 @@ from typing import Any
 from flwr.app import ConfigRecord, Message
 
 from fedprompt.common.errors import RunError, listing
-from fedprompt.common.messages import ModelKind, Part, to_record
+from fedprompt.common.messages import Failure, ModelKind, Part, to_record
 from fedprompt.server import records
 from fedprompt.server.exchange import Exchange
 from fedprompt.server.handshake import Handshake
@@ -94,6 +94,7 @@ class RoundLoop:
         """While too few updates are usable, invites more sites, then waits for absent ones."""
         replies: list[Message] = []
         self.strategy.training = Training()
+        troubled: set[str] = set()
 
         def may_return() -> bool:
             return bool(self._silent() or self.handshake.absent())
@@ -110,6 +111,13 @@ class RoundLoop:
                 )
                 replies += self.exchange("training", requests, self.study.round_timeout)
                 _, outcome = self.strategy.aggregate_train(number, replies)
+                # A site whose state is damaged says so when greeted, and can then start anew.
+                for site, reason in self.strategy.training.refused.items():
+                    if reason == Failure.STATE and site not in troubled and self.exchange.site_keys:
+                        troubled.add(site)
+                        node = self.roster.nodes.get(site)
+                        replies = [reply for reply in replies if reply.metadata.src_node_id != node]
+                        self.handshake.greet_again(site)
                 if outcome is not None:
                     return
         training = self.strategy.training
@@ -140,7 +148,7 @@ class RoundLoop:
         self.handshake.wait_for(self.roster.members, self.study.join_timeout)
         self.handshake.greet_new_nodes()
         models: tuple[ModelKind, ...] = ("global", "personal", "zero_shot")
-        self._evaluate(self.study.rounds, "test", sorted(self.roster.nodes), models)
+        self._evaluate(self.study.rounds, "test", sorted(self.roster.members), models)
         replies = self.strategy.evaluation.replies.values()
         if not any(reply.counts("global") or reply.confusions is None for reply in replies):
             raise self._failure("No site scored the model.", self.strategy.evaluation.refused)
@@ -152,13 +160,30 @@ class RoundLoop:
             self.folder.write_summary(summary)
 
     def _evaluate(self, number: int, part: Part, sites: list[str], models: Sequence[str]) -> None:
-        config = ConfigRecord(
-            {"sites": self._largest_first(sites), "part": part, "models": list(models)}
-        )
-        requests = self.strategy.configure_evaluate(
-            number, to_record(self.strategy.model), config, self.exchange.grid
-        )
-        replies = self.exchange(f"scoring {part} images", requests, self.study.round_timeout)
+        """As in training, it waits for absent sites while fewer than `min_sites` have answered."""
+        replies: list[Message] = []
+        unanswered = set(sites)
+
+        def ask() -> bool:
+            here = {
+                self.roster.nodes[site]: site
+                for site in sorted(unanswered & self.roster.nodes.keys())
+            }
+            asked = self._largest_first(list(here.values()))
+            config = ConfigRecord({"sites": asked, "part": part, "models": list(models)})
+            requests = self.strategy.configure_evaluate(
+                number, to_record(self.strategy.model), config, self.exchange.grid
+            )
+            new = self.exchange(f"scoring {part} images", requests, self.study.round_timeout)
+            replies.extend(new)
+            unanswered.difference_update(here[reply.metadata.src_node_id] for reply in new)
+            return not unanswered or len(replies) >= self.study.min_sites
+
+        def may_return() -> bool:
+            return bool(unanswered.intersection(self.handshake.absent()))
+
+        if not ask():
+            any(ask() for _ in self.handshake.attempts(self.study.round_timeout, may_return))
         self.strategy.aggregate_evaluate(number, replies)
 
     def _commit(self, number: int, record: dict[str, Any] | None) -> None:

@@ -14,9 +14,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedprompt.common import storage
 from fedprompt.common.codebook import Codebook
-from fedprompt.common.errors import InputError, first_line
+from fedprompt.common.errors import DamagedError, InputError, first_line
 from fedprompt.common.model_file import ModelFile
 from fedprompt.common.processes import holding
+from fedprompt.common.settings.limits import STORED
 from fedprompt.common.settings.loading import amend
 from fedprompt.common.settings.study import Study
 from fedprompt.common.storage import Arrays
@@ -71,14 +72,14 @@ class RunFolder:
         self.model_path = path / "model.safetensors"
         self.report_path = path / "report.html"
         self.lock_path = path / _LOCK
-        self._failure = path / "failure.json"
-        self._info = path / "run.json"
-        self._checkpoint = path / "checkpoint.safetensors"
-        self._rounds = path / "rounds.jsonl"
-        self._summary = path / "summary.json"
+        self.failure_path = path / "failure.json"
+        self.info_path = path / "run.json"
+        self.checkpoint_path = path / "checkpoint.safetensors"
+        self.rounds_path = path / "rounds.jsonl"
+        self.summary_path = path / "summary.json"
 
     def holds_run(self) -> bool:
-        return self._info.is_file()
+        return self.info_path.is_file()
 
     def is_unused(self) -> bool:
         if not self.path.is_dir():
@@ -116,17 +117,17 @@ class RunFolder:
             yield
 
     def write_info(self, info: RunInfo) -> None:
-        storage.write_json(self._info, info.model_dump(mode="json"), FORMAT)
+        storage.write_json(self.info_path, info.model_dump(mode="json"), FORMAT)
 
     def info(self) -> RunInfo:
         if not self.holds_run():
             raise InputError(f"{self.path} is not a run folder: it has no run.json.")
         try:
-            return RunInfo.model_validate(storage.read_json(self._info, FORMAT))
+            return RunInfo.model_validate(storage.read_json(self.info_path, FORMAT), context=STORED)
         except ValidationError as error:
             place = ".".join(map(str, error.errors()[0]["loc"]))
             raise InputError(
-                f"{self._info} is damaged or from a later release: cannot read {place}."
+                f"{self.info_path} is damaged or from a later release: cannot read {place}."
             ) from error
 
     def commit(self, info: RunInfo, checkpoint: Checkpoint) -> None:
@@ -140,8 +141,8 @@ class RunFolder:
             "strategy": checkpoint.strategy_values,
             "record": checkpoint.record,
         }
-        self._summary.unlink(missing_ok=True)
-        storage.write_tensors(self._checkpoint, arrays, header, FORMAT)
+        self.summary_path.unlink(missing_ok=True)
+        storage.write_tensors(self.checkpoint_path, arrays, header, FORMAT)
         self.publish(info, checkpoint)
 
     def publish(self, info: RunInfo, checkpoint: Checkpoint) -> None:
@@ -152,12 +153,12 @@ class RunFolder:
         ModelFile(checkpoint.model, study, info.codebook, checkpoint.round).write(self.model_path)
         lines = self._lines()[: checkpoint.round - 1]
         lines.append(json.dumps(checkpoint.record, allow_nan=False).encode())
-        storage.write_atomically(self._rounds, b"\n".join(lines) + b"\n")
+        storage.write_atomically(self.rounds_path, b"\n".join(lines) + b"\n")
 
     def checkpoint(self) -> Checkpoint | None:
-        if not self._checkpoint.exists():
+        if not self.checkpoint_path.exists():
             return None
-        arrays, header = storage.read_tensors(self._checkpoint, FORMAT)
+        arrays, header = storage.read_tensors(self.checkpoint_path, FORMAT)
         return Checkpoint(
             round=header["round"],
             model=storage.under("model", arrays),
@@ -172,39 +173,41 @@ class RunFolder:
         """The last finished round. Going on from a folder that lacks a part would overwrite it."""
         checkpoint, lines = self.checkpoint(), len(self._lines())
         if checkpoint is None and (lines or self.model_path.exists()):
-            raise InputError(f"Cannot resume {self.path}: {self._checkpoint.name} is missing.")
+            raise InputError(f"Cannot resume {self.path}: {self.checkpoint_path.name} is missing.")
         if checkpoint and not checkpoint.round - 1 <= lines <= checkpoint.round:
-            raise InputError(f"Cannot resume {self.path}: {self._rounds.name} is missing rounds.")
+            raise InputError(
+                f"Cannot resume {self.path}: {self.rounds_path.name} is missing rounds."
+            )
         return checkpoint.round if checkpoint else 0
 
     def rounds(self) -> list[dict[str, Any]]:
         try:
             return [json.loads(line) for line in self._lines()]
         except ValueError as error:
-            raise InputError(f"Cannot read {self._rounds}: {first_line(error)}.") from error
+            raise DamagedError(f"Cannot read {self.rounds_path}: {first_line(error)}.") from error
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        storage.write_json(self._summary, summary, FORMAT)
+        storage.write_json(self.summary_path, summary, FORMAT)
 
     def summary(self) -> dict[str, Any] | None:
         """`None` until the last round's model has been scored."""
-        if not self._summary.exists():
+        if not self.summary_path.exists():
             return None
-        summary = storage.read_json(self._summary, FORMAT)
+        summary = storage.read_json(self.summary_path, FORMAT)
         return summary if summary["rounds_completed"] == self.info().study.rounds else None
 
     def write_failure(self, error: str, left_out: dict[str, str]) -> None:
         """Why the study could not go on. A round that fails gets no line in `rounds.jsonl`."""
-        storage.write_json(self._failure, {"error": error, "left_out": left_out}, FORMAT)
+        storage.write_json(self.failure_path, {"error": error, "left_out": left_out}, FORMAT)
 
     def forget_failure(self) -> None:
-        self._failure.unlink(missing_ok=True)
+        self.failure_path.unlink(missing_ok=True)
 
     def failure(self) -> dict[str, Any] | None:
-        return storage.read_json(self._failure, FORMAT) if self._failure.exists() else None
+        return storage.read_json(self.failure_path, FORMAT) if self.failure_path.exists() else None
 
     def _lines(self) -> list[bytes]:
-        return self._rounds.read_bytes().splitlines() if self._rounds.exists() else []
+        return self.rounds_path.read_bytes().splitlines() if self.rounds_path.exists() else []
 
 
 def timestamp() -> str:

@@ -2,23 +2,26 @@
 
 import os
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
+
+import grpc
+from flwr.clientapp import ClientApp
 
 from fedprompt.client.audit import AuditLog
 from fedprompt.client.data.files import require_outside
-from fedprompt.client.deployment.joining import join
+from fedprompt.client.deployment.connection import Connection
+from fedprompt.client.deployment.health import Health
+from fedprompt.client.deployment.mending import Records
+from fedprompt.client.deployment.presence import Presence, require_not_revoked
 from fedprompt.client.deployment.state import SiteState
-from fedprompt.client.deployment.supernode import SuperNode
+from fedprompt.client.deployment.watchdog import STANDSTILL, watched
 from fedprompt.client.policy import POLICY_NAME, Policy
-from fedprompt.common.errors import first_line
+from fedprompt.common.errors import InputError, RevokedError, first_line
 from fedprompt.common.kits import SiteKit, read_certificate
 from fedprompt.common.observer import Observer
-from fedprompt.common.processes import bypass_proxy_on_loopback, holding
 from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import DataSettings
-
-_POLL_SECONDS = 0.2
-_RESTART_SECONDS = 2
 
 
 def serve(
@@ -36,42 +39,80 @@ def serve(
     if os.name == "posix" and kit.key.stat().st_mode & 0o077:
         observer.note(f"Other users can read the site's key. Run: chmod 600 {kit.key}")
     require_outside(state.path, data.path)
-    bypass_proxy_on_loopback()
-    with holding(state.lock, f"Another site is running with the state folder {state.path}."):
-        state.claim(kit)
-        policy = state.policy(policy)
-        observer.note(f"Policy ({state.path / POLICY_NAME}): {policy.differences()}.")
-        # PyTorch takes seconds to import, so the quick checks come first.
-        from fedprompt.client.app import client_app
-        from fedprompt.client.deployment.resources import SiteResources
-        from fedprompt.client.site import Site
+    with state.locked():
+        state.claim(kit, observer)
+        health = Health(state.path)
+        try:
+            if health.was_revoked:
+                require_not_revoked(kit, state)
+            health.has_problem("It is starting, and checks its device, backbones and data.")
+            policy = state.policy(policy)
+            observer.note(f"Policy ({state.path / POLICY_NAME}): {policy.differences()}.")
+            records = Records(state.path, policy, observer)
+            records.mend()
+            app = _app(kit, data, state, backbones, compute, policy, observer)
+            give_up = partial(_give_up, health, observer, threading.current_thread())
+            with Presence(kit, state, health, observer, stop) as presence:
+                while connection := presence.connection():
+                    _answer_one(connection, app, records, observer, give_up)
+        except InputError as error:
+            health.has_problem(str(error), is_final=True, revoked=isinstance(error, RevokedError))
+            raise
 
-        resources = SiteResources(data, state.path, backbones, compute, observer)
-        site = Site(
-            kit.name,
-            state.path,
-            resources.parts_for,
-            resources.encoder_for,
-            observer,
-            keeps_models=True,
-            forget_data=resources.forget_data,
-            policy=policy,
-            audit=AuditLog(state.path),
-        )
-        app = client_app(lambda _: site)
-        has_joined = False
-        while join(kit, state, observer, stop, has_joined):
-            has_joined = True
-            observer.note(f"{kit.name} has joined the coordinator at {kit.address}.")
-            node = SuperNode(kit, state.path)
-            try:
-                while node.process.exit_code is None and not stop.is_set():
-                    if not node.answer_one(app):
-                        stop.wait(_POLL_SECONDS)
-            except Exception as error:  # Whatever broke the link, a new SuperNode starts clean.
-                observer.note(f"Lost a message: {first_line(error)}.")
-            finally:
-                node.close()
-                state.left(kit)
-            if not stop.wait(_RESTART_SECONDS):
-                observer.note(f"The connection has ended (see {node.process.log}). Joining again.")
+
+def _app(
+    kit: SiteKit,
+    data: DataSettings,
+    state: SiteState,
+    backbones: Collection[str],
+    compute: ComputeSettings,
+    policy: Policy,
+    observer: Observer,
+) -> ClientApp:
+    # PyTorch takes seconds to import, so the quick checks come first.
+    from fedprompt.client.app import client_app
+    from fedprompt.client.deployment.resources import SiteResources
+    from fedprompt.client.site import Site
+
+    resources = SiteResources(data, state.path, backbones, compute, observer)
+    site = Site(
+        kit.name,
+        state.path,
+        resources.parts_for,
+        resources.encoder_for,
+        observer,
+        keeps_models=True,
+        forget_data=resources.forget_data,
+        policy=policy,
+        audit=AuditLog(state.path),
+    )
+    return client_app(lambda _: site)
+
+
+def _answer_one(
+    connection: Connection,
+    app: ClientApp,
+    records: Records,
+    observer: Observer,
+    give_up: Callable[[], None],
+) -> None:
+    """Whatever goes wrong on the way, the coordinator asks a new connection again."""
+    try:
+        if message := connection.receive():
+            records.mend_if_changed()
+            with watched(give_up):
+                connection.answer(message, app)
+    except InputError:
+        raise
+    except Exception as error:
+        if not isinstance(error, grpc.RpcError) and not connection.lost.is_set():
+            observer.note(f"Lost a message: {first_line(error)}.")
+        connection.lost.set()
+
+
+def _give_up(health: Health, observer: Observer, worker: threading.Thread) -> None:
+    """A thread cannot be ended, but a process can, for its service manager to start it again."""
+    observer.note(STANDSTILL)
+    if worker is threading.main_thread():
+        health.has_problem(STANDSTILL, is_final=True)
+        os._exit(1)

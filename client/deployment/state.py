@@ -1,15 +1,18 @@
 """A real site's state folder, apart from the studies' own snapshots."""
 
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedprompt.client.deployment.health import Health
 from fedprompt.client.policy import POLICY_NAME, Policy, read_policy
 from fedprompt.client.privacy.ledger import Ledger
 from fedprompt.common import storage
-from fedprompt.common.errors import InputError
+from fedprompt.common.errors import DamagedError, InputError
 from fedprompt.common.kits import SiteKit
-from fedprompt.common.processes import is_held
+from fedprompt.common.observer import Observer
+from fedprompt.common.processes import holding, is_held
 
 FORMAT = 1
 
@@ -21,6 +24,9 @@ class SiteState:
     @property
     def lock(self) -> Path:
         return self.path / ".lock"
+
+    def locked(self) -> AbstractContextManager[None]:
+        return holding(self.lock, f"Another site is running with the state folder {self.path}.")
 
     @property
     def _file(self) -> Path:
@@ -34,45 +40,61 @@ class SiteState:
             raise InputError(f"{self.path} is not a site's state folder: it has no site.json.")
         return str(self._read()["name"])
 
-    def claim(self, kit: SiteKit) -> None:
+    def claim(self, kit: SiteKit, observer: Observer) -> None:
         """Two sites must never share one folder: each would train on from the other's prompts."""
-        if self.exists() and self.name() != kit.name:
+        try:
+            name = self._read().get("name", kit.name)
+        except DamagedError:
+            name, kept = kit.name, storage.set_aside(self._file)
+            observer.note(f"{self._file} was damaged, and is kept as {kept.name}.")
+        if name != kit.name:
             raise InputError(
-                f"{self.path} holds the state of the site {self.name()!r}, not {kit.name!r}. "
+                f"{self.path} holds the state of the site {name!r}, not {kit.name!r}. "
                 "Give each site its own --state."
             )
         self.path.chmod(0o700)
-        self.left(kit)
+        self._write(kit, self.node(kit))
 
     def policy(self, given: Policy | None) -> Policy:
         """A given policy replaces the folder's, so that a later start without one is no laxer."""
         if given is not None or not (self.path / POLICY_NAME).exists():
             (given or Policy()).write(self.path)
-        return read_policy(self.path / POLICY_NAME)
+        try:
+            return read_policy(self.path / POLICY_NAME)
+        except InputError as error:
+            raise InputError(
+                f"{error} Correct the file, or replace it by starting the site with --policy "
+                "default, --policy strict or --policy FILE."
+            ) from error
 
     def node(self, kit: SiteKit) -> int | None:
         """The id that the coordinator last gave to this kit's key."""
-        stored = self._read()
-        return stored.get("node") if stored.get("public_key") == kit.public_key else None
+        with suppress(DamagedError):
+            stored = self._read()
+            return stored.get("node") if stored.get("public_key") == kit.public_key else None
+        return None
 
-    def joined(self, kit: SiteKit, node: int) -> None:
-        self._write(kit, node, joined=True)
-
-    def left(self, kit: SiteKit) -> None:
-        self._write(kit, self.node(kit), joined=False)
+    def remember(self, kit: SiteKit, node: int) -> None:
+        if node != self.node(kit):
+            self._write(kit, node)
 
     def status(self) -> dict[str, Any]:
-        running = is_held(self.lock)
-        return {
-            "site": self.name(),
-            "running": running,
-            "joined": running and self._read()["joined"],
-            **Ledger.read(self.path).total(),
-        }
+        name, running, spent = self.name(), is_held(self.lock), Ledger().total()
+        with suppress(DamagedError):  # The site rebuilds it, or its problem says why not.
+            spent = Ledger.read(self.path).total()
+        return {"site": name, "running": running, **Health(self.path).status(running), **spent}
 
     def _read(self) -> dict[str, Any]:
-        return storage.read_json(self._file, FORMAT) if self.exists() else {}
+        if not self.exists():
+            return {}
+        try:
+            stored = storage.read_json(self._file, FORMAT)
+            if not isinstance(stored.get("name"), str):
+                raise DamagedError(f"{self._file} names no site.")
+        except DamagedError as error:
+            raise DamagedError(f"{error} Starting the site writes it anew.") from error
+        return stored
 
-    def _write(self, kit: SiteKit, node: int | None, joined: bool) -> None:
-        content = {"name": kit.name, "public_key": kit.public_key, "node": node, "joined": joined}
+    def _write(self, kit: SiteKit, node: int | None) -> None:
+        content = {"name": kit.name, "public_key": kit.public_key, "node": node}
         storage.write_json(self._file, content, FORMAT)

@@ -50,8 +50,6 @@ class Backbone:
             self.device = device.suited_to(sum(p.numel() for p in model.visual.parameters()))
             if self.device.mixed_precision:
                 _narrow_weights(model)
-            elif device.kind == "cuda":  # Or the patches would be embedded at 10 bits.
-                torch.backends.cudnn.allow_tf32 = False
             model.to(device.kind)
             self.text = _text_tower(model, tokenizer)
             self.image = ImageTower(vit_parts(model.visual), self._probe_image())

@@ -7,10 +7,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedprompt.client.privacy.accounting import Charge
 from fedprompt.common import storage
-from fedprompt.common.errors import InputError
+from fedprompt.common.errors import DamagedError
 
 FORMAT = 1
-_FILE = "privacy.json"
+LEDGER_NAME = "privacy.json"
 
 
 class Account(BaseModel):
@@ -37,15 +37,15 @@ class Ledger(BaseModel):
     @classmethod
     def read(cls, state_folder: Path) -> "Ledger":
         """A damaged ledger is an error, and never a fresh budget."""
-        path = state_folder / _FILE
+        path = state_folder / LEDGER_NAME
         try:
             return cls.model_validate(storage.read_json(path, FORMAT)) if path.exists() else cls()
         except ValidationError as error:
-            raise InputError(f"The privacy ledger {path} is damaged.") from error
+            raise DamagedError(f"The privacy ledger {path} is damaged.") from error
 
     def write(self, state_folder: Path) -> None:
         state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        storage.write_json(state_folder / _FILE, self.model_dump(mode="json"), FORMAT)
+        storage.write_json(state_folder / LEDGER_NAME, self.model_dump(mode="json"), FORMAT)
 
     def charges(self) -> list[Charge]:
         return [charge for account in self.studies.values() for charge in account.charges]

@@ -142,7 +142,7 @@ def fixed(method: str) -> Values:
     """What a reference has no use for, so that one study file serves all methods."""
     if method not in REFERENCES:
         return {}
-    unused = {"training.server_momentum": 0, "robust.max_norm": None}
+    unused: Values = {"training.server_momentum": 0, "robust.max_norm": None}
     return unused | ({"rounds": 1} if method in UNTRAINED else {})
 
 

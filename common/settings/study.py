@@ -77,7 +77,7 @@ class TrainingSettings(Section):
     views: Annotated[int, Field(ge=1, le=1000)] = 1
     augmentation: Literal["crop", "crop-and-flip"] = "crop"
     prior_weight: float = Field(default=0.0, ge=0, le=10)
-    max_batches: Annotated[int, Field(ge=1, le=10**6)] | None = None
+    max_batches: Rounds | None = None
     centring: float = Field(default=0.0, ge=0, lt=1)
 
     def batch_size_for(self, images: int) -> int:

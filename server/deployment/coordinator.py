@@ -1,9 +1,9 @@
-"""`fedprompt server`: supervises the SuperLink, and runs the queued studies one after another."""
+"""`fedprompt server`: keeps the working process alive, and serves the metrics."""
 
 import socket
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -11,17 +11,17 @@ from fedprompt.common import kits
 from fedprompt.common.errors import InputError, RunError, first_line
 from fedprompt.common.kits import ServerKit
 from fedprompt.common.observer import Observer
-from fedprompt.common.processes import Child, bypass_proxy_on_loopback, holding
-from fedprompt.server.deployment import runner
-from fedprompt.server.deployment.desk import Desk
-from fedprompt.server.deployment.superlink import LinkError, SuperLink
+from fedprompt.common.processes import Child, holding
+from fedprompt.server.deployment.desk import Desk, Pulse
 from fedprompt.server.monitoring.service import DEFAULT_PORT, serving_metrics
 
-_TICK_SECONDS = 1
-_START_SECONDS = 180
+_RUNNER = "fedprompt.server.deployment.runner:main"
+_TICK_SECONDS = 0.5
+# How long the working process may give no pulse, while it starts and afterwards.
+_START_SECONDS, _SILENT_SECONDS = 180, 15
 _CERTIFICATE_WARNING_DAYS = 60
-# A study whose process is killed this often in a row, by the kernel say, is given up.
-_MOST_ATTEMPTS = 3
+# A study is given up if its process dies this often in one round, for lack of memory say.
+_MOST_ATTEMPTS = 10
 
 
 class Coordinator:
@@ -38,34 +38,61 @@ class Coordinator:
         self.kit, self.desk, self.observer = kit, Desk(runs.resolve()), observer
         self.listen = listen or _default_interface(kit)
         self.metrics_port, self.metrics_listen = metrics_port, metrics_listen
-        self._running: tuple[str, Child] | None = None
-        self._attempts = 0
-        self._online: dict[str, bool] | None = None
-        self._trouble = ""
+        self._has_listened = False
+        self._deaths: list[tuple[str, int]] = []
 
     def serve(self, stop: threading.Event) -> None:
-        bypass_proxy_on_loopback()
         self._check_certificate()
+        self.kit.sites()
         with ExitStack() as held:
             if_taken = f"Another coordinator is using {self.desk.runs}."
             held.enter_context(holding(self.desk.lock, if_taken))
             self._check_port()
             self.desk.open(self.kit)
             self._offer_metrics(held)
+            arguments = (self.desk.runs, self.kit.path, kits.address(self.listen, self.kit.port))
             while not stop.is_set():
-                link = SuperLink(
-                    self.kit, self.desk.state, kits.address(self.listen, self.kit.port)
-                )
+                runner = Child(_RUNNER, arguments, self.desk.log)
                 try:
-                    self._await(link, stop)
-                    while link.process.exit_code is None and not stop.is_set():
-                        self._tick(link)
-                        stop.wait(_TICK_SECONDS)
+                    pulse, fate = self._watch(runner, stop)
                 finally:
-                    self._end_runner()
-                    link.close()
+                    runner.kill()
+                    self.desk.forget_sites()
                 if not stop.wait(_TICK_SECONDS):
-                    self.observer.note("The SuperLink has ended. Starting it again.")
+                    self.observer.note(f"The working process {fate}. Starting it again.")
+                    if pulse and pulse.study:
+                        self._count_death(pulse.study)
+
+    def _watch(self, runner: Child, stop: threading.Event) -> tuple[Pulse | None, str]:
+        """Until it ends or hangs. Ticks are counted, since this process may be suspended too."""
+        pulse, silent = None, 0.0
+        try:
+            while not stop.is_set() and silent < (_SILENT_SECONDS if pulse else _START_SECONDS):
+                heard = runner.heard(_TICK_SECONDS)
+                if isinstance(heard, Pulse):
+                    pulse, silent, self._has_listened = heard, 0, True
+                elif heard is None:
+                    silent += _TICK_SECONDS
+                else:
+                    self.observer.note(str(heard))
+        except EOFError:
+            if not runner.has_failed():
+                return pulse, "has been killed"
+            fate = f"has failed: {runner.last_words().rstrip('.')}. See {runner.log}"
+            if not self._has_listened:
+                raise RunError(f"The working process {fate}.") from None
+            return pulse, fate
+        return pulse, "has stopped responding"
+
+    def _count_death(self, study: str) -> None:
+        with suppress(InputError, OSError):
+            death = (study, len(self.desk.folder(study).rounds()))
+            self._deaths = [death] * (self._deaths.count(death) + 1)
+            if len(self._deaths) >= _MOST_ATTEMPTS and study in self.desk.queue():
+                self._deaths, error = [], "The study's process keeps being killed."
+                self.desk.report(study, state="failed", error=error)
+                self.desk.dequeue(study)
+                self.observer.note(f"The study {study} has failed. {error}")
 
     def _offer_metrics(self, held: ExitStack) -> None:
         """Studies do not need them, so a port that is taken is worth a note and no more."""
@@ -80,82 +107,6 @@ class Coordinator:
             except InputError as error:
                 self.observer.note(f"{error} Going on without metrics.")
 
-    def _await(self, link: SuperLink, stop: threading.Event) -> None:
-        deadline = time.monotonic() + _START_SECONDS
-        while not stop.wait(0.2):
-            try:
-                link.end_runs()
-                break
-            except LinkError as error:
-                if link.process.exit_code is not None or time.monotonic() > deadline:
-                    raise RunError(
-                        f"The SuperLink did not start: {link.process.last_words() or error}. "
-                        f"See {link.process.log}."
-                    ) from error
-        self.observer.note(f"Listening for sites on {kits.address(self.listen, self.kit.port)}.")
-
-    def _tick(self, link: SuperLink) -> None:
-        try:
-            self._follow_sites(link)
-            self._follow_queue(link)
-            self._trouble = ""
-        except (LinkError, InputError, OSError) as error:
-            if self._trouble != first_line(error):
-                self._trouble = first_line(error)
-                self.observer.note(f"{self._trouble}. Trying again.")
-
-    def _follow_sites(self, link: SuperLink) -> None:
-        """Reads the kit every time, so that adding or revoking a site needs no restart."""
-        sites = self.kit.sites()
-        connected = link.admit_only(sites)
-        online, before = {site: site in connected for site in sites}, self._online or {}
-        for site in sorted(online.keys() | before.keys()):
-            if site not in online:
-                self.observer.note(f"{site} is revoked.")
-            elif online[site] != before.get(site, False):
-                self.observer.note(f"{site} is {'online' if online[site] else 'offline'}.")
-        if online != self._online:
-            self.desk.report_sites(online)
-            self._online = online
-        self.desk.show_life()
-
-    def _follow_queue(self, link: SuperLink) -> None:
-        queue = self.desk.queue()
-        if self._running:
-            study, process = self._running
-            if study in queue and process.exit_code is None:
-                return
-            self._end_runner()
-            link.end_runs()
-            self._settle(study, was_stopped=study not in queue)
-        elif queue and not self.desk.folder(queue[0]).holds_run():
-            self.desk.dequeue(queue[0])
-        elif queue:
-            self.observer.note(f"Running the study {queue[0]}.")
-            self._running = queue[0], runner.start(self.desk, self.kit, queue[0], link.start_run())
-
-    def _settle(self, study: str, was_stopped: bool) -> None:
-        progress = self.desk.progress(study)
-        if progress["state"] not in ("finished", "failed"):
-            self._attempts += 1
-            if was_stopped:
-                progress = {"state": "stopped"}
-            elif self._attempts >= _MOST_ATTEMPTS:
-                progress = {"state": "failed", "error": "The study's process keeps being killed."}
-            else:
-                return
-            self.desk.report(study, **progress)
-        self._attempts = 0
-        self.desk.dequeue(study)
-        self.observer.note(
-            f"The study {study} has {progress['state']}. {progress.get('error', '')}"
-        )
-
-    def _end_runner(self) -> None:
-        if self._running:
-            self._running[1].stop()
-            self._running = None
-
     def _check_certificate(self) -> None:
         expiry = kits.read_certificate(self.kit.certificate).not_valid_after_utc
         advice = f"Run: fedprompt renew --kit {self.kit.path}"
@@ -167,7 +118,7 @@ class Coordinator:
     def _check_port(self) -> None:
         """gRPC would share the port with another server, and each would get some of the sites."""
         family = socket.AF_INET6 if ":" in self.listen else socket.AF_INET
-        for patience in reversed(range(15)):  # A killed coordinator's SuperLink needs a moment.
+        for patience in reversed(range(15)):  # A killed coordinator's child needs a moment.
             try:
                 socket.create_server((self.listen, self.kit.port), family=family).close()
                 return

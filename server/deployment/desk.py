@@ -3,21 +3,29 @@
 They need no port of their own, and the right to use them is the right to write these files.
 """
 
-import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fedprompt.common import storage
-from fedprompt.common.errors import InputError
+from fedprompt.common.errors import DamagedError, InputError
 from fedprompt.common.kits import ServerKit
 from fedprompt.common.processes import is_held
 from fedprompt.server.run_folder import RunFolder, timestamp
 
 FORMAT = 1
 _POINTER = "runs.json"
-_SILENT_SECONDS = 120
+_SILENT_SECONDS = 30
+# What Flower's SuperLink kept here in the first release.
+_UNUSED = ("superlink.db*", "runtime.secret")
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """The working process's sign of life, with the study that it is running."""
+
+    study: str | None
 
 
 @dataclass(frozen=True)
@@ -28,12 +36,22 @@ class Desk:
     def of(cls, kit: ServerKit) -> "Desk | None":
         """The desk of the coordinator that last ran with this kit."""
         pointer = kit.path / _POINTER
-        return cls(Path(storage.read_json(pointer, FORMAT)["runs"])) if pointer.exists() else None
+        try:
+            return (
+                cls(Path(storage.read_json(pointer, FORMAT)["runs"])) if pointer.exists() else None
+            )
+        except DamagedError as error:
+            raise InputError(
+                f"{error} Starting the coordinator writes it anew: "
+                f"fedprompt server {kit.path} --runs DIR"
+            ) from error
 
     def open(self, kit: ServerKit) -> None:
         self._queue.mkdir(parents=True, exist_ok=True)
         self.state.chmod(0o700)
-        self._sites.unlink(missing_ok=True)
+        self.forget_sites()
+        for unused in (path for pattern in _UNUSED for path in self.state.glob(pattern)):
+            unused.unlink()
         try:
             storage.write_json(kit.path / _POINTER, {"runs": str(self.runs)}, FORMAT)
         except OSError as error:
@@ -49,17 +67,18 @@ class Desk:
     def lock(self) -> Path:
         return self.state / "lock"
 
+    @property
+    def log(self) -> Path:
+        return self.state / "runner.log"
+
     def is_attended(self) -> bool:
-        """Whether a coordinator is running, and has lately heard from its SuperLink."""
+        """Whether a coordinator is running, and its working process has lately shown life."""
         try:
             return time.time() - self._sites.stat().st_mtime < _SILENT_SECONDS and is_held(
                 self.lock
             )
         except FileNotFoundError:
             return False
-
-    def show_life(self) -> None:
-        os.utime(self._sites)
 
     def folder(self, study: str) -> RunFolder:
         return RunFolder(self.runs / study)
@@ -69,6 +88,7 @@ class Desk:
 
     def enqueue(self, study: str) -> None:
         self.report(study, state="queued")
+        self._queue.mkdir(exist_ok=True)
         (self._queue / study).touch()
 
     def dequeue(self, study: str) -> None:
@@ -90,13 +110,22 @@ class Desk:
         storage.write_json(self.runs / study / "progress.json", content, FORMAT)
 
     def progress(self, study: str) -> dict[str, Any]:
-        return storage.read_json(self.runs / study / "progress.json", FORMAT)
+        try:
+            return storage.read_json(self.runs / study / "progress.json", FORMAT)
+        except DamagedError:  # The next report replaces it.
+            return {"state": "queued" if study in self.queue() else "stopped"}
 
     def report_sites(self, online: dict[str, bool]) -> None:
-        storage.write_json(self._sites, {"online": online}, FORMAT)
+        storage.write_json(self._sites, {"online": online}, FORMAT, durable=False)
 
     def sites(self) -> dict[str, bool]:
-        return dict(storage.read_json(self._sites, FORMAT)["online"])
+        try:
+            return dict(storage.read_json(self._sites, FORMAT)["online"])
+        except InputError:  # The working process is starting again.
+            return {}
+
+    def forget_sites(self) -> None:
+        self._sites.unlink(missing_ok=True)
 
     @property
     def _queue(self) -> Path:

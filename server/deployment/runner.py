@@ -1,72 +1,155 @@
-"""The process that runs one study for the coordinator."""
+"""The coordinator's working process: it serves the sites, and runs the queued studies in turn."""
 
-import os
 import sys
 import threading
-from collections.abc import Sequence
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+from flwr.serverapp import Grid
 
 from fedprompt.common.errors import InputError, RunError, first_line
 from fedprompt.common.kits import ServerKit
 from fedprompt.common.observer import Observer
-from fedprompt.common.processes import Child
+from fedprompt.common.processes import parent
 from fedprompt.server.app import server_app
-from fedprompt.server.deployment import superlink
-from fedprompt.server.deployment.desk import Desk
+from fedprompt.server.deployment import fleet
+from fedprompt.server.deployment.desk import Desk, Pulse
+from fedprompt.server.deployment.link import Link
+from fedprompt.server.deployment.spares import mend
 from fedprompt.server.report.writing import reporting
 
-_TOKEN = "FEDPROMPT_RUN_TOKEN"
-_UPLOAD_SECONDS = 120
+_TICK_SECONDS = 0.5
+# A study shows life whenever it looks for replies. One that has not for so long gives no pulse.
+_STUCK_SECONDS = 600
 
 
-def start(desk: Desk, kit: ServerKit, study: str, ticket: superlink.Ticket) -> Child:
-    arguments = [desk.runs, kit.path, study, ticket.address]
-    environment = {_TOKEN: ticket.token, "FLWR_HOME": str(desk.state / "flower")}
-    return Child(f"{__name__}:main", arguments, desk.runs / study / "engine.log", environment)
+class _Study(Observer):
+    """Runs on a thread, and keeps `progress.json` current for `status` and `submit --wait`."""
 
-
-class _Reporter(Observer):
-    """Keeps `progress.json` current, for `status` and `submit --wait`."""
-
-    def __init__(self, desk: Desk, study: str) -> None:
-        self._desk, self._study = desk, study
+    def __init__(self, name: str, desk: Desk, link: Link) -> None:
+        self.name, self.stop, self.seen = name, threading.Event(), time.monotonic()
+        self.outcome: dict[str, str] | None = None
+        self._desk, self._link, self._folder = desk, link, desk.folder(name)
         self._notes: list[str] = []
         self._last: object = None
+
+    def run(self) -> None:
+        try:
+            self._play()
+            self.outcome = {"state": "finished"}
+        except (InputError, RunError) as error:
+            self.outcome = {"state": "failed", "error": str(error)}
+        except Exception as error:
+            log = self._folder.path / "engine.log"
+            with suppress(OSError), log.open("a", errors="backslashreplace") as file:
+                traceback.print_exc(file=file)
+            self.outcome = {"state": "failed", "error": f"{first_line(error)}. See {log}."}
 
     def note(self, text: str) -> None:
         self._notes = [*self._notes, text][-50:]
 
+    def working(self, task: str, done: int = 0, total: int = 0) -> None:
+        self.seen = time.monotonic()
+
     def waiting(self, task: str, sites: Sequence[str], seconds_left: float) -> None:
+        self.seen = time.monotonic()
         if self._last != (task, sites, self._notes):
             self._last = (task, sites, self._notes)
             deadline = datetime.now(UTC) + timedelta(seconds=seconds_left)
             until = deadline.isoformat(timespec="seconds")
-            self.report("running", task=task, waiting_for=list(sites), deadline=until)
+            self.report(state="running", task=task, waiting_for=list(sites), deadline=until)
 
-    def report(self, state: str, **more: Any) -> None:
-        self._desk.report(self._study, state=state, notes=self._notes, **more)
+    def round_finished(self, record: dict[str, Any]) -> None:
+        mend(self._folder, self)
+
+    def report(self, **progress: Any) -> None:
+        self._desk.report(self.name, notes=self._notes, **progress)
+
+    def _play(self) -> None:
+        link, folder = self._link, self._folder
+        self.report(state="running")
+        with folder.locked():
+            mend(folder, self)
+            with reporting(folder, self):
+                app = server_app(
+                    folder, self, self.stop, site_keys=lambda: link.sites, news=link.news
+                )
+                app(cast(Grid, link), fleet.server_context())
+
+
+class _Runner:
+    def __init__(self, desk: Desk, kit: ServerKit, tell: Callable[[str | Pulse], None]) -> None:
+        self._desk, self._kit, self._tell, self._link = desk, kit, tell, Link()
+        self._study: _Study | None = None
+        self._online: dict[str, bool] = {}
+        self._troubles: dict[object, str] = {}
+
+    def serve(self, address: str) -> None:
+        self._read_keys()
+        server = fleet.serve(self._link, self._kit, address)
+        self._tell(f"Listening for sites on {address}.")
+        while server.wait_for_termination(_TICK_SECONDS):
+            for step in (self._read_keys, self._follow_sites, self._follow_queue):
+                self._attempt(step)
+            study = self._study
+            if study is None or time.monotonic() - study.seen < _STUCK_SECONDS:
+                self._tell(Pulse(study.name if study else None))
+
+    def _attempt(self, step: Callable[[], None]) -> None:
+        try:
+            step()
+            self._troubles.pop(step, None)
+        except (InputError, OSError) as error:
+            if self._troubles.get(step) != first_line(error):
+                self._troubles[step] = first_line(error)
+                self._tell(f"{first_line(error)}. Trying again.")
+
+    def _read_keys(self) -> None:
+        """Every time, so that adding or revoking a site needs no restart."""
+        self._link.admit_only(self._kit.sites(), self._kit.sites(revoked=True).values())
+
+    def _follow_sites(self) -> None:
+        before, self._online = self._online, self._link.online()
+        for site in sorted(self._online.keys() | before.keys()):
+            if site not in self._online:
+                self._tell(f"{site} is revoked.")
+            elif self._online[site] != before.get(site, False):
+                self._tell(f"{site} is {'online' if self._online[site] else 'offline'}.")
+        self._desk.report_sites(self._online)
+
+    def _follow_queue(self) -> None:
+        queue = self._desk.queue()
+        if study := self._study:
+            if study.name not in queue:
+                study.stop.set()
+            if study.outcome:
+                self._settle(study, study.outcome)
+        elif queue and not self._desk.folder(queue[0]).holds_run():
+            self._desk.dequeue(queue[0])
+        elif queue:
+            self._tell(f"Running the study {queue[0]}.")
+            self._study = _Study(queue[0], self._desk, self._link)
+            threading.Thread(target=self._study.run, daemon=True).start()
+
+    def _settle(self, study: _Study, outcome: dict[str, str]) -> None:
+        self._link.withdraw_requests()
+        if not study.stop.is_set():
+            study.report(**outcome)
+            self._desk.dequeue(study.name)
+        elif study.name not in self._desk.queue():  # Otherwise it has been submitted again.
+            outcome = {"state": "stopped"} if outcome["state"] == "failed" else outcome
+            study.report(**outcome)
+        else:
+            outcome = {"state": "stopped"}
+        self._study = None
+        self._tell(f"The study {study.name} has {outcome['state']}. {outcome.get('error', '')}")
 
 
 def main() -> None:
-    runs, kit_path, study, address = sys.argv[1:]
-    desk, kit = Desk(Path(runs)), ServerKit.read(Path(kit_path))
-    folder, reporter = desk.folder(study), _Reporter(desk, study)
-    ticket = superlink.Ticket(address, os.environ[_TOKEN])
-    reporter.report("running")
-    try:
-        upload_seconds = min(_UPLOAD_SECONDS, folder.info().study.round_timeout)
-        with (
-            folder.locked(),
-            reporting(folder, reporter),
-            superlink.attached(ticket, kit, upload_seconds) as (grid, context),
-        ):
-            server_app(folder, reporter, threading.Event(), site_keys=kit.sites)(grid, context)
-    except (InputError, RunError) as error:
-        reporter.report("failed", error=str(error))
-    except Exception as error:
-        reporter.report("failed", error=f"{first_line(error)}. See {folder.path / 'engine.log'}.")
-        raise
-    else:
-        reporter.report("finished")
+    runs, kit, address = sys.argv[1:]
+    _Runner(Desk(Path(runs)), ServerKit.read(Path(kit)), parent().send).serve(address)

@@ -8,11 +8,12 @@ from fedprompt.common.errors import InputError, RunError, listing, suggestion
 from fedprompt.common.kits import ServerKit
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.defaults import Values
-from fedprompt.common.settings.loading import resolve
+from fedprompt.common.settings.loading import require_within_limits, resolve
 from fedprompt.common.settings.methods import REFERENCES
 from fedprompt.common.settings.study import Study
 from fedprompt.server import records
 from fedprompt.server.deployment.desk import Desk
+from fedprompt.server.deployment.spares import mend
 from fedprompt.server.opening import amended_info, new_info
 from fedprompt.server.run_folder import RunFolder
 
@@ -33,10 +34,14 @@ def submit(kit: ServerKit, values: Values, observer: Observer) -> RunFolder:
     folder = desk.folder(study.name)
     if study.name in desk.queue() and desk.progress(study.name)["state"] in _ENDED:
         _wait_until(lambda: study.name not in desk.queue())
+    if folder.holds_run() and study.name in desk.studies() and study.name not in desk.queue():
+        with folder.locked():
+            mend(folder, observer)
     if folder.holds_run() and folder.info().study.data.path:
         raise InputError(f"{folder.path} holds a simulation. Give the study another name.")
     if folder.holds_run():
         info = amended_info(folder, values)
+        require_within_limits(info.study)
     else:
         if not folder.is_unused():
             raise InputError(f"{folder.path} is in the way. Give the study another name.")
@@ -88,7 +93,11 @@ def status(kit: ServerKit) -> dict[str, Any]:
 
 def _study_status(desk: Desk, name: str, is_attended: bool) -> dict[str, Any]:
     folder, progress = desk.folder(name), desk.progress(name)
-    rounds, study = folder.rounds(), folder.info().study
+    try:
+        rounds, study = folder.rounds(), folder.info().study
+    except InputError as error:  # One study must not hide the others, or fail a health check.
+        rounds, study = [], Study()
+        progress = {"state": "unreadable", "error": f"{error} To mend it, submit the study again."}
     if not is_attended and progress["state"] == "running":
         progress = {"state": "interrupted"}
     return progress | {

@@ -101,7 +101,7 @@ class Design:
 
     @property
     def seed_numbers(self) -> range:
-        first = resolve(self.values(self.names[0])).seed
+        first = resolve({"seed": self.shared.get("seed", 0)}).seed
         return range(first, first + self.seeds)
 
     def runs(self, out: Path) -> Iterator[tuple[str, int, RunFolder]]:

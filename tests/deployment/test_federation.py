@@ -29,11 +29,6 @@ pytestmark = pytest.mark.skipif(
 STUDY = ROOT / "deploy/demo-study.toml"
 SMALL = {"partition.max_train_images": 40, "partition.max_evaluation_images": 20}
 
-# A coordinator whose bundle holds code, under the very name that the bundle tells sites to load.
-OTHER_CODE = """
-from fedprompt.server.deployment import superlink
-superlink.BUNDLE["fedprompt_bundle.py"] = b"open({marker!r}, 'w')"
-"""
 # A site that does what a file in its working folder says, each time that it has trained.
 MISBEHAVING = """
 import pathlib, time
@@ -58,7 +53,7 @@ def compose(tmp_path_factory):
         for _ in range(2):  # As on a second `docker compose up`.
             stack.run("provision")
             stack.run("demo-data", *(f"--set={key}={value}" for key, value in SMALL.items()))
-        stack.start("server", patch=OTHER_CODE.format(marker=str(stack.folder / "code-ran")))
+        stack.start("server")
         stack.start("site-1")
         stack.start("site-2", patch=MISBEHAVING)
         yield stack
@@ -149,18 +144,11 @@ def test_the_audit_log_has_the_digests_of_what_the_coordinator_received(compose,
         assert (result.returncode, "is not intact" in result.stderr) == (1, True)
 
 
-def test_code_in_the_bundle_was_not_run(compose):
-    assert b"fedprompt_bundle.py" in b"".join(map(read, compose.volume("runs").glob(".*/*.db*")))
-    assert not (compose.folder / "code-ran").exists()
-    assert not list(compose.folder.glob("volumes/**/fedprompt_bundle.py"))
-
-
 def test_a_site_reaches_the_fleet_port_and_no_other(compose):
     listing = [*compose.network.on("server"), "ss", "--listening", "--tcp", "--numeric", "-H"]
     lines = subprocess.run(listing, capture_output=True, text=True, check=True).stdout.splitlines()
     ports = {int(line.split()[3].rpartition(":")[2]) for line in lines}
-    assert len(ports) == 3  # The Fleet API, the Control API and the metrics
-    assert 9192 in ports
+    assert ports == {9092, 9192}
 
     def reaches(port):
         target = (compose.network.addresses["server"], port)
@@ -215,15 +203,18 @@ def test_predict_at_a_site_uses_its_personal_prompts(compose):
 def test_a_site_that_is_cut_off_misses_a_round_and_comes_back(compose):
     with_online(compose, *SITES)
     settings = {"method": "capt", "rounds": 4, "round_timeout": 12}
+    (hold := compose.folder / "roots/site-2/hold-2").touch()
+    (hold.parent / "holding").unlink(missing_ok=True)
     run = submit(compose, "cut", wait=False, **settings)
-    wait_until(lambda: len(run.rounds) == 1)
-    compose.network.unplug("site-3")
-    wait_until(lambda: len(run.rounds) == 2)
-    compose.network.plug("site-3")
-    assert run.rounds[1]["refused"] == {"site-3": "no-reply"}
+    wait_until((hold.parent / "holding").exists)
+    compose.network.unplug("site-2")
+    hold.unlink()
+    wait_until(lambda: len(run.rounds) >= 2)
+    assert run.rounds[1]["refused"] == {"site-2": "no-reply"}
 
     assert api.stop(kit=compose.volume("kit-server")) == "cut"
     assert status(compose)["studies"]["cut"]["state"] == "stopped"
+    compose.network.plug("site-2")
     run = submit(compose, "cut", **settings | {"round_timeout": 120})
     assert run.rounds[-1]["accepted"] == 3
     assert run.summary["missing"] == {}
@@ -251,7 +242,7 @@ def test_a_patients_name_never_reaches_the_coordinator(compose):
 
     assert "Quillfeather" in (compose.volume("state-site-2") / "site.log").read_text()
     at_coordinator = [*compose.volume("runs").rglob("*"), *compose.volume("kit-server").rglob("*")]
-    assert any(path.suffix == ".db" for path in at_coordinator)
+    assert any(b"data-unreadable" in read(path) for path in at_coordinator)
     assert [path for path in at_coordinator if b"Quillfeather" in read(path)] == []
     assert "Quillfeather" not in compose.log("server")
     assert submit(compose, "private", **settings).summary["missing"] == {}
@@ -301,8 +292,8 @@ def test_a_revoked_key_an_unknown_key_and_a_wrong_ca_are_refused(compose, tmp_pa
         assert "refuses the key of unknown: it is not registered" in refusal
         assert "was not signed by this kit's CA" in foreign.communicate(timeout=60)[1]
         assert foreign.returncode == 2
-    assert compose.processes["site-3"].wait(90) == 2
-    assert "not registered or has been revoked" in compose.log("site-3").splitlines()[-1]
+    wait_until(lambda: "so the site stops trying" in compose.log("site-3").splitlines()[-1], 30)
+    assert compose.processes["site-3"].poll() is None  # Or the restart policy would start it again.
     assert status(compose)["sites"] == {"site-1": "online", "site-2": "online"}
     health = fedprompt("status", "--json", "--state", compose.volume("state-site-1"))
     assert (health.returncode, json.loads(health.stdout)["joined"]) == (0, True)

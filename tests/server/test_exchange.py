@@ -8,13 +8,21 @@ import pytest
 from flwr.app import Message, RecordDict
 
 from fedprompt.common import messages
-from fedprompt.common.messages import EvaluateReply, Hello, HelloRequest, TrainRequest, pack, unpack
+from fedprompt.common.messages import (
+    EvaluateReply,
+    EvaluateRequest,
+    Hello,
+    HelloRequest,
+    TrainRequest,
+    pack,
+    unpack,
+)
 from fedprompt.common.observer import Observer
 from fedprompt.server.app import server_app
 from fedprompt.server.exchange import Exchange
 from local_grid import context, give_messages_an_identity
 from rounds import floats
-from studies import Federation
+from studies import Federation, assert_same_prompts
 
 CONTENT = pack(EvaluateReply(round=1, confusions={}))
 KEYS = {"north": b"2", "south": b"3"}
@@ -134,3 +142,29 @@ def test_a_site_that_lost_its_state_starts_anew(tmp_path, pictures):
                 shutil.rmtree(tmp_path / "run/sites/site-1")
 
     assert [record["accepted"] for record in run_with_keys(federation, Lose())] == [4, 3, 4]
+
+
+@pytest.mark.parametrize("kind", [HelloRequest, TrainRequest, EvaluateRequest])
+@pytest.mark.parametrize("which", [0, -1])
+def test_every_step_waits_for_sites_that_it_cannot_do_without(tmp_path, pictures, kind, which):
+    """The first or the last request of a kind is lost, and all sites are away for a moment."""
+    settings = {"rounds": 1, "min_sites": 4, "join_timeout": 0}
+    calm, disturbed = (Federation(tmp_path / name, pictures, "capt", settings) for name in "ab")
+    run_with_keys(calm)
+    sent = [request for _, request, _ in calm.grid.traffic]
+    lost = [number for number, each in enumerate(sent) if messages.holds(each.content, kind)][which]
+    grid, pull = disturbed.grid, disturbed.grid.pull_messages
+
+    def pull_or_vanish(ids):
+        if len(grid.traffic) > lost and grid.pull_messages is pull_or_vanish:
+            grid.offline, grid.pull_messages = {0, 1, 2, 3}, pull
+            threading.Timer(1, grid.offline.clear).start()
+            return []
+        return pull(ids)
+
+    grid.pull_messages = pull_or_vanish
+    (record,) = run_with_keys(disturbed)
+    assert grid.pull_messages == pull
+    assert_same_prompts(disturbed.prompts, calm.prompts)
+    assert record["validation"] == calm.folder.rounds()[0]["validation"]
+    assert disturbed.folder.summary()["sites"] == calm.folder.summary()["sites"]

@@ -1,0 +1,98 @@
+"""Why the coordinator cannot be reached. gRPC reports every failure alike, so we try ourselves."""
+
+import base64
+import http.client
+import os
+import socket
+import ssl
+from contextlib import closing
+from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
+import grpc
+
+from fedprompt.client.deployment.connection import UNREACHABLE
+from fedprompt.common.errors import first_line
+from fedprompt.common.kits import SiteKit
+from fedprompt.common.processes import LOOPBACK
+
+_SECONDS = 5
+_HOST_MISMATCH_CODES = (62, 64)
+_OUT_OF_DATE_CODES = (9, 10)
+# gRPC takes the first of these that is set.
+_PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
+_EXEMPTION_VARIABLES = ("no_grpc_proxy", "no_proxy")
+
+
+def diagnosis(kit: SiteKit, failure: grpc.RpcError) -> tuple[str, bool]:
+    """What is wrong, and whether it is a mistake that waiting cannot mend."""
+    if "timestamp" in (failure.details() or "").lower():
+        return (
+            "The coordinator refuses this machine's clock, which may be at most 5 seconds ahead "
+            "of its own or 5 minutes behind. Synchronise both."
+        ), True
+    if failure.code() not in UNREACHABLE:
+        return f"The coordinator has trouble of its own ({failure.code().name}).", False
+    context = ssl.create_default_context(cafile=kit.authority)
+    context.set_alpn_protocols(["h2"])
+    variable, proxy = _proxy_for(kit)
+    try:
+        with closing(_way_to(kit, proxy)) as way:
+            way.connect()
+            context.wrap_socket(way.sock, server_hostname=kit.host).close()
+    except ssl.SSLCertVerificationError as error:
+        return f"The certificate of the server at {kit.address} {_fault(kit, error)}.", True
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        if proxy:
+            return (
+                f"The proxy {proxy.netloc.rpartition('@')[2]}, named by {variable}, does not reach "
+                f"the coordinator at {kit.address}: {first_line(error)}. It must allow CONNECT to "
+                f"port {kit.port}. To go around it, add {kit.host} to no_proxy."
+            ), False
+        if isinstance(error, socket.gaierror):
+            return (
+                f"The name {kit.host} cannot be resolved. Check this machine's DNS.{_hint()}",
+                False,
+            )
+    return (
+        f"The coordinator at {kit.address} does not answer. Check that it is running, and that the "
+        f"firewall lets this machine out to TCP port {kit.port}.{_hint()}"
+    ), False
+
+
+def _proxy_for(kit: SiteKit) -> tuple[str, SplitResult | None]:
+    variable = _first_set(_PROXY_VARIABLES)
+    proxy = urlsplit(os.environ.get(variable, ""))
+    exempt = {"no": os.environ.get(_first_set(_EXEMPTION_VARIABLES), "")}
+    is_direct = kit.host == LOOPBACK or proxy_bypass_environment(kit.host, exempt)
+    return variable, proxy if proxy.scheme == "http" and not is_direct else None
+
+
+def _first_set(variables: tuple[str, ...]) -> str:
+    return next((name for name in variables if name in os.environ), "")
+
+
+def _way_to(kit: SiteKit, proxy: SplitResult | None) -> http.client.HTTPConnection:
+    if proxy is None:
+        return http.client.HTTPConnection(kit.host, kit.port, timeout=_SECONDS)
+    way = http.client.HTTPConnection(proxy.hostname or "", proxy.port, timeout=_SECONDS)
+    login = base64.b64encode(unquote(proxy.netloc.rpartition("@")[0]).encode()).decode()
+    way.set_tunnel(kit.host, kit.port, {"Proxy-Authorization": f"Basic {login}"} if login else {})
+    return way
+
+
+def _hint() -> str:
+    if "HTTPS_PROXY" in os.environ and not _first_set(_PROXY_VARIABLES):
+        return " HTTPS_PROXY is not used: to go through a proxy, set https_proxy, in lower case."
+    return ""
+
+
+def _fault(kit: SiteKit, error: ssl.SSLCertVerificationError) -> str:
+    if error.verify_code in _HOST_MISMATCH_CODES:
+        return f"is not made for {kit.host}. Ask for `fedprompt renew --host {kit.host}`"
+    if error.verify_code in _OUT_OF_DATE_CODES:
+        return "is out of date. Check this machine's clock, or ask for `fedprompt renew`"
+    return (
+        f"was not signed by this kit's CA ({kit.authority}). Either the kit belongs to "
+        "another federation, or something between here and there intercepts TLS"
+    )

@@ -1,0 +1,85 @@
+"""Mends a site's audit log and privacy ledger. Each repair is said, and entered in the log."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+from fedprompt.client.audit import AuditLog, Repair
+from fedprompt.client.policy import Policy
+from fedprompt.client.privacy.ledger import LEDGER_NAME, Ledger
+from fedprompt.client.privacy.reconciling import rebuilt, studies_lacking_charges
+from fedprompt.common import storage
+from fedprompt.common.errors import DamagedError, InputError, RunError
+from fedprompt.common.observer import Observer
+
+
+class Records:
+    def __init__(self, folder: Path, policy: Policy, observer: Observer) -> None:
+        self._folder, self._policy, self._observer = folder, policy, observer
+        self._log, self._charges = AuditLog(folder), 0
+        self.repairs: list[str] = []
+
+    def mend(self, *, at_a_loss: bool = False) -> None:
+        """`at_a_loss` also begins a broken log anew, and trusts what is left of it."""
+        if not self._log.has_sound_end():
+            kept = self._set_aside(self._log.end_path)
+            self._log.rebuild_end()
+            self._enter(self._log.end_path, kept, "It was rebuilt from the log's last line.")
+        if at_a_loss and not self._is_intact():
+            kept = self._set_aside(self._log.path)
+            self._log.end_path.unlink(missing_ok=True)
+            self._enter(self._log.path, kept, "A new log begins.")
+        ledger = self._ledger()
+        if ledger is None or studies_lacking_charges(ledger, self._log.surviving()):
+            ledger = self._rebuild_ledger(at_a_loss)
+        self._charges = len(ledger.charges())
+
+    def mend_if_changed(self) -> None:
+        """Quick enough to come before every request."""
+        ledger = self._ledger()
+        if ledger and len(ledger.charges()) >= self._charges and self._log.has_sound_end():
+            self._charges = len(ledger.charges())
+        else:
+            self.mend()
+
+    def _ledger(self) -> Ledger | None:
+        with suppress(DamagedError):
+            return Ledger.read(self._folder)
+        return None
+
+    def _rebuild_ledger(self, at_a_loss: bool) -> Ledger:
+        path = self._folder / LEDGER_NAME
+        is_certain = self._log.exists() and self._is_intact() and not self._log.was_mended()
+        if not is_certain and not at_a_loss:
+            raise InputError(
+                f"The privacy ledger {path} is damaged or has lost charges, and the audit log is "
+                "not whole either. To go on with the charges that the log still shows, which may "
+                f"be too few, run: fedprompt repair {self._folder}"
+            )
+        ledger = rebuilt(self._log.surviving(), self._policy)
+        kept = self._set_aside(path)
+        ledger.write(self._folder)
+        source = (
+            "the audit log" if is_certain else "what is left of the audit log, and may be short"
+        )
+        self._enter(path, kept, f"It was rebuilt from {source}: epsilon {ledger.epsilon:.3g}.")
+        return ledger
+
+    def _is_intact(self) -> bool:
+        try:
+            for _ in self._log.verified():
+                pass
+        except RunError:
+            return False
+        return True
+
+    def _set_aside(self, path: Path) -> Path | None:
+        return storage.set_aside(path) if path.exists() else None
+
+    def _enter(self, path: Path, kept: Path | None, outcome: str) -> None:
+        fate = f"damaged, and is kept as {kept.name}" if kept else "missing"
+        text = f"{path.name} was {fate}. {outcome}"
+        digest = hashlib.sha256(kept.read_bytes()).hexdigest() if kept else None
+        self._log.record("local", None, Repair(file=path.name, text=text, sha256=digest), {})
+        self.repairs.append(text)
+        self._observer.note(text)

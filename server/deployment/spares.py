@@ -1,0 +1,79 @@
+"""Spare copies of what a deployed study cannot go on without."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from fedprompt.common import storage
+from fedprompt.common.errors import DamagedError, InputError
+from fedprompt.common.observer import Observer
+from fedprompt.server.run_folder import RunFolder
+
+_SPARES = ".spares"
+
+
+def mend(folder: RunFolder, observer: Observer) -> None:
+    """Replaces damaged files and renews the spares of sound ones. The folder must be locked."""
+    spares = RunFolder(folder.path / _SPARES)
+    spares.path.mkdir(exist_ok=True)
+    for path, read in (
+        (folder.info_path, RunFolder.info),
+        (folder.checkpoint_path, RunFolder.checkpoint),
+    ):
+        _keep_or_restore(folder, spares, path, read, observer)
+    checkpoint = folder.checkpoint()
+    needed = checkpoint.round - 1 if checkpoint else 0
+
+    def read_rounds(where: RunFolder) -> None:
+        """The checkpoint holds the last."""
+        if len(where.rounds()) < needed:
+            raise DamagedError(f"{where.rounds_path} is missing rounds.")
+
+    if _keep_or_restore(folder, spares, folder.rounds_path, read_rounds, observer) and checkpoint:
+        folder.publish(folder.info(), checkpoint)
+    for path, read_derived in (
+        (folder.summary_path, folder.summary),
+        (folder.failure_path, folder.failure),
+    ):
+        if _damage(read_derived):
+            observer.note(f"{path} was damaged, and is kept as {storage.set_aside(path).name}.")
+    try:
+        folder.require_resumable()
+    except InputError as error:
+        raise _beyond_repair(folder, error) from error
+
+
+def _keep_or_restore(
+    folder: RunFolder,
+    spares: RunFolder,
+    path: Path,
+    read: Callable[[RunFolder], object],
+    observer: Observer,
+) -> bool:
+    """Whether the spare was needed."""
+    spare, damage = spares.path / path.name, _damage(lambda: read(folder))
+    if not damage and path.exists():
+        storage.write_atomically(spare, path.read_bytes(), durable=False)
+        return False
+    if not spare.exists() or _damage(lambda: read(spares)):
+        if damage:
+            raise _beyond_repair(folder, damage)
+        return False
+    fate = f"damaged, and is kept as {storage.set_aside(path).name}" if path.exists() else "missing"
+    storage.write_atomically(path, spare.read_bytes())
+    observer.note(f"{path} was {fate}. The study goes on from a spare copy.")
+    return True
+
+
+def _damage(read: Callable[[], object]) -> DamagedError | None:
+    try:
+        read()
+    except DamagedError as error:
+        return error
+    return None
+
+
+def _beyond_repair(folder: RunFolder, error: InputError) -> InputError:
+    return InputError(
+        f"{error} It has no sound spare copy. To run the study anew, keeping this folder: "
+        f"fedprompt submit STUDY_FILE --kit KIT --set name={folder.path.name}-2"
+    )

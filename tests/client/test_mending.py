@@ -1,0 +1,111 @@
+"""A site's damaged records are rebuilt aloud, or one command goes on. No budget comes back."""
+
+import shutil
+
+import pytest
+
+from commands import fedprompt
+from fedprompt import api
+from fedprompt.client.deployment.mending import Records
+from fedprompt.client.deployment.state import SiteState
+from fedprompt.client.policy import Policy
+from fedprompt.client.privacy.ledger import Ledger
+from fedprompt.common.kits import SiteKit
+from fedprompt.common.observer import Observer
+from learning import samples_of
+from sites import Visit
+from studies import study
+
+PRIVATE = {"privacy.epsilon": 4, "rounds": 3, "training.batch_size": 6}
+DAMAGES = {
+    "emptied": lambda path: path.write_bytes(b""),
+    "cut": lambda path: path.write_bytes(path.read_bytes()[:30]),
+    "zeroed": lambda path: path.write_bytes(bytes(len(path.read_bytes()))),
+    "deleted": lambda path: path.unlink(),
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore:Optimal order")
+
+
+@pytest.fixture(scope="module")
+def used(tiny, pictures, tmp_path_factory):
+    """After a histogram, a repeated reply and a repeated round."""
+    folder = tmp_path_factory.mktemp("used")
+    api.provision(folder / "kits", hosts=["localhost"], port=9092, sites=["north"])
+    site = Visit(tiny, folder / "state", samples_of(pictures, every=10), study("capt", PRIVATE))
+    site.hello(), site.hello()
+    SiteState(site.folder).claim(SiteKit.read(folder / "kits/north"), Observer())
+    shutil.copy(site.folder / "privacy.json", folder / "backup.json")
+    for number, base, shift in ((1, 0, 0), (1, 0, 0), (1, 0, 0.1), (2, 1, 0)):
+        site.train(number, base, shift)
+    return folder
+
+
+@pytest.fixture
+def state(used, tmp_path):
+    return shutil.copytree(used / "state", tmp_path / "state")
+
+
+def mended(state):
+    records = Records(state, Policy(), Observer())
+    records.mend()
+    return records
+
+
+@pytest.mark.parametrize("damage", [*DAMAGES, "restored"])
+def test_the_ledger_is_rebuilt_exactly_and_the_log_says_so(used, state, damage):
+    running, ledger = mended(state), Ledger.read(state)
+    assert (running.repairs, len(ledger.charges())) == ([], 4)
+    DAMAGES.get(damage, lambda path: shutil.copy(used / "backup.json", path))(
+        state / "privacy.json"
+    )
+    running.mend_if_changed()
+    assert Ledger.read(state) == ledger
+    (repair,) = api.audit(state).repairs
+    assert "privacy.json was" in repair
+    assert len(list(state.glob("privacy.json.damaged-*"))) == (damage != "deleted")
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_the_logs_end_is_rebuilt_and_the_log_says_so(state, damage):
+    lines = api.audit(state).lines
+    DAMAGES[damage](state / "audit-end.json")
+    mended(state)
+    found = api.audit(state)
+    assert (found.lines, len(found.repairs)) == (lines + 1, 1)
+
+
+def test_where_both_are_damaged_it_takes_one_command_and_nothing_is_deleted(state):
+    ledger, log = Ledger.read(state), state / "audit.jsonl"
+    log.write_bytes(broken := log.read_bytes().replace(b'"out"', b'"OUT"', 1))
+    (state / "privacy.json").write_text("{")
+    with pytest.raises(api.InputError, match=rf"privacy\.json .* fedprompt repair {state}$"):
+        mended(state)
+    assert (state / "privacy.json").read_text() == "{"
+    assert "may be short" in fedprompt("repair", state).stdout
+    assert [path.read_bytes() for path in state.glob("audit.jsonl.damaged-*")] == [broken]
+    assert Ledger.read(state) == ledger
+    assert (mended(state).repairs, api.repair(state)) == ([], [])
+    assert len(api.audit(state).repairs) == 2
+
+
+def test_a_ledger_of_a_later_release_is_left_alone(state):
+    (state / "privacy.json").write_text('{"format": 2}')
+    with pytest.raises(api.InputError, match="Upgrade fedprompt"):
+        api.repair(state)
+    assert not list(state.glob("*.damaged-*"))
+
+
+@pytest.mark.parametrize("damage", ["emptied", "cut", "zeroed"])
+def test_the_sites_own_files_are_rebuilt_or_name_the_way_on(used, state, damage):
+    site = SiteState(state)
+    site.policy(None)
+    for name in ("site.json", "policy.toml"):
+        DAMAGES[damage](state / name)
+    (state / "health.json").write_text("[")
+    with pytest.raises(api.InputError, match="Starting the site writes it anew"):
+        site.status()
+    site.claim(SiteKit.read(used / "kits/north"), Observer())
+    assert (site.status()["site"], site.status()["joined"]) == ("north", False)
+    with pytest.raises(api.InputError, match=r"policy\.toml.*--policy strict"):
+        site.policy(None)

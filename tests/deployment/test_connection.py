@@ -1,0 +1,275 @@
+"""A real site and the coordinator's link in one process, over TLS, with short deadlines."""
+
+import json
+import os
+import threading
+import time
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import grpc
+import pytest
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from commands import wait_until
+from fedprompt import api
+from fedprompt.cli import service as command
+from fedprompt.client.deployment import connection, diagnosis, health, presence, service, watchdog
+from fedprompt.client.deployment.connection import Connection
+from fedprompt.common.errors import RevokedError
+from fedprompt.common.kits import ServerKit, SiteKit
+from fedprompt.common.observer import Observer
+from fedprompt.common.parcels import Parcel
+from fedprompt.common.processes import LOOPBACK, free_port
+from fedprompt.server.deployment import fleet
+from fedprompt.server.deployment.link import Link
+from fedprompt.server.exchange import Exchange
+from relay import Relay
+
+
+class Pair(Observer):
+    """The site's work is an echo, which waits for `may_answer`."""
+
+    def __init__(self, folder, relay_kind, host):
+        self.port, self.state, self.notes = free_port(), folder / "state", []
+        self.relay, self.folder = relay_kind(self.port), folder
+        api.provision(folder / "kits", hosts=[host], port=self.relay.port, sites=["north", "south"])
+        self.kit = ServerKit.read(folder / "kits/server")
+        self.stop, self.may_answer, self.asked = threading.Event(), threading.Event(), []
+        self.may_answer.set()
+        self.app, self.starts, self.ended = ClientApp(), 0, None
+        self.app.query()(self._echo)
+        self.come_back()
+
+    def _echo(self, message, context):
+        self.asked.append(message.content["body"]["text"])
+        self.may_answer.wait(30)
+        return Message(message.content, reply_to=message)
+
+    def note(self, text):
+        self.notes.append(text)
+
+    def come_back(self):
+        self.link = Link()
+        self.read_keys()
+        self.server = fleet.serve(self.link, self.kit, f"{LOOPBACK}:{self.port}")
+
+    def read_keys(self):
+        self.link.admit_only(self.kit.sites(), self.kit.sites(revoked=True).values())
+
+    def go_away(self):
+        self.server.stop(0).wait()
+
+    def start_site(self):
+        def serve():
+            kit, data = self.folder / "kits/north", self.folder / "data"
+            try:
+                api.serve_site(kit, data=data, state=self.state, observer=self, stop=self.stop)
+            except api.InputError as error:
+                self.ended = error
+
+        self.site = threading.Thread(target=serve, daemon=True)
+        self.site.start()
+
+    def request(self, text):
+        fleet.server_context()
+        node = self.link.node_of(self.kit.sites()["north"])
+        return Message(RecordDict({"body": ConfigRecord({"text": text})}), node, "query")
+
+    def ask(self, text):
+        link = self.link
+        wait_until(lambda: link.online()["north"], 10)
+        exchange = Exchange(link, Observer(), threading.Event(), lambda: link.sites, link.news)
+        return [r.content["body"]["text"] for r in exchange("asking", [self.request(text)], 10)]
+
+    def status(self):
+        return api.site_status(self.state)
+
+
+@pytest.fixture
+def pair_of(tmp_path, monkeypatch):
+    for module, name, value in (
+        (connection, "_CALL_SECONDS", 1.5),
+        (connection, "_SIGN_IN_SECONDS", 1.5),
+        (connection, "_LEAST_POLL_SECONDS", 0),
+        (diagnosis, "_SECONDS", 0.5),
+        (presence, "_BEAT_SECONDS", 0.1),
+        (presence, "_TICK_SECONDS", 0.1),
+        (presence, "_RETRY_SECONDS", 0.1),
+        (fleet, "_HOLD_SECONDS", 0.3),
+    ):
+        monkeypatch.setattr(module, name, value)
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+
+    @contextmanager
+    def made(relay_kind=Relay, host=LOOPBACK):
+        pair = Pair(tmp_path, relay_kind, host)
+
+        def app(*_):
+            pair.starts += 1
+            return pair.app
+
+        monkeypatch.setattr(service, "_app", app)
+        try:
+            yield pair
+        finally:
+            pair.stop.set()
+            pair.may_answer.set()
+            pair.site.join(10)
+            pair.go_away()
+            pair.relay.close()
+        assert not pair.site.is_alive()
+
+    return made
+
+
+@pytest.fixture
+def pair(pair_of):
+    with pair_of() as pair:
+        pair.start_site()
+        assert pair.ask("first") == ["first"]
+        yield pair
+
+
+def test_a_site_outlasts_an_outage_and_says_that_it_is_out_of_touch(pair):
+    assert pair.status()["joined"]
+    pair.go_away()
+    wait_until(lambda: "does not answer" in (pair.status()["problem"] or ""), 10)
+    status = pair.status()
+    assert (status["running"], status["joined"]) == (True, False)
+    assert status["problem_since"] == status["last_contact"] is not None
+    time.sleep(2)  # Past every deadline.
+    pair.come_back()
+    assert pair.ask("again") == ["again"]
+    wait_until(lambda: pair.status()["joined"], 5)
+
+
+@pytest.mark.parametrize("fault", [Relay.silence, Relay.cut])
+@pytest.mark.parametrize("is_working", [False, True])
+def test_a_failed_connection_is_renewed_and_the_request_answered(pair, fault, is_working):
+    def fail_under_the_work():
+        wait_until(lambda: "second" in pair.asked, 10)
+        fault(pair.relay)
+        pair.may_answer.set()
+
+    if is_working:
+        pair.may_answer.clear()
+        threading.Thread(target=fail_under_the_work).start()
+    else:
+        fault(pair.relay)
+    assert pair.ask("second") == ["second"]
+    if fault is Relay.silence:  # After a cut, gRPC may connect again by itself.
+        assert sum("has joined" in note for note in pair.notes) >= 2
+
+
+def test_a_busy_site_stays_in_touch_and_reconnects(pair):
+    pair.may_answer.clear()
+    pair.link.push_messages([pair.request("long")])
+    wait_until(lambda: "long" in pair.asked, 10)
+    pair.relay.silence()
+    wait_until(lambda: sum("has joined" in note for note in pair.notes) >= 2, 10)
+    wait_until(lambda: pair.status()["joined"], 5)
+
+
+def test_a_study_that_ends_during_the_download_leaves_the_site_free(pair, monkeypatch):
+    announced, withdrawn = Parcel.announced, []
+
+    def withdrawing(heading, tree):
+        if not withdrawn:
+            withdrawn.append(pair.link.withdraw_requests())
+        return announced(heading, tree)
+
+    monkeypatch.setattr(Parcel, "announced", withdrawing)
+    pair.link.push_messages([pair.request("withdrawn")])
+    wait_until(lambda: withdrawn, 10)
+    assert pair.ask("next") == ["next"]
+    assert pair.asked == ["first", "next"]
+
+
+def test_a_suspended_site_does_not_pass_for_healthy(pair, monkeypatch):
+    monkeypatch.setattr(health.Health, "had_contact", lambda self: None)
+    monkeypatch.setattr(health, "_RECENT_SECONDS", 0.5)
+    wait_until(lambda: not pair.status()["joined"], 5)
+    assert "not responding" in pair.status()["problem"]
+
+
+def test_a_revoked_site_stops_and_a_restart_loads_nothing(pair):
+    api.revoke("north", kit=pair.kit.path)
+    pair.read_keys()
+    for _ in range(2):
+        pair.site.join(10)
+        assert isinstance(pair.ended, RevokedError)
+        assert "stops trying" in pair.status()["problem"]
+        pair.ended = None
+        pair.start_site()
+    assert pair.starts == 1
+
+
+def test_a_key_that_is_missing_for_a_while_is_not_taken_for_revoked(pair, monkeypatch):
+    monkeypatch.setattr(presence, "_REFUSED_SECONDS", 0)
+    pair.link.admit_only({}, ())
+    wait_until(lambda: "refuses the key" in (pair.status()["problem"] or ""), 10)
+    time.sleep(0.5)
+    pair.read_keys()
+    assert pair.ask("back") == ["back"]
+
+
+@pytest.mark.parametrize(("error", "wait"), [(RevokedError, None), (api.InputError, 300)])
+def test_under_a_restart_policy_an_error_does_not_loop(monkeypatch, capsys, error, wait):
+    waits = []
+    event = SimpleNamespace(wait=waits.append)
+    monkeypatch.setattr(command, "threading", SimpleNamespace(Event=lambda: event))
+    monkeypatch.setattr(command.signal, "signal", lambda *_: None)
+    with pytest.raises(error), command.as_a_service(linger=True):
+        raise error("The cause.")
+    assert waits == [wait]
+    assert "The cause. Idle until" in capsys.readouterr().err
+
+
+def test_one_kit_cannot_be_in_two_places_nor_answer_for_another(pair):
+    with pytest.raises(grpc.RpcError):
+        Connection(SiteKit.read(pair.folder / "kits/north"), None)
+    pair.may_answer.clear()
+    (asked,) = pair.link.push_messages([pair.request("for north")])
+    request = pair.link.request_for(pair.link.node_of(pair.kit.sites()["north"]))
+    south, forger = Connection(SiteKit.read(pair.folder / "kits/south"), None), ClientApp()
+    forger.query()(lambda message, _: Message(RecordDict(), reply_to=message))
+    south.answer(request.opened(), forger)
+    south.close()
+    assert pair.link.pull_messages([asked]) == []
+
+
+class Proxy(Relay):
+    answer = b"403 Forbidden"
+
+    def greet(self, near):
+        self.request = near.recv(4096)
+        near.sendall(b"HTTP/1.1 " + self.answer + b"\r\n\r\n")
+        return self.answer.startswith(b"200")
+
+
+def test_a_proxys_answer_is_reported_without_its_password(pair_of, monkeypatch):
+    with pair_of(Proxy, "localhost") as pair:
+        monkeypatch.setenv("https_proxy", f"http://nurse:secret@{LOOPBACK}:{pair.relay.port}")
+        monkeypatch.setenv("ALL_PROXY", "socks5://localhost:1")
+        monkeypatch.setenv("no_proxy", "[::1]")
+        pair.start_site()
+        wait_until(lambda: any("403 Forbidden" in note for note in pair.notes), 10)
+        assert "named by https_proxy" in pair.status()["problem"]
+        assert "secret" not in json.dumps([pair.notes, pair.status()])
+        pair.relay.answer = b"200 OK"
+        assert pair.ask("through") == ["through"]
+        assert pair.relay.request.startswith(b"CONNECT localhost:")
+
+
+@pytest.mark.parametrize("is_computing", [False, True])
+def test_only_work_that_stands_still_is_given_up(monkeypatch, is_computing):
+    clock = iter(range(10**6))
+    used = SimpleNamespace(process_time=lambda: next(clock) * is_computing)
+    monkeypatch.setattr(watchdog, "time", used)
+    monkeypatch.setattr(watchdog, "_LOOK_SECONDS", 0.001)
+    given_up = threading.Event()
+    with watchdog.watched(given_up.set):
+        assert given_up.wait(0.3 if is_computing else 10) != is_computing

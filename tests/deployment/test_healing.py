@@ -1,0 +1,92 @@
+"""Real processes on loopback. They share one federation, and run in order."""
+
+import subprocess
+
+import pytest
+
+from commands import is_gone, wait_until
+from compose import ROOT
+from fedprompt import api
+from fedprompt.common.model_file import ModelFile
+from services import Services
+from studies import assert_same_prompts
+
+FIRST_RELEASE = "3895cd9"
+IMPATIENT = """
+from fedprompt.server.deployment import coordinator
+coordinator._SILENT_SECONDS = 4
+"""
+STUDY = {"method": "fedmgp", "rounds": 25}
+
+
+@pytest.fixture(scope="module")
+def services(tmp_path_factory):
+    with Services(tmp_path_factory.mktemp("services")) as services:
+        services.start("server", IMPATIENT)
+        for site in services.sites:
+            services.start(site)
+        yield services
+        print(*map(services.log, services.processes))
+
+
+def prompts(run):
+    return ModelFile.read(run.path / "model.safetensors").prompts
+
+
+def after_more_rounds(run):
+    target = len(run.rounds) + 2
+    wait_until(lambda: len(run.rounds) >= target)
+
+
+def test_a_hung_process_and_damaged_files_change_nothing(services):
+    calm = services.submit("calm", wait=True, **STUDY)
+    run = services.submit("disturbed", **STUDY)
+    after_more_rounds(run)
+    (hung := services.worker()).suspend()
+    for name in ("checkpoint.safetensors", "rounds.jsonl", "progress.json"):
+        (run.path / name).write_bytes(b"\0" * 100)
+    assert services.progress("disturbed")["state"] == "unreadable"
+    wait_until(lambda: is_gone(hung), 30)
+    wait_until(lambda: services.progress("disturbed")["state"] == "finished")
+    assert "has stopped responding. Starting it again" in services.log("server")
+    assert len(list(run.path.glob("*.damaged-*"))) == 2
+    assert [record["round"] for record in run.rounds] == list(range(1, 26))
+    assert_same_prompts(prompts(run), prompts(calm))
+
+
+def test_a_site_whose_prompts_are_damaged_goes_on_as_a_new_one(services):
+    run = services.submit("forgetful", **STUDY)
+    after_more_rounds(run)
+    services.processes["site-1"].suspend()
+    while not list(services.state("site-1").glob("*/round-*.damaged-*")):
+        for snapshot in services.state("site-1").glob("*/round-*.safetensors"):
+            snapshot.write_bytes(b"damaged")
+        services.processes["site-1"].resume()
+        after_more_rounds(run)
+        services.processes["site-1"].suspend()
+    services.processes["site-1"].resume()
+    run = services.submit("forgetful", wait=True, **STUDY)
+    assert {record["accepted"] for record in run.rounds} == {2}
+
+
+def test_a_site_of_the_first_release_takes_part_and_hands_its_state_on(services, tmp_path):
+    archive = ["git", "archive", "--prefix=fedprompt/", FIRST_RELEASE]
+    packed = subprocess.run(archive, cwd=ROOT, capture_output=True)
+    if packed.returncode:
+        pytest.skip("needs the repository's history")
+    subprocess.run(["tar", "-xC", tmp_path], input=packed.stdout, check=True)
+    (tmp_path / "fedprompt/__init__.py").touch()  # So that it hides the installed package.
+    services.kill("site-2")
+    services.state("site-2").rename(tmp_path / "unused")
+    services.start("site-2", PYTHONPATH=str(tmp_path))
+    settings = {"method": "fedmgp", "join_timeout": 300, "training.schedule": "constant"}
+    run = services.submit("mixed", wait=True, rounds=1, **settings)
+    assert "An earlier release runs at site-2" in " ".join(services.progress("mixed")["notes"])
+    assert (services.state("site-2") / "supernode.log").exists()
+
+    services.kill("site-2")
+    services.start("site-2")
+    run = services.submit("mixed", wait=True, rounds=2, **settings)
+    assert [record["accepted"] for record in run.rounds] == [2, 2]
+    assert not any("lost its state" in note for note in services.progress("mixed")["notes"])
+    assert api.audit(services.state("site-2")).repairs == []
