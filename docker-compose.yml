@@ -6,14 +6,23 @@ x-confined: &confined
   init: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
+  stop_grace_period: 30s
+
+# Each image is built by one service, on which all its other users depend.
+x-build: &build
+  context: .
+  dockerfile: deploy/Dockerfile
+  args: [PYTHON_IMAGE, TORCH_INDEX]
 
 x-server-image: &server-image
   <<: *confined
-  build: {context: ., dockerfile: deploy/Dockerfile, target: server}
+  image: fedprompt-server:${FEDPROMPT_TAG:-latest}
+  pull_policy: never
 
 x-site-image: &site-image
   <<: *confined
-  build: {context: ., dockerfile: deploy/Dockerfile, target: site}
+  image: fedprompt-site:${FEDPROMPT_TAG:-latest}
+  pull_policy: never
 
 x-one-off: &one-off
   restart: "no"
@@ -23,10 +32,20 @@ x-one-off: &one-off
 x-site: &site
   <<: *site-image
   command: >-
-    site /kit --data /data --state /state --backbone ${FEDPROMPT_BACKBONE:-vit-minilm}
+    site /kit --data /data --state /state --linger --backbone ${FEDPROMPT_BACKBONE:-vit-minilm}
     --set compute.threads=${FEDPROMPT_THREADS:-1}
   environment:
     FEDPROMPT_HOME: /state/home
+    # Without a value, a variable is passed on only where it is set.
+    HF_TOKEN:
+    http_proxy:
+    HTTP_PROXY:
+    https_proxy:
+    HTTPS_PROXY:
+    grpc_proxy:
+    GRPC_PROXY:
+    no_proxy: &direct server,${FEDPROMPT_HOST:-server},${no_proxy:-${NO_PROXY:-localhost}}
+    NO_PROXY: *direct
   restart: unless-stopped
   depends_on:
     demo-data: {condition: service_completed_successfully}
@@ -35,8 +54,9 @@ x-site: &site
 services:
   provision:
     <<: [*server-image, *one-off]
+    build: {<<: *build, target: server}
     command: >-
-      provision --host ${FEDPROMPT_HOST:-server} --port 9092
+      provision --host ${FEDPROMPT_HOST:-server} --port ${FEDPROMPT_PORT:-9092}
       --site site-1 --site site-2 --site site-3 --out /kits --if-missing
     volumes:
       - kit-server:/kits/server
@@ -46,6 +66,7 @@ services:
 
   demo-data:
     <<: [*site-image, *one-off]
+    build: {<<: *build, target: site}
     command: partition --demo --clients 3 --out /sites --if-missing
     volumes:
       - data-site-1:/sites/site-1
@@ -55,8 +76,7 @@ services:
   server:
     <<: *server-image
     command: server /kit --runs /runs
-    # The Fleet API. The Control API listens on the container's own loopback.
-    ports: ["9092:9092"]
+    ports: ["${FEDPROMPT_PORT:-9092}:${FEDPROMPT_PORT:-9092}"]
     restart: unless-stopped
     volumes:
       - kit-server:/kit
@@ -87,6 +107,8 @@ services:
 
   study:
     <<: [*server-image, *one-off]
+    # It only watches the study, which outlasts it, so being stopped is no failure.
+    entrypoint: [sh, -c, 'trap "exit 0" TERM; fedprompt "$$@" & wait $$!', study]
     command: >-
       submit /study.toml --kit /kit --wait --set backbone.model=${FEDPROMPT_BACKBONE:-vit-minilm}
     volumes:
@@ -143,6 +165,9 @@ services:
       GF_PLUGINS_PUBLIC_KEY_RETRIEVAL_DISABLED: "true"
       GF_SECURITY_DISABLE_GRAVATAR: "true"
       GF_SNAPSHOTS_EXTERNAL_ENABLED: "false"
+      # Docker puts its own proxy into every container.
+      no_proxy: prometheus
+      NO_PROXY: prometheus
     networks: [monitoring]
     ports: ["127.0.0.1:${FEDPROMPT_GRAFANA_PORT:-3000}:3000"]
     restart: unless-stopped

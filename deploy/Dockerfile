@@ -1,39 +1,57 @@
 # Build from the repository's root:  docker build -f deploy/Dockerfile --target TARGET .
 # Targets: server (no PyTorch), site (CPU) and site-cuda.
+ARG PYTHON_IMAGE=python:3.11-slim-bookworm
 
-FROM python:3.11-slim-bookworm AS base
-ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+FROM $PYTHON_IMAGE AS base
+ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 # A new named volume takes its owner from the folder that it is mounted on.
 ARG MOUNTS="/kit /kits /kits/server /kits/site-1 /kits/site-2 /kits/site-3 /runs /state /data /sites /sites/site-1 /sites/site-2 /sites/site-3"
 RUN useradd --uid 10001 --create-home fedprompt && mkdir -p $MOUNTS && chown fedprompt: $MOUNTS
-WORKDIR /source
+WORKDIR /install
 COPY constraints.txt ./
-ENTRYPOINT ["fedprompt"]
+
+# The lists alone, so that no other edit of pyproject.toml installs them again.
+FROM base AS requirements
+COPY pyproject.toml ./
+RUN python -c "import tomllib; found = tomllib.load(open('pyproject.toml', 'rb')); \
+print(*found['project']['dependencies'], sep='\n', file=open('site.txt', 'w')); \
+print(*found['build-system']['requires'], sep='\n', file=open('build.txt', 'w'))"
+
+FROM base AS package
+COPY --from=requirements /install/build.txt ./
+RUN pip install --constraint constraints.txt --requirement build.txt
+COPY . /source
+RUN pip wheel --no-deps --no-build-isolation --no-index --wheel-dir /wheel /source
 
 FROM base AS server
 COPY deploy/server-requirements.txt ./
 RUN pip install --constraint constraints.txt --requirement server-requirements.txt
-COPY . .
-RUN pip install --no-deps .
+COPY --from=package /wheel ./
+RUN pip install --no-deps --no-index ./*.whl
 USER fedprompt
 WORKDIR /home/fedprompt
 EXPOSE 9092
 HEALTHCHECK --interval=15s --timeout=15s --start-period=60s CMD ["fedprompt", "status", "--kit", "/kit"]
+ENTRYPOINT ["fedprompt"]
 CMD ["server", "/kit", "--runs", "/runs"]
 
 FROM base AS site
-# Name PyTorch's index of CPU builds here to save several GB. The default build runs on a CPU too.
+# One of PyTorch's own indexes: that of CPU builds saves several GB. Such an index lacks our
+# versions of PyTorch's dependencies, which then come with the rest.
 ARG TORCH_INDEX=
-RUN pip install --constraint constraints.txt ${TORCH_INDEX:+--index-url $TORCH_INDEX} torch torchvision
-COPY . .
-RUN pip install --constraint constraints.txt .
+RUN pip install --constraint constraints.txt ${TORCH_INDEX:+--no-deps --index-url $TORCH_INDEX} torch torchvision
+COPY --from=requirements /install/site.txt ./
+RUN pip install --constraint constraints.txt --requirement site.txt
+COPY --from=package /wheel ./
+RUN pip install --no-deps --no-index ./*.whl
 USER fedprompt
 WORKDIR /home/fedprompt
 ENV FEDPROMPT_HOME=/state/home
 HEALTHCHECK --interval=30s --timeout=20s --start-period=10m CMD ["fedprompt", "status", "--state", "/state"]
+ENTRYPOINT ["fedprompt"]
 CMD ["site", "/kit", "--data", "/data", "--state", "/state"]
 
 # PyTorch's default build brings CUDA's libraries, and the container runtime brings the driver.
 FROM site AS site-cuda
-RUN python -c "import sys, torch; sys.exit(not torch.version.cuda and 'Leave TORCH_INDEX empty for CUDA.')"
+RUN python -c "import sys, torch; sys.exit(0 if torch.version.cuda else 'TORCH_INDEX gave a build without CUDA.')"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -19,15 +19,30 @@ SITES = ("site-1", "site-2", "site-3")
 
 def read_services(file, **variables):
     def value(match):
-        return variables.get(match[1], match[2])
+        name, kind, word = match.groups()
+        if kind == "+":
+            return word if variables.get(name) else ""
+        return variables.get(name) or word
 
-    text = re.sub(r"\$\{(\w+):[-?]([^}]*)\}", value, (ROOT / file).read_text())
+    text, found = (ROOT / file).read_text(), True
+    while found:  # From the inside out: a default may be another variable.
+        text, found = re.subn(r"\$\{(\w+):([-?+])([^{}]*)\}", value, text)
     return yaml.safe_load(text)["services"]
 
 
 def mounts(service):
     """(source, target, is_read_only)"""
-    return [(*volume.split(":")[:2], volume.endswith(":ro")) for volume in service["volumes"]]
+    return [
+        (*volume.split(":")[:2], volume.endswith(":ro"))
+        if isinstance(volume, str)
+        else (volume["source"], volume["target"], volume.get("read_only", False))
+        for volume in service["volumes"]
+    ]
+
+
+def ours(services):
+    """Prometheus and Grafana are others' images."""
+    return {name: each for name, each in services.items() if each["image"].startswith("fedprompt")}
 
 
 class Compose:
@@ -36,13 +51,12 @@ class Compose:
     def __init__(self, folder):
         self.folder = folder
         self.network = Network(["server", *SITES])
-        self.services = read_services(
+        services = read_services(
             "docker-compose.yml",
             FEDPROMPT_HOST=self.network.addresses["server"],
             FEDPROMPT_BACKBONE="tiny",
         )
-        # Prometheus and Grafana are others' images.
-        self.services = {name: each for name, each in self.services.items() if "build" in each}
+        self.services = ours(services)
         self.processes = {}
         for name, service in self.services.items():
             for source, target, _ in mounts(service):
@@ -68,7 +82,8 @@ class Compose:
                 "-c",
                 f"from fedprompt.cli.main import main\n{patch}\nmain()",
             ]
-        environment = os.environ | {k: placed(v) for k, v in service.get("environment", {}).items()}
+        given = service.get("environment", {})
+        environment = os.environ | {key: placed(value) for key, value in given.items() if value}
         command = [*program, *map(placed, shlex.split(service["command"])), *more]
         with self._log(name).open("w") as log:
             self.processes[name] = subprocess.Popen(
