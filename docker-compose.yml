@@ -125,7 +125,8 @@ services:
     networks: [monitoring]
     restart: unless-stopped
     healthcheck:
-      test: [CMD, python, -c, "import socket; socket.create_connection(('127.0.0.1', 9192), 5)"]
+      # Without spaces, at which Podman's Docker API splits a check's words.
+      test: [CMD, python, -c, "__import__('socket').create_connection(('127.0.0.1',9192),5)"]
     volumes:
       - runs:/runs:ro
     depends_on: [server]

@@ -30,7 +30,7 @@ services:
       GRPC_PROXY:
       no_proxy:
       NO_PROXY:
-    # In the short form, a mistyped or unmounted folder would be made, empty.
+    # In the short form, Docker would make a mistyped or unmounted folder, empty.
     volumes:
       - type: bind
         source: ${KIT:?give the folder of the kit}
