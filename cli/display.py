@@ -108,16 +108,16 @@ class LiveProgress(Observer):
         number, scores = record["round"], record["validation"]
         self._seconds.append(record["seconds"])
         # The first round also fills the cache, so it says little about the others.
-        pace = median(self._seconds[1:][-5:] or self._seconds)
-        left = timedelta(seconds=round(pace * (self._rounds - number)))
+        paces, to_go = self._seconds[1:][-5:], self._rounds - number
+        left = f"  {timedelta(seconds=round(median(paces) * to_go))} left" if paces else ""
         left_out = sorted({*record["refused"], *record["not_admitted"], *record["absent"]})
         refused = f"  left out: {listing(left_out, 3)}" if left_out else ""
         loss = "-" if record["loss"] is None else f"{record['loss']:.3f}"
-        spent = "" if record.get("epsilon") is None else f"epsilon {record['epsilon']:.2f}  "
+        spent = "" if record.get("epsilon") is None else f"  epsilon {record['epsilon']:.2f}"
         self._say(
             f"round {number:>{len(str(self._rounds))}}/{self._rounds}  loss {loss:>6}  "
             f"global {_percent(scores['accuracy']):>6}  "
-            f"personal {_percent(scores['personal']['accuracy']):>6}  {spent}{left} left{refused}"
+            f"personal {_percent(scores['personal']['accuracy']):>6}{spent}{left}{refused}"
         )
         self._advance(number)
 
