@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := api cli client common server simulation strategies
 
-.PHONY: setup demo test lint dashboard
+.PHONY: setup demo test lint dashboard rehearse
 
 setup: .venv/.installed
 
@@ -19,6 +19,10 @@ demo: setup
 test: setup
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
+# Real containers, with Docker or Podman. It needs nothing but Python's own library.
+rehearse:
+	$(PYTHON) deploy/rehearsal $(ARGS)
+
 dashboard: setup
 	$(BIN)/python deploy/grafana/dashboard.py > deploy/grafana/dashboards/fedprompt.json
 
@@ -29,4 +33,5 @@ lint: setup
 	mkdir -p .venv/links/fedprompt
 	for folder in $(SOURCE); do ln -sfn ../../../$$folder .venv/links/fedprompt/$$folder; done
 	MYPYPATH=.venv/links $(BIN)/mypy -p fedprompt
+	$(BIN)/mypy deploy/rehearsal
 	PYTHONPATH=.venv/links $(BIN)/lint-imports
