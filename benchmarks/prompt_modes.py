@@ -41,7 +41,7 @@ STUDY = {
 UPPER = "upper 3 layers"
 # The rounds, those that are scored, and the candidates as (tokens in a layer, learning rate).
 MODES = {
-    "read-only": (20, (1, 2, 4, 6, 8, 10, 12, 16, 20), ((4, 0.004), (16, 0.002), (16, 0.004))),
+    "read-only": (20, (1, 2, 4, 6, 8, 10, 12, 16, 20), ((16, 0.002), (16, 0.004))),
     UPPER: (5, (1, 2, 3, 5), ((16, 0.004), (16, 0.012))),
     "full": (4, (1, 2, 4), ((4, 0.004), (4, 0.012))),
 }

@@ -114,7 +114,7 @@ def status(
     elif state and not kit:
         found = api.site_status(state)
         doing = "has joined" if found["joined"] else "is running, but has not joined"
-        doing = doing if found["running"] else "is not running"
+        doing = doing if found["running"] else "is not running, or only lingers"
         is_up, lines = found["joined"], [f"{found['site']} {doing}."]
         if found["problem"]:
             since = f" since {found['problem_since']}" if found["problem_since"] else ""

@@ -1,5 +1,6 @@
 """What the commands that keep running share."""
 
+import os
 import signal
 import sys
 import threading
@@ -56,3 +57,4 @@ def as_a_service(linger: bool = False) -> Iterator[Observer]:
             raise
     except KeyboardInterrupt:
         log.note("Stopped.")
+        os._exit(0)  # On a busy machine, unloading PyTorch outlasts a container's grace time.

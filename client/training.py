@@ -1,6 +1,5 @@
 """The one local training loop."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -94,10 +93,7 @@ def _viewed(sample: Sample, view: int, settings: TrainingSettings) -> Sample:
 
 
 def learning_rate(study: Study, server_round: int) -> float:
-    rate = study.training.learning_rate
-    if study.training.schedule == "cosine":
-        rate *= (1 + math.cos(math.pi * (server_round - 1) / study.rounds)) / 2
-    return rate
+    return study.training.learning_rate * study.rate_share(server_round)
 
 
 def _optimizer(learner: Learner, server_round: int, prompts: Tensors) -> torch.optim.Optimizer:

@@ -169,8 +169,10 @@ class Learner(ABC):
         overshoot at a rate far too low to tell images apart, so `centring` takes a share of it out.
         """
         logits = logits + self.log_prior(received)
-        if self.centring and logits.requires_grad:
-            logits.register_hook(lambda pull: pull - self.centring * pull.mean(-2, keepdim=True))
+        # It fades as the rate falls, or the model would end with its classes out of balance.
+        share = 1 - (1 - self.centring) / max(1e-9, self.study.rate_share(received.round))
+        if share > 0 and logits.requires_grad:
+            logits.register_hook(lambda pull: pull - share * pull.mean(-2, keepdim=True))
         labels = labels.expand(logits.shape[:-1])
         errors = cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="none")
         return errors.view_as(labels)

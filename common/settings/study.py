@@ -184,6 +184,12 @@ class Study(Section):
         others = {folded(name): name for name in novel if not one_meant(name, self.classes)}
         return (*self.classes, *others.values())
 
+    def rate_share(self, server_round: int) -> float:
+        """A round's learning rate, as a share of the first round's."""
+        if self.training.schedule == "constant":
+            return 1.0
+        return (1 + math.cos(math.pi * (server_round - 1) / self.rounds)) / 2
+
     def sites_per_round(self, available: int) -> int:
         return min(available, max(self.min_sites, round(self.site_fraction * available)))
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, one_hot
 
+from fedprompt.client.learners.base import Received
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.loading import amend
 from learning import batch_of, first_round, make_learner, samples_of, trained
@@ -86,3 +87,16 @@ def test_privacy_has_neither(tiny, skewed, key):
 def test_a_large_sites_batches_grow_unless_their_size_was_chosen(settings, images, size):
     training = study("fedmap", {"backbone.model": "ViT-B-32:openai"} | settings).training
     assert training.batch_size_for(images) == size
+
+
+def test_centring_fades_with_the_rate(tiny):
+    def gradient(centring, number):
+        learner = make_learner(tiny, study("vpt", {"rounds": 10, "training.centring": centring}))
+        logits = torch.eye(4).requires_grad_()
+        received = Received({}, [1] * 4, number)
+        learner.errors(logits, torch.tensor([0, 0, 0, 1]), received).sum().backward()
+        return logits.grad.mean(0)
+
+    torch.testing.assert_close(gradient(0.9, 1), 0.1 * gradient(0, 1))
+    torch.testing.assert_close(gradient(0.9, 6), 0.2 * gradient(0, 6))
+    torch.testing.assert_close(gradient(0.9, 10), gradient(0, 10))
