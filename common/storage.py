@@ -48,11 +48,12 @@ def set_aside(path: Path) -> Path:
     return path.rename(path.with_name(f"{path.name}{DAMAGED}{datetime.now(UTC):%Y%m%dT%H%M%S%f}"))
 
 
-def write_json(
-    path: Path, content: Mapping[str, Any], version: int, *, durable: bool = True
-) -> None:
-    text = json.dumps({"format": version, **content}, indent=1, allow_nan=False)
-    write_atomically(path, f"{text}\n".encode(), durable=durable)
+def as_json(content: Mapping[str, Any], version: int) -> bytes:
+    return f"{json.dumps({'format': version, **content}, indent=1, allow_nan=False)}\n".encode()
+
+
+def write_json(path: Path, content: Mapping[str, Any], version: int) -> None:
+    write_atomically(path, as_json(content, version))
 
 
 def read_json(path: Path, version: int) -> dict[str, Any]:

@@ -68,7 +68,8 @@ class Health:
     def _write(self, record: _Record) -> None:
         self._record = record
         with suppress(OSError):
-            storage.write_json(self._path, record.model_dump(), FORMAT, durable=False)
+            content = storage.as_json(record.model_dump(), FORMAT)
+            storage.write_atomically(self._path, content, durable=False)
 
 
 def _shown(moment: float | None) -> str | None:

@@ -116,7 +116,8 @@ class Desk:
             return {"state": "queued" if study in self.queue() else "stopped"}
 
     def report_sites(self, online: dict[str, bool]) -> None:
-        storage.write_json(self._sites, {"online": online}, FORMAT, durable=False)
+        content = storage.as_json({"online": online}, FORMAT)
+        storage.write_atomically(self._sites, content, durable=False)
 
     def sites(self) -> dict[str, bool]:
         try:
