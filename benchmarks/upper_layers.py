@@ -16,6 +16,10 @@ def upper_layers(count):
     cache = {}
 
     def prompted(encoder, samples, prompts, mode):
+        with encoder.backbone.device.autocast():
+            return features(encoder, samples, prompts)
+
+    def features(encoder, samples, prompts):
         parts = encoder.backbone.image.parts
         if missing := [sample for sample in samples if sample.name not in cache]:
             with torch.no_grad():
