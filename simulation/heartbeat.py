@@ -30,6 +30,9 @@ class StalledError(RunError):
 @contextmanager
 def beating() -> Iterator[None]:
     """Around a task's work, in its worker. A quick task publishes nothing."""
+    if not ray.is_initialized():  # Asking for the task would start a Ray with its own defaults.
+        yield
+        return
     task = str(ray.get_runtime_context().get_task_id()).encode()
     store, clock, done = internal_kv_get_gcs_client(), _thread_clock(), threading.Event()
 

@@ -15,6 +15,8 @@ from pictures import write_class_folders
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# A stray call must fail, and not start a Ray that asks the outside where it is.
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 
 REAL_DATA = Path(os.environ.get("FEDPROMPT_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
 

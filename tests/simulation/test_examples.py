@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedprompt.common.codebook import open_codebook
+from fedprompt.common.codebook import AUTO, open_codebook
 from fedprompt.common.settings.loading import given_values, resolve
 from pictures import write_class_folders
 from studies import Federation
@@ -19,7 +19,7 @@ def test_an_example_runs_a_round(tmp_path, path):
     study = resolve(values)
     assert study.name == path.stem
     classes = study.classes or [f"kind {number}" for number in range(20)]
-    if study.codebook and not study.classes:
+    if study.codebook not in (None, AUTO) and not study.classes:
         classes = list(open_codebook(study.codebook, None).descriptions)
     colours = np.random.default_rng(0).integers(0, 256, (len(classes), 3))
     per_class = max(12, 8 * (study.partition.clients or 8) // len(classes))
@@ -36,3 +36,12 @@ def test_an_example_runs_a_round(tmp_path, path):
     assert (summary["rounds_completed"], summary["missing"]) == (1, {})
     assert len(summary["sites"]) == (study.partition.clients or 8)
     assert ("base_to_novel" in summary) == ("base-to-novel" in path.stem)
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("[cf]*.toml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("is_baseline", [False, True])
+def test_a_papers_protocol_gets_none_of_our_additions(path, is_baseline):
+    study = resolve(given_values(path, {"method": "promptfl"} if is_baseline else {}))
+    training = study.training
+    assert (study.backbone.prompt_mode, training.optimizer) == ("full", "sgd")
+    assert (training.prior_weight, training.centring, training.max_batches) == (0, 0, None)
