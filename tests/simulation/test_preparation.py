@@ -140,4 +140,5 @@ def test_a_protocol_may_split_anew_and_keep_a_share_of_each_site(tmp_path, pictu
 
     assert sum(sizes("given", {})) == 40
     assert sizes("share", {"partition.image_share": 0.25}) == [3] * 4
-    assert sum(sizes("anew", {"partition.split_anew": True})) == pytest.approx(80, abs=4)
+    # Each of 160 images falls by its hash, so this is two standard deviations.
+    assert sum(sizes("anew", {"partition.split_anew": True})) == pytest.approx(80, abs=13)
