@@ -5,6 +5,7 @@
 A coordinator and two sites run `tiny`, and every round needs both. Nobody helps, except that a
 command that was killed is started again, as a service manager would. After each fault a round
 must finish. The time until then counts from the fault's end: for a kill, from the new start.
+It fails if the models differ, or if the study took over 30 s to go on after an outage.
 """
 
 import argparse
@@ -30,6 +31,8 @@ STUDY = "disturbed"
 # A fault takes two or three rounds, so these outlast the faults.
 ROUNDS_FOR_A_FAULT = 4
 HANG_SECONDS = 180
+OUTAGES = ("coordinator_away", "network_away", "pause_site", "pause_coordinator")
+MOST_SECONDS_AFTER_OUTAGE = 30
 # Every thirtieth fault is an outage of one of these lengths. The others take up to 8 s.
 LONG_OUTAGES = (300, 120, 60, 40, 25, 25)
 
@@ -114,9 +117,8 @@ def schedule(count, chance):
     """(kind, its length, the seconds from a round's end to it)"""
     kinds = chance.choices(list(SHARES), list(SHARES.values()), k=count)
     lengths = [min(8, 1 + chance.expovariate(1)) for _ in kinds]
-    outages = ("coordinator_away", "network_away", "pause_site", "pause_coordinator")
     for turn, seconds in enumerate(LONG_OUTAGES[: count // 30]):
-        kinds[30 * turn], lengths[30 * turn] = outages[turn % len(outages)], seconds
+        kinds[30 * turn], lengths[30 * turn] = OUTAGES[turn % len(OUTAGES)], seconds
     delays = [chance.choice([0, chance.uniform(0, 0.4)]) for _ in kinds]
     return list(zip(kinds, lengths, delays, strict=True))
 
@@ -178,7 +180,9 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, Services(options.out or Path(scratch)) as all_:
         result = soak(all_, options)
     print(json.dumps(result, indent=1))
-    sys.exit(not (result["same_model"] and result["same_scores"]))
+    slowest = max(result["faults"].get(kind, {"most": 0})["most"] for kind in OUTAGES)
+    is_same = result["same_model"] and result["same_scores"]
+    sys.exit(not is_same or slowest > MOST_SECONDS_AFTER_OUTAGE)
 
 
 if __name__ == "__main__":

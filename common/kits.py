@@ -1,6 +1,8 @@
 """Kits: the folder that each party gets from `fedprompt provision`."""
 
 import ipaddress
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,6 +56,12 @@ class ServerKit:
                 if file.exists():  # Otherwise it was revoked just now.
                     raise
         return keys
+
+    def revoked_keys(self) -> Iterator[bytes]:
+        """Those that can be read. They only choose the words of a refusal."""
+        for file in self.key_folder(revoked=True).glob("[!.]*.pub"):
+            with suppress(InputError):
+                yield node_key(read_public_key(file))
 
     def key_folder(self, *, revoked: bool = False) -> Path:
         return self.path / ("revoked" if revoked else "sites")

@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from fedprompt.common.codebook import Codebook
-from fedprompt.common.errors import InputError
+from fedprompt.common.errors import DamagedError
 from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.limits import STORED
 from fedprompt.common.settings.study import Study
@@ -40,13 +40,13 @@ class ModelFile:
     def read(cls, path: Path) -> "ModelFile":
         prompts, header = read_tensors(path, FORMAT)
         if not {"round", "study", "codebook"} <= header.keys():
-            raise InputError(f"{path} is not a model. `fedprompt export` writes one.")
+            raise DamagedError(f"{path} is not a model. `fedprompt export` writes one.")
         try:
             study = Study.model_validate(header["study"], context=STORED)
             codebook = header["codebook"] and Codebook.model_validate(header["codebook"])
         except ValidationError as error:
             place = ".".join(map(str, error.errors()[0]["loc"]))
-            raise InputError(
+            raise DamagedError(
                 f"{path} is damaged or from a later release: cannot read {place}."
             ) from error
         return cls(prompts, study, codebook, header["round"], header.get("site"))

@@ -17,6 +17,9 @@ from fedprompt.strategies.registry import STRATEGIES
 from fedprompt.strategies.roster import Roster
 from fedprompt.strategies.screening import Refusal
 
+# A study that goes on waits so long for its sites. One that is down must not hold up the rest.
+_RETURN_SECONDS = 15
+
 
 class RoundLoop:
     def __init__(self, folder: RunFolder, exchange: Exchange) -> None:
@@ -37,7 +40,10 @@ class RoundLoop:
         """Goes on from the folder's last finished round, and writes the summary at the end."""
         if self.resumed:
             self._restore(self.resumed)
-        self.handshake.wait_for(self.exchange.expected_sites(), self.study.join_timeout)
+            patience = min(self.study.join_timeout, _RETURN_SECONDS)
+            self.handshake.wait_for(self.roster.members, patience)
+        else:
+            self.handshake.wait_for(self.exchange.expected_sites(), self.study.join_timeout)
         self._gather_sites()
         completed = self.resumed.round if self.resumed else self._open()
         self.exchange.observer.started(self.study, completed)

@@ -121,12 +121,12 @@ class RunFolder:
 
     def info(self) -> RunInfo:
         if not self.holds_run():
-            raise InputError(f"{self.path} is not a run folder: it has no run.json.")
+            raise DamagedError(f"{self.path} is not a run folder: it has no run.json.")
         try:
             return RunInfo.model_validate(storage.read_json(self.info_path, FORMAT), context=STORED)
         except ValidationError as error:
             place = ".".join(map(str, error.errors()[0]["loc"]))
-            raise InputError(
+            raise DamagedError(
                 f"{self.info_path} is damaged or from a later release: cannot read {place}."
             ) from error
 

@@ -1,1 +1,1 @@
-"""A site as a service: its checks, its SuperNode and its warm worker."""
+"""A site as a service: its checks, its connection, its health and its state folder."""

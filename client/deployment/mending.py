@@ -16,7 +16,7 @@ from fedprompt.common.observer import Observer
 class Records:
     def __init__(self, folder: Path, policy: Policy, observer: Observer) -> None:
         self._folder, self._policy, self._observer = folder, policy, observer
-        self._log, self._charges = AuditLog(folder), 0
+        self._log, self._ledger_path, self._charges = AuditLog(folder), folder / LEDGER_NAME, 0
         self.repairs: list[str] = []
 
     def mend(self, *, at_a_loss: bool = False) -> None:
@@ -29,15 +29,20 @@ class Records:
             kept = self._set_aside(self._log.path)
             self._log.end_path.unlink(missing_ok=True)
             self._enter(self._log.path, kept, "A new log begins.")
+        if self._is_log_lost():
+            self._enter(self._log.path, None, "A new log begins.")
         ledger = self._ledger()
-        if ledger is None or studies_lacking_charges(ledger, self._log.surviving()):
-            ledger = self._rebuild_ledger(at_a_loss)
+        if ledger is None or self._may_lack_charges(ledger):
+            ledger = self._rebuild_ledger(ledger or Ledger(), at_a_loss)
+        elif not self._ledger_path.exists():  # So that a missing one means a lost one.
+            ledger.write(self._folder)
         self._charges = len(ledger.charges())
 
     def mend_if_changed(self) -> None:
         """Quick enough to come before every request."""
         ledger = self._ledger()
-        if ledger and len(ledger.charges()) >= self._charges and self._log.has_sound_end():
+        has_log = self._log.has_sound_end() and not self._is_log_lost()
+        if has_log and ledger and len(ledger.charges()) >= self._charges:
             self._charges = len(ledger.charges())
         else:
             self.mend()
@@ -47,16 +52,32 @@ class Records:
             return Ledger.read(self._folder)
         return None
 
-    def _rebuild_ledger(self, at_a_loss: bool) -> Ledger:
-        path = self._folder / LEDGER_NAME
-        is_certain = self._log.exists() and self._is_intact() and not self._log.was_mended()
+    def _is_log_lost(self) -> bool:
+        """Whether there is none, though the site has taken part in a study."""
+        if self._log.exists():
+            return False
+        ledger, snapshots = self._ledger(), self._folder.glob("*/round-*.safetensors")
+        return ledger is None or bool(ledger.studies or self._charges) or any(snapshots)
+
+    def _may_lack_charges(self, ledger: Ledger) -> bool:
+        return (
+            len(ledger.charges()) < self._charges
+            or bool(studies_lacking_charges(ledger, self._log.surviving()))
+            or not (self._ledger_path.exists() or self._shows_everything())
+        )
+
+    def _shows_everything(self) -> bool:
+        return self._is_intact() and not self._log.was_mended()
+
+    def _rebuild_ledger(self, remains: Ledger, at_a_loss: bool) -> Ledger:
+        path, is_certain = self._ledger_path, self._shows_everything()
         if not is_certain and not at_a_loss:
             raise InputError(
-                f"The privacy ledger {path} is damaged or has lost charges, and the audit log is "
-                "not whole either. To go on with the charges that the log still shows, which may "
-                f"be too few, run: fedprompt repair {self._folder}"
+                f"The privacy ledger {path} is missing, damaged or has lost charges, and the audit "
+                "log is not whole either. To go on with the charges that the log still shows, "
+                f"which may be too few, run: fedprompt repair {self._folder}"
             )
-        ledger = rebuilt(self._log.surviving(), self._policy)
+        ledger = rebuilt(self._log.surviving(), self._policy, remains)
         kept = self._set_aside(path)
         ledger.write(self._folder)
         source = (

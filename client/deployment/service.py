@@ -23,6 +23,8 @@ from fedprompt.common.observer import Observer
 from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import DataSettings
 
+_LAST_WORDS_SECONDS = 3
+
 
 def serve(
     kit: SiteKit,
@@ -34,15 +36,13 @@ def serve(
     observer: Observer,
     stop: threading.Event,
 ) -> None:
-    kit.private_key()
-    read_certificate(kit.authority)
-    if os.name == "posix" and kit.key.stat().st_mode & 0o077:
-        observer.note(f"Other users can read the site's key. Run: chmod 600 {kit.key}")
     require_outside(state.path, data.path)
     with state.locked():
         state.claim(kit, observer)
         health = Health(state.path)
+        give_up = partial(_give_up, health, observer, threading.current_thread())
         try:
+            _check(kit, observer)
             if health.was_revoked:
                 require_not_revoked(kit, state)
             health.has_problem("It is starting, and checks its device, backbones and data.")
@@ -50,14 +50,21 @@ def serve(
             observer.note(f"Policy ({state.path / POLICY_NAME}): {policy.differences()}.")
             records = Records(state.path, policy, observer)
             records.mend()
-            app = _app(kit, data, state, backbones, compute, policy, observer)
-            give_up = partial(_give_up, health, observer, threading.current_thread())
+            with watched(give_up):
+                app = _app(kit, data, state, backbones, compute, policy, observer)
             with Presence(kit, state, health, observer, stop) as presence:
                 while connection := presence.connection():
                     _answer_one(connection, app, records, observer, give_up)
         except InputError as error:
             health.has_problem(str(error), is_final=True, revoked=isinstance(error, RevokedError))
             raise
+
+
+def _check(kit: SiteKit, observer: Observer) -> None:
+    kit.private_key()
+    read_certificate(kit.authority)
+    if os.name == "posix" and kit.key.stat().st_mode & 0o077:
+        observer.note(f"Other users can read the site's key. Run: chmod 600 {kit.key}")
 
 
 def _app(
@@ -114,5 +121,6 @@ def _give_up(health: Health, observer: Observer, worker: threading.Thread) -> No
     """A thread cannot be ended, but a process can, for its service manager to start it again."""
     observer.note(STANDSTILL)
     if worker is threading.main_thread():
+        # The state folder may be on the lost drive too.
+        threading.Timer(_LAST_WORDS_SECONDS, os._exit, [1]).start()
         health.has_problem(STANDSTILL, is_final=True)
-        os._exit(1)

@@ -40,7 +40,8 @@ def _times(left: Tensor, stored: Sequence[Tensor], transposed: bool) -> Tensor:
         right = torch.stack(list(stored)).to(left.dtype)
         return left @ (right.mT if transposed else right)
     # Also under bf16: a processor turns fp16 into fp32 three times as fast.
-    product: Tensor = _TimesStored.apply(left.float(), stored, transposed)
+    with torch.autocast("cpu", enabled=False):
+        product: Tensor = _TimesStored.apply(left.float(), stored, transposed)
     return product.to(left.dtype)
 
 
@@ -48,7 +49,6 @@ class _TimesStored(torch.autograd.Function):
     """Autograd would keep a float32 copy of the whole batch's for the backward pass."""
 
     @staticmethod
-    @torch.autocast("cpu", enabled=False)
     def forward(ctx: Any, left: Tensor, stored: Sequence[Tensor], transposed: bool) -> Tensor:
         ctx.stored, ctx.transposed = stored, transposed
         size = min(len(stored), max(1, _WIDENED_BYTES // (4 * stored[0].numel())))

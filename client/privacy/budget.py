@@ -71,16 +71,13 @@ class Budget:
         """One image changes one count by 1, so this is the Gaussian mechanism on all images."""
         classes = self._study.classes
         if self.account.histogram is None:
-            noise = self._histogram_charge().noise_multiplier
-            noised = np.rint(np.array(counts) + randomness.gaussian(noise, len(counts))).clip(0)
-            self.spend_on_histogram(noised.tolist())
+            charge = self.plan_histogram()
+            noise = randomness.gaussian(charge.noise_multiplier, len(counts))
+            noised = np.rint(np.array(counts) + noise).clip(0)
+            self.spend(charge, dict(zip(classes, map(int, noised), strict=True)))
         return tuple((self.account.histogram or {}).get(name, 0) for name in classes)
 
-    def spend_on_histogram(self, noised: Sequence[float]) -> None:
-        histogram = dict(zip(self._study.classes, map(int, noised), strict=True))
-        self.spend(self._histogram_charge(), histogram)
-
-    def _histogram_charge(self) -> Charge:
+    def plan_histogram(self) -> Charge:
         share = self._study.privacy.histogram_share * self._epsilon
         noise = least_noise((), 1.0, 1, share, self._delta)
         charges = [*self.account.charges, Charge(noise or math.inf, 1.0, 1)]

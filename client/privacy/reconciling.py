@@ -1,17 +1,19 @@
 """Holds the privacy ledger against the audit log, which shows all that has left with noise."""
 
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from fedprompt.client.policy import DeclinedError, Policy
+from fedprompt.client.privacy.accounting import Charge, epsilon
 from fedprompt.client.privacy.ledger import Account, Ledger
 from fedprompt.common.messages import HelloRequest, TrainRequest
 from fedprompt.common.settings.limits import STORED
 
 Entry = dict[str, Any]
+_REQUESTS = {kind.__name__: kind for kind in (HelloRequest, TrainRequest)}
 
 
 def studies_lacking_charges(ledger: Ledger, entries: Iterable[Entry]) -> list[str]:
@@ -24,40 +26,56 @@ def studies_lacking_charges(ledger: Ledger, entries: Iterable[Entry]) -> list[st
     ]
 
 
-def rebuilt(entries: Iterable[Entry], policy: Policy) -> Ledger:
-    """Charges each release again. Its noise follows from its request and the charges before."""
-    from fedprompt.client.privacy.budget import Budget  # It needs PyTorch.
-
-    unlimited = Policy(max_delta=policy.max_delta)
+def rebuilt(entries: Iterable[Entry], policy: Policy, remains: Ledger) -> Ledger:
+    """Charges each release again. A study of which `remains` knows more keeps its account."""
     with tempfile.TemporaryDirectory() as scratch:
         for asked, reply in _releases(entries):
-            kind = TrainRequest if reply["kind"] == "TrainReply" else HelloRequest
-            request = kind.model_validate(asked["scalars"] if asked else {}, context=STORED)
-            budget = Budget(Path(scratch), unlimited, request)
-            if isinstance(request, TrainRequest):
-                size = (request.round, reply["scalars"]["examples"])
-                try:
-                    charge = budget.plan(*size)
-                except DeclinedError:  # The first release let a deleted ledger begin at zero.
-                    charge = Budget(Path(scratch, "empty"), unlimited, request).plan(*size)
-                budget.spend(charge)
-            else:
-                budget.spend_on_histogram(reply["scalars"]["label_counts"])
-        return Ledger.read(Path(scratch))
+            _charge_again(Path(scratch), Policy(max_delta=policy.max_delta), asked, reply)
+        studies = dict(Ledger.read(Path(scratch)).studies)
+    for study, account in remains.studies.items():
+        if len(account.charges) > len(studies.get(study, Account()).charges):
+            studies[study] = account
+    charges = Ledger(studies=studies).charges()
+    total = epsilon(charges, policy.max_delta) if charges else 0.0
+    return Ledger(epsilon=total, delta=policy.max_delta, studies=studies)
 
 
-def _releases(entries: Iterable[Entry]) -> Iterator[tuple[Entry | None, Entry]]:
-    """Each message that needs a charge of its own, after the request that it answers."""
-    asked: dict[tuple[str, bool], Entry] = {}
+def _charge_again(folder: Path, policy: Policy, asked: Entry, reply: Entry) -> None:
+    """A release's noise follows from its study's settings and the charges before it."""
+    from fedprompt.client.privacy.budget import Budget  # It needs PyTorch.
+
+    request = _REQUESTS[asked["kind"]].model_validate(asked["scalars"], context=STORED)
+    budget, scalars = Budget(folder, policy, request), reply["scalars"]
+    counts = scalars.get("label_counts") if reply["kind"] != "TrainReply" else None
+
+    def plan(of: Budget) -> Charge:
+        return of.plan_histogram() if counts else of.plan(reply["round"], scalars["examples"])
+
+    try:
+        charge = plan(budget)
+    except DeclinedError:  # The first release let a deleted ledger begin at zero.
+        charge = plan(Budget(folder / "empty", policy, request))
+    budget.spend(charge, dict(zip(request.study.classes, counts, strict=True)) if counts else None)
+
+
+def _releases(entries: Iterable[Entry]) -> Iterator[tuple[Entry, Entry]]:
+    """Each message that needs a charge of its own, after the nearest request of its study.
+
+    One whose study has no request left cannot be priced, and is left out.
+    """
+    asked: dict[str, Entry] = {}
+    unpriced: dict[str, list[Entry]] = defaultdict(list)
     seen = set()
     for entry in entries:
         scalars, study, kind = entry["scalars"], entry["study_id"], entry["kind"]
-        if kind in ("HelloRequest", "TrainRequest"):
-            asked[study, kind == "TrainRequest"] = entry
+        if kind in _REQUESTS:
+            asked[study] = entry
         is_update = kind == "TrainReply"
         if scalars.get("epsilon") is not None and (is_update or scalars.get("label_counts")):
             # A repeated reply has the same tensors, and a histogram is drawn once.
             digests = sorted(each["sha256"] for each in entry["tensors"].values()) * is_update
             if (release := (study, *digests)) not in seen:
                 seen.add(release)
-                yield asked.get((study, is_update)), entry
+                unpriced[study].append(entry)
+        if study in asked:
+            yield from ((asked[study], reply) for reply in unpriced.pop(study, ()))

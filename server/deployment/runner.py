@@ -20,7 +20,7 @@ from fedprompt.server.app import server_app
 from fedprompt.server.deployment import fleet
 from fedprompt.server.deployment.desk import Desk, Pulse
 from fedprompt.server.deployment.link import Link
-from fedprompt.server.deployment.spares import mend
+from fedprompt.server.deployment.spares import holds_study, mend
 from fedprompt.server.report.writing import reporting
 
 _TICK_SECONDS = 0.5
@@ -111,7 +111,7 @@ class _Runner:
 
     def _read_keys(self) -> None:
         """Every time, so that adding or revoking a site needs no restart."""
-        self._link.admit_only(self._kit.sites(), self._kit.sites(revoked=True).values())
+        self._link.admit_only(self._kit.sites(), self._kit.revoked_keys())
 
     def _follow_sites(self) -> None:
         before, self._online = self._online, self._link.online()
@@ -129,7 +129,7 @@ class _Runner:
                 study.stop.set()
             if study.outcome:
                 self._settle(study, study.outcome)
-        elif queue and not self._desk.folder(queue[0]).holds_run():
+        elif queue and not holds_study(self._desk.folder(queue[0])):
             self._desk.dequeue(queue[0])
         elif queue:
             self._tell(f"Running the study {queue[0]}.")

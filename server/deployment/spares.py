@@ -5,10 +5,16 @@ from pathlib import Path
 
 from fedprompt.common import storage
 from fedprompt.common.errors import DamagedError, InputError
+from fedprompt.common.model_file import ModelFile
 from fedprompt.common.observer import Observer
 from fedprompt.server.run_folder import RunFolder
 
 _SPARES = ".spares"
+
+
+def holds_study(folder: RunFolder) -> bool:
+    """Also one that has lost its `run.json`."""
+    return folder.holds_run() or RunFolder(folder.path / _SPARES).holds_run()
 
 
 def mend(folder: RunFolder, observer: Observer) -> None:
@@ -28,14 +34,16 @@ def mend(folder: RunFolder, observer: Observer) -> None:
         if len(where.rounds()) < needed:
             raise DamagedError(f"{where.rounds_path} is missing rounds.")
 
-    if _keep_or_restore(folder, spares, folder.rounds_path, read_rounds, observer) and checkpoint:
-        folder.publish(folder.info(), checkpoint)
+    is_behind = _keep_or_restore(folder, spares, folder.rounds_path, read_rounds, observer)
     for path, read_derived in (
+        (folder.model_path, lambda: ModelFile.read(folder.model_path)),
         (folder.summary_path, folder.summary),
         (folder.failure_path, folder.failure),
     ):
-        if _damage(read_derived):
+        if path.exists() and _damage(read_derived):
             observer.note(f"{path} was damaged, and is kept as {storage.set_aside(path).name}.")
+    if checkpoint and (is_behind or not folder.model_path.exists()):
+        folder.publish(folder.info(), checkpoint)
     try:
         folder.require_resumable()
     except InputError as error:

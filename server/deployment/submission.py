@@ -13,7 +13,7 @@ from fedprompt.common.settings.methods import REFERENCES
 from fedprompt.common.settings.study import Study
 from fedprompt.server import records
 from fedprompt.server.deployment.desk import Desk
-from fedprompt.server.deployment.spares import mend
+from fedprompt.server.deployment.spares import holds_study, mend
 from fedprompt.server.opening import amended_info, new_info
 from fedprompt.server.run_folder import RunFolder
 
@@ -34,7 +34,8 @@ def submit(kit: ServerKit, values: Values, observer: Observer) -> RunFolder:
     folder = desk.folder(study.name)
     if study.name in desk.queue() and desk.progress(study.name)["state"] in _ENDED:
         _wait_until(lambda: study.name not in desk.queue())
-    if folder.holds_run() and study.name in desk.studies() and study.name not in desk.queue():
+    # The first in the queue is running, and mends itself.
+    if holds_study(folder) and study.name in desk.studies() and study.name not in desk.queue()[:1]:
         with folder.locked():
             mend(folder, observer)
     if folder.holds_run() and folder.info().study.data.path:

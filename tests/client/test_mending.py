@@ -89,6 +89,47 @@ def test_where_both_are_damaged_it_takes_one_command_and_nothing_is_deleted(stat
     assert len(api.audit(state).repairs) == 2
 
 
+@pytest.mark.parametrize("is_running", [False, True])
+@pytest.mark.parametrize("lost", ["audit.jsonl", "audit*"])
+def test_losing_the_ledger_with_the_log_gives_no_fresh_budget(state, lost, is_running):
+    running = mended(state)
+    for path in (state / "privacy.json", *state.glob(lost)):
+        path.unlink()
+    for _ in range(2):
+        with pytest.raises(api.InputError, match="fedprompt repair"):
+            running.mend_if_changed() if is_running else mended(state)
+    assert "may be short: epsilon 0" in api.repair(state)[-1]
+    assert mended(state).repairs == []
+
+
+def test_a_log_that_is_gone_does_not_begin_anew_in_silence(state):
+    running, ledger = mended(state), Ledger.read(state)
+    for path in state.glob("audit*"):
+        path.unlink()
+    running.mend_if_changed()
+    assert "audit.jsonl was missing" in api.audit(state).repairs[0]
+    assert Ledger.read(state) == ledger
+
+
+@pytest.mark.parametrize("kind", [b"HelloRequest", b"TrainRequest", b"Request"])
+def test_repair_charges_what_it_can_price_without_the_requests(state, kind):
+    ledger, log = Ledger.read(state), state / "audit.jsonl"
+    log.write_bytes(log.read_bytes().replace(kind, b"lost"))
+    (state / "privacy.json").write_text("{")
+    api.repair(state)
+    assert Ledger.read(state).charges() == ([] if kind == b"Request" else ledger.charges())
+    assert mended(state).repairs == []
+
+
+def test_repair_keeps_the_charges_that_only_the_ledger_still_has(state):
+    ledger, log = Ledger.read(state), state / "audit.jsonl"
+    log.write_bytes(log.read_bytes().replace(b'"in"', b'"IN"', 1))
+    Ledger(studies={"other": next(iter(ledger.studies.values()))}).write(state)
+    api.repair(state)
+    assert Ledger.read(state).charges() == 2 * ledger.charges()
+    assert Ledger.read(state).epsilon > ledger.epsilon
+
+
 def test_a_ledger_of_a_later_release_is_left_alone(state):
     (state / "privacy.json").write_text('{"format": 2}')
     with pytest.raises(api.InputError, match="Upgrade fedprompt"):

@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -56,7 +58,7 @@ class Pair(Observer):
         self.server = fleet.serve(self.link, self.kit, f"{LOOPBACK}:{self.port}")
 
     def read_keys(self):
-        self.link.admit_only(self.kit.sites(), self.kit.sites(revoked=True).values())
+        self.link.admit_only(self.kit.sites(), self.kit.revoked_keys())
 
     def go_away(self):
         self.server.stop(0).wait()
@@ -262,6 +264,36 @@ def test_a_proxys_answer_is_reported_without_its_password(pair_of, monkeypatch):
         pair.relay.answer = b"200 OK"
         assert pair.ask("through") == ["through"]
         assert pair.relay.request.startswith(b"CONNECT localhost:")
+
+
+def test_a_damaged_key_among_the_revoked_hides_no_other(pair):
+    api.revoke("south", kit=pair.kit.path)
+    (pair.kit.key_folder(revoked=True) / "east.pub").write_text("damaged")
+    pair.read_keys()
+    assert (list(pair.link.sites), len(pair.link.revoked)) == (["north"], 1)
+
+
+def test_status_tells_of_a_key_that_cannot_be_read(pair_of):
+    with pair_of() as pair:
+        SiteKit.read(pair.folder / "kits/north").key.write_text("damaged")
+        pair.start_site()
+        pair.site.join(10)
+        assert pair.status()["problem"] == str(pair.ended)
+
+
+def test_a_site_that_stands_still_while_it_starts_exits(tmp_path):
+    api.provision(tmp_path, hosts=[LOOPBACK], port=free_port(), sites=["north"])
+    code = """
+import sys, time
+from fedprompt import api
+from fedprompt.client.deployment import service, watchdog
+watchdog._LOOK_SECONDS, watchdog._MOST_IDLE_LOOKS, service._LAST_WORDS_SECONDS = 0.2, 2, 1
+service._app = lambda *_: time.sleep(100)
+api.serve_site("north", data="data", state="state")
+"""
+    ended = subprocess.run([sys.executable, "-P", "-c", code], cwd=tmp_path, timeout=60)
+    assert ended.returncode == 1
+    assert api.site_status(tmp_path / "state")["problem"] == watchdog.STANDSTILL
 
 
 @pytest.mark.parametrize("is_computing", [False, True])

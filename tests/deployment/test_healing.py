@@ -1,10 +1,13 @@
 """Real processes on loopback. They share one federation, and run in order."""
 
+import json
+import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from commands import is_gone, wait_until
+from commands import FEDPROMPT, is_gone, wait_until
 from compose import ROOT
 from fedprompt import api
 from fedprompt.common.model_file import ModelFile
@@ -58,7 +61,9 @@ def test_a_site_whose_prompts_are_damaged_goes_on_as_a_new_one(services):
     run = services.submit("forgetful", **STUDY)
     after_more_rounds(run)
     services.processes["site-1"].suspend()
-    while not list(services.state("site-1").glob("*/round-*.damaged-*")):
+    for _ in range(5):  # A round under way may write a sound one.
+        if list(services.state("site-1").glob("*/round-*.damaged-*")):
+            break
         for snapshot in services.state("site-1").glob("*/round-*.safetensors"):
             snapshot.write_bytes(b"damaged")
         services.processes["site-1"].resume()
@@ -67,18 +72,62 @@ def test_a_site_whose_prompts_are_damaged_goes_on_as_a_new_one(services):
     services.processes["site-1"].resume()
     run = services.submit("forgetful", wait=True, **STUDY)
     assert {record["accepted"] for record in run.rounds} == {2}
+    assert list(services.state("site-1").glob("*/round-*.damaged-*"))
 
 
-def test_a_site_of_the_first_release_takes_part_and_hands_its_state_on(services, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("model.safetensors", lambda path: path.write_bytes(b"damaged")),
+        ("model.safetensors", Path.unlink),
+        ("run.json", Path.unlink),
+        ("run.json", lambda path: path.write_text(path.read_text().replace("rounds", "roundz"))),
+    ],
+)
+def test_submitting_a_finished_study_mends_it(services, name, damage):
+    run = services.submit("brief", wait=True, rounds=1)
+    before, info = prompts(run), (run.path / "run.json").read_text()
+    damage(run.path / name)
+    assert_same_prompts(prompts(services.submit("brief", wait=True, rounds=1)), before)
+    assert (run.path / "run.json").read_text() == info
+
+
+def test_without_a_sound_spare_the_message_gives_the_way_on(services):
+    run = services.submit("lost", wait=True, rounds=1)
+    for path in run.path.rglob("checkpoint.safetensors"):
+        path.write_bytes(b"damaged")
+    with pytest.raises(api.InputError, match=r"checkpoint\.safetensors.*--set name=lost-2"):
+        services.submit("lost", rounds=1)
+
+
+def test_a_site_that_never_came_does_not_hold_up_a_study_that_goes_on(services):
+    services.submit("patient", wait=True, rounds=1, join_timeout=300)
+    api.provision(services.folder / "kits", sites=["absent"])
+    wait_until(lambda: "absent" in (services.runs / ".coordinator/sites.json").read_text())
+    run = services.submit("patient", rounds=2, join_timeout=300)
+    wait_until(lambda: len(run.rounds) == 2, 14)
+    api.revoke("absent", kit=services.kit)
+
+
+@pytest.fixture(scope="module")
+def first_release(tmp_path_factory):
+    """A value of PYTHONPATH."""
+    folder = tmp_path_factory.mktemp("release")
     archive = ["git", "archive", "--prefix=fedprompt/", FIRST_RELEASE]
     packed = subprocess.run(archive, cwd=ROOT, capture_output=True)
     if packed.returncode:
         pytest.skip("needs the repository's history")
-    subprocess.run(["tar", "-xC", tmp_path], input=packed.stdout, check=True)
-    (tmp_path / "fedprompt/__init__.py").touch()  # So that it hides the installed package.
+    subprocess.run(["tar", "-xC", folder], input=packed.stdout, check=True)
+    (folder / "fedprompt/__init__.py").touch()  # So that it hides the installed package.
+    return str(folder)
+
+
+def test_a_site_of_the_first_release_takes_part_and_hands_its_state_on(
+    services, first_release, tmp_path
+):
     services.kill("site-2")
     services.state("site-2").rename(tmp_path / "unused")
-    services.start("site-2", PYTHONPATH=str(tmp_path))
+    services.start("site-2", PYTHONPATH=first_release)
     settings = {"method": "fedmgp", "join_timeout": 300, "training.schedule": "constant"}
     run = services.submit("mixed", wait=True, rounds=1, **settings)
     assert "An earlier release runs at site-2" in " ".join(services.progress("mixed")["notes"])
@@ -90,3 +139,15 @@ def test_a_site_of_the_first_release_takes_part_and_hands_its_state_on(services,
     assert [record["accepted"] for record in run.rounds] == [2, 2]
     assert not any("lost its state" in note for note in services.progress("mixed")["notes"])
     assert api.audit(services.state("site-2")).repairs == []
+
+
+def test_the_sites_serve_a_coordinator_of_the_first_release(services, first_release, tmp_path):
+    services.kill("server")
+    services.start("server", PYTHONPATH=first_release)
+    (study := tmp_path / "study.toml").write_text(
+        f'name = "old"\nrounds = 1\nmin_sites = 2\nclasses = {json.dumps(services.classes)}\n'
+        'backbone.model = "tiny"\n'
+    )
+    command = [FEDPROMPT, "submit", study, "--kit", services.kit, "--wait"]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": first_release}, check=True, timeout=300)
+    assert json.loads((services.runs / "old/rounds.jsonl").read_text())["accepted"] == 2

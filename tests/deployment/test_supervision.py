@@ -1,0 +1,84 @@
+"""The coordinator with a stand-in for its working process, and short deadlines."""
+
+import threading
+import time
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from commands import wait_until
+from fedprompt import api
+from fedprompt.common.kits import ServerKit
+from fedprompt.common.processes import LOOPBACK, free_port
+from fedprompt.server.deployment import coordinator, runner
+from fedprompt.server.deployment.desk import Desk, Pulse
+
+
+@pytest.fixture
+def kit(tmp_path):
+    api.provision(tmp_path / "kits", hosts=[LOOPBACK], port=free_port(), sites=["north"])
+    return ServerKit.read(tmp_path / "kits/server")
+
+
+@pytest.fixture
+def supervising(kit, tmp_path, monkeypatch):
+    monkeypatch.setattr(coordinator, "_TICK_SECONDS", 0.01)
+    monkeypatch.setattr(coordinator, "_START_SECONDS", 0.1)
+
+    @contextmanager
+    def supervised(*said):
+        """Each working process says `said`, and then nothing. `EOFError` is its death."""
+        notes, stop = [], threading.Event()
+
+        def child(*_):
+            words = iter(said)
+
+            def heard(seconds):
+                if (word := next(words, None)) is EOFError:
+                    raise EOFError
+                return word or time.sleep(seconds)
+
+            return SimpleNamespace(heard=heard, has_failed=lambda: False, kill=lambda: None)
+
+        monkeypatch.setattr(coordinator, "Child", child)
+        observer = SimpleNamespace(note=notes.append)
+        service = coordinator.Coordinator(kit, tmp_path / "runs", None, observer, 0)
+        (thread := threading.Thread(target=service.serve, args=[stop])).start()
+        try:
+            yield notes
+        finally:
+            stop.set()
+            thread.join(10)
+
+    return supervised
+
+
+def test_a_process_that_never_finishes_starting_is_replaced(supervising):
+    with supervising() as notes:
+        wait_until(lambda: len(notes) >= 2, 10)
+    assert set(notes) == {"The working process has stopped responding. Starting it again."}
+
+
+def test_a_study_that_keeps_killing_its_process_is_given_up(supervising, tmp_path):
+    desk = Desk(tmp_path / "runs")
+    desk.state.mkdir(parents=True)
+    desk.folder("greedy").path.mkdir()
+    desk.enqueue("greedy")
+    with supervising(Pulse("greedy"), EOFError) as notes:
+        wait_until(lambda: not desk.queue(), 10)
+    assert desk.progress("greedy")["state"] == "failed"
+    assert notes.index("The study greedy has failed. The study's process keeps being killed.") == 10
+
+
+@pytest.mark.parametrize(("silent_seconds", "pulses"), [(0, 3), (1000, 0)])
+def test_a_stuck_study_gives_no_pulse(kit, tmp_path, monkeypatch, silent_seconds, pulses):
+    desk, said, ticks = Desk(tmp_path / "runs"), [], iter([True, True, True, False])
+    desk.open(kit)
+    server = SimpleNamespace(wait_for_termination=lambda _: next(ticks))
+    monkeypatch.setattr(runner.fleet, "serve", lambda *_: server)
+    working = runner._Runner(desk, kit, said.append)
+    working._study = runner._Study("slow", desk, working._link)
+    working._study.seen -= silent_seconds
+    working.serve("nowhere")
+    assert said.count(Pulse("slow")) == pulses
