@@ -1,8 +1,10 @@
 """The cached steps of `step.py`, in this tree and in an earlier commit.
 
-    python benchmarks/against_commit.py COMMIT [--turns 5] [--threads 1] [--precision auto]
+    python benchmarks/against_commit.py COMMIT [--backbone NAME] [--image-size PIXELS]
+        [--turns 5] [--threads 1] [--precision auto]
 
 Each tree has a process of its own, and the two take turns. A time is the median of the turns.
+A named backbone must be installed. Without one, they run on the seeded model of `step.py`.
 """
 
 import argparse
@@ -23,19 +25,22 @@ STEPS = 3
 
 
 @cache
-def backbone(precision, threads):
+def backbone(name, image_size, precision, threads):
     import step
 
     step.torch.set_num_threads(threads)
-    return step.seeded_backbone(step.Device.choose(step.ComputeSettings(precision=precision)))
+    device = step.Device.choose(step.ComputeSettings(precision=precision))
+    if name is None:
+        return step.seeded_backbone(device)
+    return step.Backbone.load(step.BackboneSettings(model=name, image_size=image_size), device)
 
 
 @cache
-def warm_step(case, precision, threads, scratch):
+def warm_step(case, model, scratch):
     import step
 
     folder = Path(tempfile.mkdtemp(dir=scratch))
-    _, ours = step.steps(step.CASES[case], backbone(precision, threads), folder, STEPS)
+    _, ours = step.steps(step.CASES[case], backbone(*model), folder, STEPS)
     ours()
     return ours
 
@@ -54,10 +59,13 @@ def use_tree(parent):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
+    parser.add_argument("--backbone")
+    parser.add_argument("--image-size", type=int)
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--precision", default="auto", choices=["auto", "fp32", "bf16"])
     options = parser.parse_args()
+    model = (options.backbone, options.image_size, options.precision, options.threads)
     with tempfile.TemporaryDirectory() as scratch:
         archive = ["git", "archive", "--prefix=fedprompt/", options.commit]
         packed = subprocess.run(archive, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
@@ -69,7 +77,7 @@ def main():
             ProcessPoolExecutor(1, fresh) as now,
         ):
             for case in CASES:
-                how = (case, options.precision, options.threads, scratch)
+                how = (case, model, scratch)
                 turns = [
                     [tree.submit(seconds, *how).result() for tree in (earlier, now)]
                     for _ in range(options.turns)
