@@ -1,88 +1,14 @@
-"""What has left a site, from its audit log."""
+"""Verifying and mending a site's records."""
 
-import math
-import re
-from collections import Counter
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from fedprompt.client.audit import AuditLog
+from fedprompt.client.audit.summary import Audit, audit
 from fedprompt.client.deployment.mending import Records
 from fedprompt.client.deployment.state import SiteState
-from fedprompt.client.privacy.ledger import Ledger
-from fedprompt.client.privacy.reconciling import studies_lacking_charges
-from fedprompt.common.errors import InputError, RunError
+from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer
 
-
-@dataclass
-class StudyAudit:
-    name: str
-    id: str
-    first: str
-    last: str = ""
-    # The messages that left, by kind, and the numbers in their tensors.
-    messages: Counter[str] = field(default_factory=Counter)
-    tensor_values: int = 0
-    # How many of those messages held each kind of information.
-    contents: Counter[str] = field(default_factory=Counter)
-    declined: Counter[str] = field(default_factory=Counter)
-    epsilon: float | None = None
-    delta: float | None = None
-
-
-@dataclass(frozen=True)
-class Audit:
-    lines: int
-    last_hash: str | None
-    studies: list[StudyAudit]
-    # Of all private studies together.
-    epsilon: float | None
-    delta: float | None
-    # What has been mended in the log or the ledger, and when.
-    repairs: list[str] = field(default_factory=list)
-
-
-def audit(state: str | Path, *, expect: str | None = None) -> Audit:
-    """Verifies a site's audit log and sums it up. Raises `RunError` if it is not intact.
-
-    `expect` is the `last_hash` of an earlier audit, which the log must still hold.
-    """
-    folder = Path(state)
-    log = AuditLog(folder)
-    if not log.exists():
-        raise InputError(
-            f"{folder} has no audit log. Give the --state folder of a site that has had a message."
-        )
-    lines, last_hash, awaited = 0, None, expect and expect.strip().lower()
-    if awaited is not None and not re.fullmatch("[0-9a-f]{64}", awaited):
-        raise InputError(f"{expect!r} is not a hash. Give all 64 characters that an audit printed.")
-    studies: dict[str, StudyAudit] = {}
-    repairs = []
-    for entry in log.verified():
-        lines, last_hash = lines + 1, entry["hash"]
-        awaited = None if awaited == last_hash else awaited
-        if entry["direction"] == "out":
-            key, name = entry["study_id"] or "", entry["study"] or "(unreadable requests)"
-            _add(studies.setdefault(key, StudyAudit(name, key, entry["time"])), entry)
-        elif entry["direction"] == "local":
-            repairs.append(f"{entry['time'][:19]} UTC: {entry['scalars']['text']}")
-    if awaited is not None:
-        raise RunError(f"The audit log {log.path} has no line with the hash {expect}.")
-    # The log is read first: a running site charges its ledger before it writes the line.
-    entries = [entry for entry in log.surviving() if entry["direction"] == "out"]
-    ledger = Ledger.read(folder)
-    if lacking := studies_lacking_charges(ledger, entries):
-        raise RunError(
-            f"The privacy ledger in {folder} has lost charges of the study {lacking[0]}: more has "
-            "left than it accounts for. To rebuild it, stop the site and run: "
-            f"fedprompt repair {folder}"
-        )
-    for key, study in studies.items():
-        if account := ledger.studies.get(key):
-            study.epsilon, study.delta = account.epsilon, account.delta
-    return Audit(lines, last_hash, list(studies.values()), **ledger.total(), repairs=repairs)
+__all__ = ["Audit", "audit", "repair"]
 
 
 def repair(state: str | Path) -> list[str]:
@@ -97,25 +23,3 @@ def repair(state: str | Path) -> list[str]:
         records = Records(site.path, site.policy(None), Observer())
         records.mend(at_a_loss=True)
     return records.repairs
-
-
-def _add(study: StudyAudit, entry: dict[str, Any]) -> None:
-    kind, scalars = entry["kind"], entry["scalars"]
-    study.last = entry["time"]
-    study.messages[kind] += 1
-    study.tensor_values += sum(math.prod(tensor["shape"]) for tensor in entry["tensors"].values())
-    if kind == "Declined":
-        study.declined[scalars["rule"]] += 1
-    how = "exact" if scalars.get("epsilon") is None else "noised"
-    held = {
-        "first prompts": kind == "Hello" and entry["tensors"],
-        f"{how} trained prompts": kind == "TrainReply",
-        "number of training images": kind in ("Hello", "TrainReply"),
-        f"{how} label counts": scalars.get("label_counts"),
-        "training loss": scalars.get("loss") is not None,
-        "diagnostics": scalars.get("report", {}).get("scores"),
-        "group scores": scalars.get("report", {}).get("vectors"),
-        "confusion counts": scalars.get("confusions"),
-        "scores without counts": scalars.get("scores"),
-    }
-    study.contents.update(what for what, is_held in held.items() if is_held)

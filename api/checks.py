@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from fedprompt.common.errors import InputError
-from fedprompt.common.messages import PARTS
+from fedprompt.common.language.vocabulary import settled
 from fedprompt.common.settings.loading import amend, given_values, resolve
-from fedprompt.common.vocabulary import settled
+from fedprompt.common.wire.messages import PARTS
 
 FORMAT = 1
 
@@ -45,7 +45,8 @@ def check(
 
     The folder `preview` gets every decoded image and a contact sheet; the file `sheet`, the sheet.
     """
-    from fedprompt.client.data import checking, previews
+    from fedprompt.client.data import checking
+    from fedprompt.client.data.images import previews
     from fedprompt.client.data.loading import open_dataset
     from fedprompt.client.data.splitting import split
 
@@ -63,7 +64,7 @@ def check(
     samples = split(dataset.samples, chosen.data, chosen.split_seed)
     if samples and preview is not None:
         previews.write_previews(samples, Path(preview))
-        previews.contact_sheet(samples).save(Path(preview, previews.SHEET_NAME), quality=90)
+        previews.contact_sheet(samples).save(Path(preview, previews.CONTACT_SHEET_NAME), quality=90)
     if samples and sheet is not None:
         Path(sheet).parent.mkdir(parents=True, exist_ok=True)
         previews.contact_sheet(samples).save(sheet, quality=90)

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedprompt.common.codebook import open_codebook
 from fedprompt.common.errors import InputError, RunError
+from fedprompt.common.language.codebook import open_codebook
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import checked_values, resolve
 from fedprompt.common.settings.study import BackboneSettings
@@ -27,8 +27,8 @@ def draft_codebook(
     observer: Observer | None = None,
 ) -> Path:
     """Writes a language model's descriptions of `classes` to `out`. It never replaces a file."""
-    from fedprompt.common.chat import Chat
-    from fedprompt.common.drafting import drafts
+    from fedprompt.server.drafting.chat import Chat
+    from fedprompt.server.drafting.descriptions import drafts
 
     path, names = Path(out), resolve({"classes": list(classes)}).classes
     if not names:

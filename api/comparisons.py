@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from fedprompt.api.runs import Run
-from fedprompt.client.data.files import require_outside
+from fedprompt.client.data.images.files import require_outside
 from fedprompt.common.errors import InputError, RunError
+from fedprompt.common.files.locks import holding
 from fedprompt.common.observer import Observer
-from fedprompt.common.processes import holding
 from fedprompt.server.report.writing import write_page
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation.comparison.design import FILE, Design

@@ -7,10 +7,10 @@ from typing import Any
 
 from fedprompt.api.runs import Run
 from fedprompt.common.errors import InputError
-from fedprompt.common.kits import ServerKit, SiteKit
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.data import LOCAL_KEYS
 from fedprompt.common.settings.loading import backbone_name, given_values, resolve
+from fedprompt.common.wire.kits import ServerKit, SiteKit
 from fedprompt.server.deployment import provisioning, submission
 
 _SITE_DATA_KEYS = [f"data.{key}" for key in (*LOCAL_KEYS, "aliases")]

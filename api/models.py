@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedprompt.common.errors import InputError, first_line
-from fedprompt.common.model_file import ModelFile
+from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.settings.loading import amend, backbone_name
 from fedprompt.common.settings.study import Study
 
@@ -37,7 +37,7 @@ class Model:
         An unreadable image does not stop the others: it is named in an `InputError` at the end.
         A `precision` of bf16 or auto can be faster, but then the answer depends on the machine.
         """
-        from fedprompt.api.prediction import predict
+        from fedprompt.client.prediction import predict
 
         listed, classes = [paths] if isinstance(paths, str | Path) else paths, self.study.classes
         file = replace(self._file, study=amend(self.study, {"compute.precision": precision}))
@@ -63,7 +63,7 @@ class Model:
         if path.exists():
             raise InputError(f"{path} already exists. Give the model a new file name.")
         if self._personal:
-            from fedprompt.api.prediction import personal_arrays
+            from fedprompt.client.prediction import personal_arrays
 
             file = replace(file, prompts=personal_arrays(file, self._personal))
         try:

@@ -10,7 +10,7 @@ from fedprompt.api.models import Model, Paths, Prediction
 from fedprompt.client.deployment.state import SiteState
 from fedprompt.client.snapshots import model_path
 from fedprompt.common.errors import InputError, listing
-from fedprompt.common.model_file import ModelFile
+from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.settings.study import Study
 from fedprompt.server.report.writing import write_report
 from fedprompt.server.run_folder import RunFolder
@@ -45,7 +45,7 @@ class Run:
         file = ModelFile.read(self._folder.model_path)
         if site is None:
             return Model(file)
-        from fedprompt.api.prediction import simulated_site_prompts
+        from fedprompt.simulation.sites import simulated_site_prompts
 
         return Model(replace(file, site=site), partial(simulated_site_prompts, self._folder, site))
 

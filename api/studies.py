@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedprompt.api.runs import Run, load_run
-from fedprompt.client.data.files import require_outside
+from fedprompt.client.data.images.files import require_outside
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import given_values, resolve
@@ -57,8 +57,8 @@ def partition(
     if_missing: bool = False,
 ) -> list[str]:
     """Writes each site that `simulate` would make to `out/SITE`, and returns those written."""
-    from fedprompt.simulation.dealing import deal
-    from fedprompt.simulation.export import export_sites
+    from fedprompt.simulation.partitioning.dealing import deal
+    from fedprompt.simulation.partitioning.export import export_sites
 
     values = given_values(_DEMO, {}) if demo else {}
     values |= given_values(None if study is None else Path(study), settings or {})

@@ -20,7 +20,8 @@ from statistics import median
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 
-from fedprompt.common.processes import LOOPBACK, free_port  # noqa: I001  (before Flower)
+from fedprompt.common.wire.kits import LOOPBACK  # noqa: I001  (before Flower)
+from ports import free_port
 import psutil
 from commands import wait_until
 from services import Services

@@ -13,11 +13,11 @@ from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.frozen_cache import FrozenCache
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.training import train
-from fedprompt.common.messages import to_record
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import given_values, resolve
-from fedprompt.simulation import engine
+from fedprompt.common.wire.messages import to_record
 from fedprompt.simulation.preparation import plan_new
+from fedprompt.simulation.runtime import engine
 
 # isort: split
 # Flower reads its switches on import, and importing fedprompt has set them.

@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 from fedprompt.common.observer import Observer  # noqa: I001  (before Flower is imported)
 from flwr.app import ConfigRecord
 
-from fedprompt.common.messages import to_record
+from fedprompt.common.wire.messages import to_record
 from fedprompt.common.settings.loading import parse_assignment
 from fedprompt.server.exchange import Exchange
 from fedprompt.server.rounds import RoundLoop

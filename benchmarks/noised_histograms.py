@@ -12,7 +12,7 @@ from flwr.app import Message
 from fedprompt.client.policy import Policy
 from fedprompt.client.privacy.budget import Budget
 from fedprompt.common import metrics
-from fedprompt.common.messages import Hello, HelloRequest, holds, pack, unpack
+from fedprompt.common.wire.messages import Hello, HelloRequest, holds, pack, unpack
 from fedprompt.common.settings.loading import amend
 
 STUDY = {

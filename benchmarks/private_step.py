@@ -15,7 +15,7 @@ from fedprompt.client.model.frozen_cache import FrozenCache
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.privacy.accounting import Charge
 from fedprompt.client.training import train
-from fedprompt.common.codebook import Codebook
+from fedprompt.common.language.codebook import Codebook
 from fedprompt.common.settings.loading import resolve
 
 

@@ -3,7 +3,7 @@
 from in_process import arguments, measure  # noqa: I001  (before Flower is imported)
 from flwr.app import Message
 
-from fedprompt.common.messages import TrainReply, from_record, holds, pack, unpack
+from fedprompt.common.wire.messages import TrainReply, from_record, holds, pack, unpack
 
 STUDY = {
     "method": "fedmap",

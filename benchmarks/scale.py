@@ -95,7 +95,7 @@ def overhead(options, folder):
 
 
 def clustering(options, folder):
-    from fedprompt.strategies.clustering import heterogeneity_clusters, similarity_clusters
+    from fedprompt.strategies.capt.clustering import heterogeneity_clusters, similarity_clusters
 
     random = np.random.default_rng(0)
     for images in (50, 5000):

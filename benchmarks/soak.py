@@ -25,7 +25,7 @@ import numpy as np
 from commands import wait_until
 from services import Services
 
-from fedprompt.common.model_file import ModelFile
+from fedprompt.common.files.model_file import ModelFile
 
 STUDY = "disturbed"
 # A fault takes two or three rounds, so these outlast the faults.

@@ -27,7 +27,7 @@ import torch
 from PIL import Image
 
 from fedprompt.client.data.dataset import Sample
-from fedprompt.client.data.images import Files
+from fedprompt.client.data.images.decoding import Files
 from fedprompt.client.learners.base import Batch, Received
 from fedprompt.client.learners.registry import LEARNERS
 from fedprompt.client.model.backbone import Backbone
@@ -35,7 +35,7 @@ from fedprompt.client.model.device import Device
 from fedprompt.client.model.frozen_cache import FrozenCache
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.training import train
-from fedprompt.common.codebook import Codebook
+from fedprompt.common.language.codebook import Codebook
 from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.loading import amend
 from fedprompt.common.settings.study import BackboneSettings, Study

@@ -10,7 +10,7 @@ import typer
 from fedprompt.cli.display import printable
 
 if TYPE_CHECKING:
-    from fedprompt.api.audits import Audit
+    from fedprompt.api import Audit
 
 
 def audit(
@@ -39,7 +39,7 @@ def repair(state: Annotated[Path, typer.Argument(help="The site's state folder."
 
 
 def _lines(found: "Audit") -> Iterator[str]:
-    from fedprompt.server.report.words import bound
+    from fedprompt.server.report.formatting import bound
 
     yield f"The audit log is intact: {found.lines} lines, last hash {found.last_hash}"
     yield from (f"Repair at {repair}" for repair in found.repairs)

@@ -11,7 +11,7 @@ import typer
 from fedprompt.cli.display import printable
 from fedprompt.cli.options import Commands
 from fedprompt.common.errors import InputError
-from fedprompt.common.spreadsheet import as_text
+from fedprompt.common.files.csv_cells import as_text
 
 if TYPE_CHECKING:
     from fedprompt.api import Model

@@ -16,7 +16,8 @@ from fedprompt.client.inference import DivergedError
 from fedprompt.client.policy import DeclinedError
 from fedprompt.client.site import Site, SiteError, failing_as
 from fedprompt.common.errors import first_line
-from fedprompt.common.messages import (
+from fedprompt.common.files.storage import Arrays
+from fedprompt.common.wire.messages import (
     PROTOCOL,
     Body,
     Declined,
@@ -30,7 +31,6 @@ from fedprompt.common.messages import (
     protocol_of,
     unpack,
 )
-from fedprompt.common.storage import Arrays
 
 LOG_NAME = "site.log"
 LOG_MARK = " failed: "

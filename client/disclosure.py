@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from fedprompt.client.policy import DeclinedError, Policy
 from fedprompt.client.privacy.budget import Budget
 from fedprompt.common import metrics
-from fedprompt.common.messages import EvaluateReply, EvaluateRequest, ModelKind, Rule
 from fedprompt.common.settings.study import Study
+from fedprompt.common.wire.messages import EvaluateReply, EvaluateRequest, ModelKind, Rule
 
 # An exact fraction would give away the counts behind it. Of a few images, a rounded one does too.
 _DECIMALS = 2

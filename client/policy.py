@@ -7,15 +7,15 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt, ValidationError, field_validator, model_validator
 
-from fedprompt.common import storage
 from fedprompt.common.errors import InputError, suggestion
-from fedprompt.common.messages import Rule
+from fedprompt.common.files import storage
+from fedprompt.common.files.user_files import read_mapping
 from fedprompt.common.settings.loading import backbone_name, spelled
 from fedprompt.common.settings.methods import Method
 from fedprompt.common.settings.protection import Delta, Epsilon
 from fedprompt.common.settings.section import Section, choices
 from fedprompt.common.settings.study import Study
-from fedprompt.common.typed_files import read_mapping
+from fedprompt.common.wire.messages import Rule
 
 POLICY_NAME = "policy.toml"
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from fedprompt.client import disclosure, inference
-from fedprompt.client.audit import AuditLog
+from fedprompt.client.audit.log import AuditLog
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.learners.base import Learner, LocalState, Received, Tensors, to_arrays
 from fedprompt.client.learners.registry import LEARNERS
@@ -19,7 +19,12 @@ from fedprompt.client.privacy.budget import Budget
 from fedprompt.client.snapshots import Snapshot, Snapshots, model_path
 from fedprompt.client.training import train
 from fedprompt.common.errors import InputError
-from fedprompt.common.messages import (
+from fedprompt.common.files.model_file import ModelFile
+from fedprompt.common.files.storage import Arrays
+from fedprompt.common.observer import Observer
+from fedprompt.common.settings.loading import amend
+from fedprompt.common.settings.study import BackboneSettings, Study
+from fedprompt.common.wire.messages import (
     EvaluateReply,
     EvaluateRequest,
     Failure,
@@ -31,11 +36,6 @@ from fedprompt.common.messages import (
     TrainReply,
     TrainRequest,
 )
-from fedprompt.common.model_file import ModelFile
-from fedprompt.common.observer import Observer
-from fedprompt.common.settings.loading import amend
-from fedprompt.common.settings.study import BackboneSettings, Study
-from fedprompt.common.storage import Arrays
 
 Parts = Mapping[Part, Sequence[Sample]]
 

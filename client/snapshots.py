@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedprompt.common import storage
 from fedprompt.common.errors import DamagedError
-from fedprompt.common.messages import TrainReply
-from fedprompt.common.storage import Arrays
+from fedprompt.common.files import storage
+from fedprompt.common.files.storage import Arrays
+from fedprompt.common.wire.messages import TrainReply
 
 FORMAT = 1
 

@@ -11,8 +11,8 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedprompt.common.errors import RunError
-from fedprompt.common.messages import size_of
 from fedprompt.common.observer import Observer
+from fedprompt.common.wire.messages import size_of
 
 SiteKeys = Callable[[], Mapping[str, bytes]]
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from flwr.app import Message, MessageType
 
 from fedprompt.common.errors import RunError, listing
-from fedprompt.common.messages import Failure, Hello, HelloRequest, pack
+from fedprompt.common.files.storage import Arrays
 from fedprompt.common.settings.novelties import novelties
-from fedprompt.common.storage import Arrays
+from fedprompt.common.wire.messages import Failure, Hello, HelloRequest, pack
 from fedprompt.server.exchange import Exchange, Node
-from fedprompt.server.opening import fallen_back
 from fedprompt.server.run_folder import RunInfo
+from fedprompt.server.run_info import fallen_back
 from fedprompt.strategies.roster import Roster
 from fedprompt.strategies.screening import Refusal, RefusedError, all_finite, opened
 

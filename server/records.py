@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from fedprompt.common import metrics
-from fedprompt.common.messages import ModelKind
+from fedprompt.common.wire.messages import ModelKind
 from fedprompt.server.run_folder import RunInfo, timestamp
 from fedprompt.strategies.base import PromptStrategy
 from fedprompt.strategies.screening import DECLINED, Refusal

@@ -7,7 +7,7 @@ from typing import Any
 from flwr.app import ConfigRecord, Message
 
 from fedprompt.common.errors import RunError, listing
-from fedprompt.common.messages import Failure, ModelKind, Part, to_record
+from fedprompt.common.wire.messages import Failure, ModelKind, Part, to_record
 from fedprompt.server import records
 from fedprompt.server.exchange import Exchange
 from fedprompt.server.handshake import Handshake

@@ -12,15 +12,15 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from fedprompt.common import storage
-from fedprompt.common.codebook import Codebook
 from fedprompt.common.errors import DamagedError, InputError, first_line
-from fedprompt.common.model_file import ModelFile
-from fedprompt.common.processes import holding
+from fedprompt.common.files import storage
+from fedprompt.common.files.locks import holding
+from fedprompt.common.files.model_file import ModelFile
+from fedprompt.common.files.storage import Arrays
+from fedprompt.common.language.codebook import Codebook
 from fedprompt.common.settings.limits import STORED
 from fedprompt.common.settings.loading import amend
 from fedprompt.common.settings.study import Study
-from fedprompt.common.storage import Arrays
 
 FORMAT = 1
 _LOCK = ".lock"

@@ -11,10 +11,10 @@ from typing import Any
 from fedprompt.client import inference
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.learners.base import Learner, Tensors
-from fedprompt.common.messages import Part
 from fedprompt.common.metrics import BASE_TO_NOVEL
 from fedprompt.common.observer import Advanced
-from fedprompt.simulation.partition import SiteParts
+from fedprompt.common.wire.messages import Part
+from fedprompt.simulation.partitioning.partition import SiteParts
 
 # The accuracy at each site, on all base images and on the novel ones.
 _Accuracies = tuple[dict[str, float], float, float]

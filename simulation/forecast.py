@@ -12,11 +12,11 @@ from fedprompt.client.learners.base import Learner
 from fedprompt.client.learners.registry import LEARNERS
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.timing import Pace, timed
-from fedprompt.common.messages import Part
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.study import DEFAULT_BACKBONE, Study
+from fedprompt.common.wire.messages import Part
 from fedprompt.simulation.preparation import Plan
-from fedprompt.simulation.resources import Machine, Resources, resources_for
+from fedprompt.simulation.runtime.resources import Machine, Resources, resources_for
 from fedprompt.simulation.sites import open_encoder
 
 _LONG_SECONDS = 3600

@@ -21,12 +21,13 @@ from fedprompt.common.settings.loading import require_within_limits, resolve
 from fedprompt.common.settings.study import Study
 from fedprompt.server.app import server_app
 from fedprompt.server.run_folder import RunFolder
-from fedprompt.simulation import engine, forecast, one_process, progress
-from fedprompt.simulation.heartbeat import StalledError
+from fedprompt.simulation import forecast
 from fedprompt.simulation.outside_rounds import around_the_rounds
+from fedprompt.simulation.partitioning.splits import site_names
 from fedprompt.simulation.preparation import Plan, plan_new, plan_resumed
+from fedprompt.simulation.runtime import engine, grid, progress
+from fedprompt.simulation.runtime.heartbeat import StalledError
 from fedprompt.simulation.sites import SimulatedSites, latest_failure
-from fedprompt.simulation.splits import site_names
 
 
 def simulate(values: Values, out: Path, resume: bool, observer: Observer) -> None:
@@ -67,7 +68,7 @@ def in_this_process(folder: RunFolder, observer: Observer, threads: int) -> None
     """Gives the result of `on_ray` whose workers have that many threads."""
     torch.set_num_threads(threads)
     with _playing(folder, observer) as server:
-        one_process.run_apps(server, _sites(folder, threads), len(site_names(folder.path)))
+        grid.run_apps(server, _sites(folder, threads), len(site_names(folder.path)))
 
 
 def _run(folder: RunFolder, plan: Plan, observer: Observer) -> None:

@@ -9,9 +9,9 @@ from fedprompt.client.learners.registry import LEARNERS
 from fedprompt.common.observer import Observer
 from fedprompt.server.run_folder import Checkpoint, RunFolder, RunInfo
 from fedprompt.simulation import base_to_novel, probe
-from fedprompt.simulation.dealing import open_data
+from fedprompt.simulation.partitioning.dealing import open_data
+from fedprompt.simulation.partitioning.splits import read_novel, read_splits
 from fedprompt.simulation.sites import open_encoder, personal_prompts
-from fedprompt.simulation.splits import read_novel, read_splits
 from fedprompt.strategies.roster import Roster
 
 

@@ -18,19 +18,19 @@ from fedprompt.common.observer import Observer
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import amend, flatten
 from fedprompt.common.settings.study import BackboneSettings, Study
-from fedprompt.server.opening import amended_info, new_info
 from fedprompt.server.run_folder import RunFolder, RunInfo
-from fedprompt.simulation.dealing import checked_data, deal, open_data
-from fedprompt.simulation.novel_classes import as_recorded
-from fedprompt.simulation.partition import SiteParts
-from fedprompt.simulation.sites import state_folder
-from fedprompt.simulation.splits import (
+from fedprompt.server.run_info import amended_info, new_info
+from fedprompt.simulation.partitioning.dealing import checked_data, deal, open_data
+from fedprompt.simulation.partitioning.novel_classes import as_recorded
+from fedprompt.simulation.partitioning.partition import SiteParts
+from fedprompt.simulation.partitioning.splits import (
     has_splits,
     read_novel,
     read_splits,
     require_same_images,
     write_splits,
 )
+from fedprompt.simulation.sites import state_folder
 from fedprompt.strategies.roster import Roster
 
 _MOST_WARNINGS = 3

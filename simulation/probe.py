@@ -13,10 +13,10 @@ from fedprompt.client.data.dataset import Sample
 from fedprompt.client.inference import BATCH_SIZE
 from fedprompt.client.learners.base import Learner, to_arrays
 from fedprompt.common import metrics
-from fedprompt.common.messages import Part
+from fedprompt.common.files.storage import Arrays
 from fedprompt.common.observer import Observer
-from fedprompt.common.storage import Arrays
-from fedprompt.simulation.partition import SiteParts
+from fedprompt.common.wire.messages import Part
+from fedprompt.simulation.partitioning.partition import SiteParts
 
 # Strongest first, so that it wins a tie.
 PENALTIES = (100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001, 0.0001)

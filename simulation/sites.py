@@ -8,7 +8,7 @@ import torch
 from flwr.app import Context
 
 from fedprompt.client.app import LOG_MARK, LOG_NAME
-from fedprompt.client.audit import AuditLog
+from fedprompt.client.audit.log import AuditLog
 from fedprompt.client.learners.base import Learner, Received, Tensors
 from fedprompt.client.model import store
 from fedprompt.client.model.backbone import Backbone
@@ -17,13 +17,14 @@ from fedprompt.client.model.frozen_cache import FrozenCache
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.policy import POLICY_NAME, Policy, read_policy
 from fedprompt.client.site import NO_RULES, Site, kept_state
+from fedprompt.common.errors import InputError, listing, suggestion
 from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.study import BackboneSettings
 from fedprompt.server.run_folder import Checkpoint, RunFolder
-from fedprompt.simulation.dealing import open_data
-from fedprompt.simulation.partition import SiteParts
-from fedprompt.simulation.progress import SiteProgress
-from fedprompt.simulation.splits import read_splits, site_names
+from fedprompt.simulation.partitioning.dealing import open_data
+from fedprompt.simulation.partitioning.partition import SiteParts
+from fedprompt.simulation.partitioning.splits import read_splits, site_names
+from fedprompt.simulation.runtime.progress import SiteProgress
 from fedprompt.strategies.roster import Roster
 
 
@@ -39,6 +40,24 @@ def personal_prompts(
     counts = () if learner.study.is_private else member.label_counts
     received = Received(learner.tensors(checkpoint.model), counts, checkpoint.round)
     return learner.personal_prompts(kept, received)
+
+
+def simulated_site_prompts(folder: RunFolder, site: str, learner: Learner) -> Tensors:
+    checkpoint = folder.checkpoint()
+    if checkpoint is None:
+        raise InputError(f"{folder.path} has no checkpoint, which personal prompts depend on.")
+    members = Roster.from_state(checkpoint.roster).members
+    if site not in members:
+        raise InputError(
+            f"The run has no site {site!r}.{suggestion(site, members)} "
+            f"Its sites are {listing(sorted(members))}."
+        )
+    if folder.info().study.data.path is None:
+        raise InputError(
+            f"The personal prompts of {site} never leave it. Run there: "
+            f"fedprompt predict STATE_FOLDER PATH --site {site}"
+        )
+    return personal_prompts(folder.path, folder.info().id, checkpoint, site, learner)
 
 
 def latest_failure(run: Path, since: float) -> str | None:

@@ -12,8 +12,10 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from fedprompt.common import metrics
-from fedprompt.common.codebook import Codebook
-from fedprompt.common.messages import (
+from fedprompt.common.files.storage import Arrays
+from fedprompt.common.language.codebook import Codebook
+from fedprompt.common.settings.study import Study
+from fedprompt.common.wire.messages import (
     EvaluateReply,
     EvaluateRequest,
     TrainReply,
@@ -23,8 +25,6 @@ from fedprompt.common.messages import (
     pack,
     to_record,
 )
-from fedprompt.common.settings.study import Study
-from fedprompt.common.storage import Arrays
 from fedprompt.strategies import robust
 from fedprompt.strategies.reduction import Reduce
 from fedprompt.strategies.roster import Roster

@@ -9,8 +9,8 @@ from scipy.special import softmax
 from scipy.stats import entropy
 
 from fedprompt.common.draws import draw, draw_logits
+from fedprompt.common.files.storage import Arrays
 from fedprompt.common.seeding import generator
-from fedprompt.common.storage import Arrays
 from fedprompt.strategies.base import PromptStrategy
 from fedprompt.strategies.screening import Refusal, RefusedError, Update
 

@@ -1,6 +1,6 @@
 """Our own recipe. The sites do its work; the coordinator averages by sample count."""
 
-from fedprompt.common.storage import Arrays
+from fedprompt.common.files.storage import Arrays
 from fedprompt.strategies.fedmap import AnchoredStrategy
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fedprompt.common.storage import Array
+from fedprompt.common.files.storage import Array
 
 # (values, weights, reference), where the reference is what the server last held in their place.
 Reduce = Callable[[Sequence[Array], Sequence[float], Array], Array]

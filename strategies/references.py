@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fedprompt.common.storage import Arrays
+from fedprompt.common.files.storage import Arrays
 from fedprompt.strategies.base import PromptStrategy
 from fedprompt.strategies.hybrid import Hybrid
 from fedprompt.strategies.screening import Update

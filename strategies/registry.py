@@ -2,7 +2,7 @@
 
 from fedprompt.common.settings.methods import Method
 from fedprompt.strategies.base import PromptStrategy
-from fedprompt.strategies.capt import CAPT
+from fedprompt.strategies.capt.strategy import CAPT
 from fedprompt.strategies.fedmap import FedMAP
 from fedprompt.strategies.fedmgp import FedMGP
 from fedprompt.strategies.hybrid import Hybrid

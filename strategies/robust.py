@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 from flwr.serverapp.strategy.fedtrimmedavg import trim_mean
 
+from fedprompt.common.files.storage import Array, Arrays
 from fedprompt.common.settings.protection import RobustSettings
-from fedprompt.common.storage import Array, Arrays
 from fedprompt.strategies.reduction import Reduce, weighted_mean
 
 # An `auto` bound, in medians of the round's norms.

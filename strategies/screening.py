@@ -7,7 +7,8 @@ from enum import StrEnum
 import numpy as np
 from flwr.app import Message
 
-from fedprompt.common.messages import (
+from fedprompt.common.files.storage import Arrays
+from fedprompt.common.wire.messages import (
     PROTOCOL,
     AnyBody,
     Declined,
@@ -19,7 +20,6 @@ from fedprompt.common.messages import (
     protocol_of,
     unpack,
 )
-from fedprompt.common.storage import Arrays
 
 DECLINED = "declined:"
 

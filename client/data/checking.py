@@ -9,7 +9,7 @@ import numpy as np
 
 from fedprompt.client.data.dataset import Dataset, Sample, Skipped, UnreadableImageError, in_threads
 from fedprompt.common.errors import InputError, listing
-from fedprompt.common.names import identity
+from fedprompt.common.language.names import identity
 from fedprompt.common.settings.data import DataSettings
 
 # With fewer, they are an anonymiser's placeholders, and could not fill three parts anyway.

@@ -11,7 +11,7 @@ from cachetools import LRUCache, cached
 from PIL import Image
 
 from fedprompt.common.errors import InputError
-from fedprompt.common.messages import Part
+from fedprompt.common.wire.messages import Part
 
 PART_NAMES: dict[str, Part] = {
     "train": "train",

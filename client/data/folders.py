@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from fedprompt.client.data.dataset import PART_NAMES, Dataset, Sample, Skipped
-from fedprompt.client.data.files import KINDS, is_image, visible_files
-from fedprompt.client.data.images import Files
+from fedprompt.client.data.images.decoding import Files
+from fedprompt.client.data.images.files import KINDS, is_image, visible_files
 from fedprompt.common.errors import InputError, listing
-from fedprompt.common.names import folded
+from fedprompt.common.language.names import folded
 from fedprompt.common.settings.data import Window
 
 

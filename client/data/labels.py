@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fedprompt.client.data.dataset import Dataset, Skipped
 from fedprompt.common.errors import InputError, listing, suggestion
-from fedprompt.common.names import folded, identity, one_meant
+from fedprompt.common.language.names import folded, identity, one_meant
 from fedprompt.common.settings.data import DataSettings
 
 

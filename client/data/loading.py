@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedprompt.client.data import public
 from fedprompt.client.data.dataset import Dataset
-from fedprompt.client.data.files import is_image
 from fedprompt.client.data.folders import read_folders
+from fedprompt.client.data.images.files import is_image
 from fedprompt.client.data.labels import matched
 from fedprompt.client.data.npz import read_npz
-from fedprompt.client.data.tables import read_labelled
+from fedprompt.client.data.public import catalogue
+from fedprompt.client.data.tables.labelled import read_labelled
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.data import PUBLIC, DataSettings
 
@@ -23,11 +23,11 @@ def open_dataset(
     path, settings = Path(data), settings or DataSettings()
     if str(data).startswith(PUBLIC):
         name, _, folder = str(data).removeprefix(PUBLIC).partition(":")
-        dataset = public.read_public(name, Path(folder) if folder else None)
+        dataset = catalogue.read_public(name, Path(folder) if folder else None)
     elif path.is_dir():
         dataset = read_folders(path, settings.window)
     elif not path.exists():
-        name = public.known_name(path.name) or ""
+        name = catalogue.known_name(path.name) or ""
         hint = name and f" To download the public set, give {PUBLIC}{name}."
         raise InputError(f"The data {path} does not exist.{hint}")
     elif path.suffix.lower() == ".npz":

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fedprompt.client.data.dataset import Dataset, Sample
-from fedprompt.client.data.pixels import to_rgb
+from fedprompt.client.data.images.pixels import to_rgb
 from fedprompt.common.errors import InputError, first_line
-from fedprompt.common.messages import Part
+from fedprompt.common.wire.messages import Part
 
 _PARTS: dict[str, Part] = {"train": "train", "val": "validation", "test": "test"}
 _MOST_BYTES = 32 * 2**30

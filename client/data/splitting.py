@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fedprompt.client.data.dataset import Sample
-from fedprompt.common.messages import Part
 from fedprompt.common.settings.data import DataSettings
+from fedprompt.common.wire.messages import Part
 
 _Strata = frozenset[tuple[str, str]]  # the sites and classes that a unit has images of
 

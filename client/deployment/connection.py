@@ -19,9 +19,8 @@ from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.error import ApiErrorCode, FlowerError
 
-from fedprompt.common.kits import REVOKED, SiteKit, node_key
-from fedprompt.common.parcels import MOST_PARCEL_BYTES, Parcel
-from fedprompt.common.processes import LOOPBACK
+from fedprompt.common.wire.kits import LOOPBACK, REVOKED, SiteKit, node_key
+from fedprompt.common.wire.parcels import MOST_PARCEL_BYTES, Parcel
 
 UNREACHABLE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 

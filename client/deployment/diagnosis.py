@@ -13,8 +13,7 @@ import grpc
 
 from fedprompt.client.deployment.connection import UNREACHABLE
 from fedprompt.common.errors import first_line
-from fedprompt.common.kits import SiteKit
-from fedprompt.common.processes import LOOPBACK
+from fedprompt.common.wire.kits import LOOPBACK, SiteKit
 
 _SECONDS = 5
 _HOST_MISMATCH_CODES = (62, 64)

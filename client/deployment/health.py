@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from fedprompt.common import storage
 from fedprompt.common.errors import InputError
+from fedprompt.common.files import storage
 
 FORMAT = 1
 _FILE = "health.json"

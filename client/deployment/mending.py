@@ -4,12 +4,12 @@ import hashlib
 from contextlib import suppress
 from pathlib import Path
 
-from fedprompt.client.audit import AuditLog, Repair
+from fedprompt.client.audit.log import AuditLog, Repair
 from fedprompt.client.policy import Policy
 from fedprompt.client.privacy.ledger import LEDGER_NAME, Ledger
 from fedprompt.client.privacy.reconciling import rebuilt, studies_lacking_charges
-from fedprompt.common import storage
 from fedprompt.common.errors import DamagedError, InputError, RunError
+from fedprompt.common.files import storage
 from fedprompt.common.observer import Observer
 
 

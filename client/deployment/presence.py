@@ -12,8 +12,8 @@ from fedprompt.client.deployment.diagnosis import diagnosis
 from fedprompt.client.deployment.health import Health
 from fedprompt.client.deployment.state import SiteState
 from fedprompt.common.errors import InputError, RevokedError
-from fedprompt.common.kits import SiteKit
 from fedprompt.common.observer import Observer
+from fedprompt.common.wire.kits import SiteKit
 
 _BEAT_SECONDS = 5
 _RETRY_SECONDS = 1

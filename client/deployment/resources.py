@@ -17,11 +17,11 @@ from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.model.pull import pull
 from fedprompt.client.site import Parts
 from fedprompt.common.errors import InputError
-from fedprompt.common.messages import PARTS
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import DataSettings
 from fedprompt.common.settings.study import BackboneSettings, Study
+from fedprompt.common.wire.messages import PARTS
 
 
 class SiteResources:

@@ -8,8 +8,8 @@ from functools import partial
 import grpc
 from flwr.clientapp import ClientApp
 
-from fedprompt.client.audit import AuditLog
-from fedprompt.client.data.files import require_outside
+from fedprompt.client.audit.log import AuditLog
+from fedprompt.client.data.images.files import require_outside
 from fedprompt.client.deployment.connection import Connection
 from fedprompt.client.deployment.health import Health
 from fedprompt.client.deployment.mending import Records
@@ -18,10 +18,10 @@ from fedprompt.client.deployment.state import SiteState
 from fedprompt.client.deployment.watchdog import STANDSTILL, watched
 from fedprompt.client.policy import POLICY_NAME, Policy
 from fedprompt.common.errors import InputError, RevokedError, first_line
-from fedprompt.common.kits import SiteKit, read_certificate
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import DataSettings
+from fedprompt.common.wire.kits import SiteKit, read_certificate
 
 _LAST_WORDS_SECONDS = 3
 

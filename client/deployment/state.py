@@ -8,11 +8,11 @@ from typing import Any
 from fedprompt.client.deployment.health import Health
 from fedprompt.client.policy import POLICY_NAME, Policy, read_policy
 from fedprompt.client.privacy.ledger import Ledger
-from fedprompt.common import storage
 from fedprompt.common.errors import DamagedError, InputError
-from fedprompt.common.kits import SiteKit
+from fedprompt.common.files import storage
+from fedprompt.common.files.locks import holding, is_held
 from fedprompt.common.observer import Observer
-from fedprompt.common.processes import holding, is_held
+from fedprompt.common.wire.kits import SiteKit
 
 FORMAT = 1
 

@@ -12,13 +12,13 @@ from torch.nn.functional import cross_entropy
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.model.text_tower import Sentences
-from fedprompt.common.codebook import Codebook
 from fedprompt.common.errors import InputError
-from fedprompt.common.messages import Report
+from fedprompt.common.files.storage import Arrays
+from fedprompt.common.language.codebook import Codebook
 from fedprompt.common.seeding import generator
 from fedprompt.common.settings.methods import Depth
 from fedprompt.common.settings.study import PromptMode, Study
-from fedprompt.common.storage import Arrays
+from fedprompt.common.wire.messages import Report
 
 Tensors = dict[str, Tensor]
 # Images to (images, classes) logits.

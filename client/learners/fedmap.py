@@ -9,7 +9,7 @@ from torch.nn.functional import normalize, one_hot
 
 from fedprompt.client.learners.base import Classifier, Learner, LocalState, Received, Tensors
 from fedprompt.client.model.anchors import class_anchors
-from fedprompt.common.messages import Report
+from fedprompt.common.wire.messages import Report
 
 # The effective rank is taken over the round's latest training features, at most this many.
 _RANK_IMAGES = 1024

@@ -9,9 +9,9 @@ from torch.nn.functional import normalize
 
 from fedprompt.client.learners.base import Classifier, Learner, LocalState, Received, Tensors
 from fedprompt.common.draws import draw
-from fedprompt.common.messages import Report
 from fedprompt.common.settings.methods import FedMGPSettings
 from fedprompt.common.settings.study import PromptMode
+from fedprompt.common.wire.messages import Report
 
 
 def group_distance(features: Tensor, kind: str) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 from fedprompt.client.learners.base import Classifier, LocalState, Received, Tensors
 from fedprompt.client.learners.linear import LinearLearner
 from fedprompt.client.model.anchors import class_anchors
-from fedprompt.common.messages import Report
 from fedprompt.common.settings.study import PromptMode
+from fedprompt.common.wire.messages import Report
 
 # The centre is the mean of about so many of the latest features, which the prompts keep moving.
 _CENTRE_IMAGES = 64

@@ -9,7 +9,7 @@ from torch import Tensor
 from fedprompt.client.learners.base import Classifier, LocalState, Received, Tensors
 from fedprompt.client.learners.hybrid import HybridLearner
 from fedprompt.client.learners.linear import LinearLearner
-from fedprompt.common.messages import Report
+from fedprompt.common.wire.messages import Report
 
 
 class LocalLearner(HybridLearner):

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedprompt.client.model.backbone import Backbone
-from fedprompt.common.codebook import Codebook
 from fedprompt.common.errors import InputError
+from fedprompt.common.language.codebook import Codebook
 
 _COINCIDING = 0.98
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from fedprompt.client.model import store
 from fedprompt.client.model.backbone import Backbone
-from fedprompt.common import storage
 from fedprompt.common.errors import InputError, first_line
+from fedprompt.common.files import storage
 from fedprompt.common.settings.study import BackboneSettings
 
 _SUFFIXES = (".json", ".txt", ".model", ".safetensors")

@@ -10,7 +10,7 @@ import safetensors.torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fedprompt.common.storage import write_atomically
+from fedprompt.common.files.storage import write_atomically
 
 # A cache that was full may have been cleared since.
 _RETRY_SECONDS = 60

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedprompt.common import storage
 from fedprompt.common.errors import InputError, first_line
+from fedprompt.common.files import storage
 
 FORMAT = 1
 MANIFEST = "fedprompt.json"

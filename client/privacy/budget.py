@@ -10,7 +10,7 @@ from fedprompt.client.policy import DeclinedError, Policy
 from fedprompt.client.privacy import randomness
 from fedprompt.client.privacy.accounting import Charge, epsilon, least_noise
 from fedprompt.client.privacy.ledger import Account, Ledger
-from fedprompt.common.messages import Request, Rule
+from fedprompt.common.wire.messages import Request, Rule
 
 # What is left of a budget counts as spent if it needs this many times the study's usual noise.
 _MOST_EXTRA_NOISE = 4

@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedprompt.client.privacy.accounting import Charge
-from fedprompt.common import storage
 from fedprompt.common.errors import DamagedError
+from fedprompt.common.files import storage
 
 FORMAT = 1
 LEDGER_NAME = "privacy.json"

@@ -9,8 +9,8 @@ from typing import Any
 from fedprompt.client.policy import DeclinedError, Policy
 from fedprompt.client.privacy.accounting import Charge, epsilon
 from fedprompt.client.privacy.ledger import Account, Ledger
-from fedprompt.common.messages import HelloRequest, TrainRequest
 from fedprompt.common.settings.limits import STORED
+from fedprompt.common.wire.messages import HelloRequest, TrainRequest
 
 Entry = dict[str, Any]
 _REQUESTS = {kind.__name__: kind for kind in (HelloRequest, TrainRequest)}

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedprompt.common.names import identity
+from fedprompt.common.language.names import identity
 from fedprompt.common.settings.limits import ENTRIES, REAL, Cap, Pairs, Positive, Seed, Sites, Text
 from fedprompt.common.settings.section import Section
 

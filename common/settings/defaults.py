@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedprompt.common.codebook import AUTO
+from fedprompt.common.language.codebook import AUTO
 from fedprompt.common.settings.methods import REFERENCES, UNTRAINED, section_of
 
 # Dotted keys, as `--set` takes them.

@@ -9,8 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from fedprompt.common.codebook import AUTO, shipped_name
 from fedprompt.common.errors import InputError, suggestion
+from fedprompt.common.files.user_files import read_mapping
+from fedprompt.common.language.codebook import AUTO, shipped_name
 from fedprompt.common.settings.data import PUBLIC
 from fedprompt.common.settings.defaults import EDITION, Values, defaults, fixed
 from fedprompt.common.settings.limits import STORED
@@ -19,7 +20,6 @@ from fedprompt.common.settings.protection import POLICY_PRESETS
 from fedprompt.common.settings.section import Section, choices
 from fedprompt.common.settings.study import CODEBOOK_KEYS, DEFAULT_METHOD, Study
 from fedprompt.common.settings.variants import own_values, variant_name
-from fedprompt.common.typed_files import read_mapping
 
 _SECTIONS = {
     name: field.annotation

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from fedprompt.common.names import FOLDER_NAME_RULE, folded, is_folder_name, one_meant
+from fedprompt.common.language.names import FOLDER_NAME_RULE, folded, is_folder_name, one_meant
 from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import DataSettings, PartitionSettings
 from fedprompt.common.settings.limits import (

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import field_validator
 
-from fedprompt.common.names import identity, spoken
+from fedprompt.common.language.names import identity, spoken
 from fedprompt.common.settings.data import as_pairs
 from fedprompt.common.settings.limits import Pairs, TextOrEmpty
 from fedprompt.common.settings.section import Section

@@ -8,8 +8,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from fedprompt.common.kits import ip_address
-from fedprompt.common.processes import LOOPBACK
+from fedprompt.common.wire.kits import LOOPBACK, ip_address
 
 _AUTHORITY_DAYS, _SERVER_DAYS = 3650, 825
 

@@ -7,12 +7,13 @@ from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from fedprompt.common import kits
 from fedprompt.common.errors import InputError, RunError, first_line
-from fedprompt.common.kits import ServerKit
+from fedprompt.common.files.locks import holding
 from fedprompt.common.observer import Observer
-from fedprompt.common.processes import Child, holding
-from fedprompt.server.deployment.desk import Desk, Pulse
+from fedprompt.common.wire import kits
+from fedprompt.common.wire.kits import ServerKit
+from fedprompt.server.deployment.child import Child
+from fedprompt.server.deployment.control_files import ControlFiles, Pulse
 from fedprompt.server.monitoring.service import DEFAULT_PORT, serving_metrics
 
 _RUNNER = "fedprompt.server.deployment.runner:main"
@@ -35,7 +36,7 @@ class Coordinator:
         metrics_listen: str | None = None,
     ) -> None:
         """A `metrics_port` of 0 serves no metrics."""
-        self.kit, self.desk, self.observer = kit, Desk(runs.resolve()), observer
+        self.kit, self.control, self.observer = kit, ControlFiles(runs.resolve()), observer
         self.listen = listen or _default_interface(kit)
         self.metrics_port, self.metrics_listen = metrics_port, metrics_listen
         self._has_listened = False
@@ -45,19 +46,19 @@ class Coordinator:
         self._check_certificate()
         self.kit.sites()
         with ExitStack() as held:
-            if_taken = f"Another coordinator is using {self.desk.runs}."
-            held.enter_context(holding(self.desk.lock, if_taken))
+            if_taken = f"Another coordinator is using {self.control.runs}."
+            held.enter_context(holding(self.control.lock, if_taken))
             self._check_port()
-            self.desk.open(self.kit)
+            self.control.open(self.kit)
             self._offer_metrics(held)
-            arguments = (self.desk.runs, self.kit.path, kits.address(self.listen, self.kit.port))
+            arguments = (self.control.runs, self.kit.path, kits.address(self.listen, self.kit.port))
             while not stop.is_set():
-                runner = Child(_RUNNER, arguments, self.desk.log)
+                runner = Child(_RUNNER, arguments, self.control.log)
                 try:
                     pulse, fate = self._watch(runner, stop)
                 finally:
                     runner.kill()
-                    self.desk.forget_sites()
+                    self.control.forget_sites()
                 if not stop.wait(_TICK_SECONDS):
                     self.observer.note(f"The working process {fate}. Starting it again.")
                     if pulse and pulse.study:
@@ -86,12 +87,12 @@ class Coordinator:
 
     def _count_death(self, study: str) -> None:
         with suppress(InputError, OSError):
-            death = (study, len(self.desk.folder(study).rounds()))
+            death = (study, len(self.control.folder(study).rounds()))
             self._deaths = [death] * (self._deaths.count(death) + 1)
-            if len(self._deaths) >= _MOST_ATTEMPTS and study in self.desk.queue():
+            if len(self._deaths) >= _MOST_ATTEMPTS and study in self.control.queue():
                 self._deaths, error = [], "The study's process keeps being killed."
-                self.desk.report(study, state="failed", error=error)
-                self.desk.dequeue(study)
+                self.control.report(study, state="failed", error=error)
+                self.control.dequeue(study)
                 self.observer.note(f"The study {study} has failed. {error}")
 
     def _offer_metrics(self, held: ExitStack) -> None:
@@ -102,7 +103,7 @@ class Coordinator:
         elif port:
             try:
                 held.enter_context(
-                    serving_metrics(self.desk.runs, self.metrics_listen, port, self.observer)
+                    serving_metrics(self.control.runs, self.metrics_listen, port, self.observer)
                 )
             except InputError as error:
                 self.observer.note(f"{error} Going on without metrics.")

@@ -25,8 +25,8 @@ from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.supercore.utils import get_metadata_bytes
 
-from fedprompt.common.kits import REVOKED, ServerKit
-from fedprompt.common.parcels import MOST_PARCEL_BYTES, Parcel
+from fedprompt.common.wire.kits import REVOKED, ServerKit
+from fedprompt.common.wire.parcels import MOST_PARCEL_BYTES, Parcel
 from fedprompt.server.deployment.link import Link
 
 # A SuperNode wants a bundle for its run. Ours has no code, and a site of ours never asks for it.

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from flwr.app import Message
 from flwr.proto.node_pb2 import NodeInfo
 
-from fedprompt.common.parcels import Parcel
+from fedprompt.common.wire.parcels import Parcel
 
 # A site that signs out may be renewing its connection, and keeps its place for so long.
 _RETURN_SECONDS = 3

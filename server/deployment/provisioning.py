@@ -7,11 +7,12 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import PrivateFormat, load_pem_private_key
 
-from fedprompt.common import kits, storage
 from fedprompt.common.errors import InputError, first_line, listing, suggestion
-from fedprompt.common.kits import ServerKit
-from fedprompt.common.names import FOLDER_NAME_RULE, folded, is_folder_name
-from fedprompt.common.processes import write_private
+from fedprompt.common.files import storage
+from fedprompt.common.files.storage import write_private
+from fedprompt.common.language.names import FOLDER_NAME_RULE, folded, is_folder_name
+from fedprompt.common.wire import kits
+from fedprompt.common.wire.kits import ServerKit
 from fedprompt.server.deployment import certificates
 
 SERVER = "server"

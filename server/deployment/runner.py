@@ -13,12 +13,12 @@ from typing import Any, cast
 from flwr.serverapp import Grid
 
 from fedprompt.common.errors import InputError, RunError, first_line
-from fedprompt.common.kits import ServerKit
 from fedprompt.common.observer import Observer
-from fedprompt.common.processes import parent
+from fedprompt.common.wire.kits import ServerKit
 from fedprompt.server.app import server_app
 from fedprompt.server.deployment import fleet
-from fedprompt.server.deployment.desk import Desk, Pulse
+from fedprompt.server.deployment.child import parent
+from fedprompt.server.deployment.control_files import ControlFiles, Pulse
 from fedprompt.server.deployment.link import Link
 from fedprompt.server.deployment.spares import holds_study, mend
 from fedprompt.server.report.writing import reporting
@@ -31,10 +31,10 @@ _STUCK_SECONDS = 600
 class _Study(Observer):
     """Runs on a thread, and keeps `progress.json` current for `status` and `submit --wait`."""
 
-    def __init__(self, name: str, desk: Desk, link: Link) -> None:
+    def __init__(self, name: str, control: ControlFiles, link: Link) -> None:
         self.name, self.stop, self.seen = name, threading.Event(), time.monotonic()
         self.outcome: dict[str, str] | None = None
-        self._desk, self._link, self._folder = desk, link, desk.folder(name)
+        self._control, self._link, self._folder = control, link, control.folder(name)
         self._notes: list[str] = []
         self._last: object = None
 
@@ -68,7 +68,7 @@ class _Study(Observer):
         mend(self._folder, self)
 
     def report(self, **progress: Any) -> None:
-        self._desk.report(self.name, notes=self._notes, **progress)
+        self._control.report(self.name, notes=self._notes, **progress)
 
     def _play(self) -> None:
         link, folder = self._link, self._folder
@@ -83,8 +83,10 @@ class _Study(Observer):
 
 
 class _Runner:
-    def __init__(self, desk: Desk, kit: ServerKit, tell: Callable[[str | Pulse], None]) -> None:
-        self._desk, self._kit, self._tell, self._link = desk, kit, tell, Link()
+    def __init__(
+        self, control: ControlFiles, kit: ServerKit, tell: Callable[[str | Pulse], None]
+    ) -> None:
+        self._control, self._kit, self._tell, self._link = control, kit, tell, Link()
         self._study: _Study | None = None
         self._online: dict[str, bool] = {}
         self._troubles: dict[object, str] = {}
@@ -120,28 +122,28 @@ class _Runner:
                 self._tell(f"{site} is revoked.")
             elif self._online[site] != before.get(site, False):
                 self._tell(f"{site} is {'online' if self._online[site] else 'offline'}.")
-        self._desk.report_sites(self._online)
+        self._control.report_sites(self._online)
 
     def _follow_queue(self) -> None:
-        queue = self._desk.queue()
+        queue = self._control.queue()
         if study := self._study:
             if study.name not in queue:
                 study.stop.set()
             if study.outcome:
                 self._settle(study, study.outcome)
-        elif queue and not holds_study(self._desk.folder(queue[0])):
-            self._desk.dequeue(queue[0])
+        elif queue and not holds_study(self._control.folder(queue[0])):
+            self._control.dequeue(queue[0])
         elif queue:
             self._tell(f"Running the study {queue[0]}.")
-            self._study = _Study(queue[0], self._desk, self._link)
+            self._study = _Study(queue[0], self._control, self._link)
             threading.Thread(target=self._study.run, daemon=True).start()
 
     def _settle(self, study: _Study, outcome: dict[str, str]) -> None:
         self._link.withdraw_requests()
         if not study.stop.is_set():
             study.report(**outcome)
-            self._desk.dequeue(study.name)
-        elif study.name not in self._desk.queue():  # Otherwise it has been submitted again.
+            self._control.dequeue(study.name)
+        elif study.name not in self._control.queue():  # Otherwise it has been submitted again.
             outcome = {"state": "stopped"} if outcome["state"] == "failed" else outcome
             study.report(**outcome)
         else:
@@ -152,4 +154,4 @@ class _Runner:
 
 def main() -> None:
     runs, kit, address = sys.argv[1:]
-    _Runner(Desk(Path(runs)), ServerKit.read(Path(kit)), parent().send).serve(address)
+    _Runner(ControlFiles(Path(runs)), ServerKit.read(Path(kit)), parent().send).serve(address)

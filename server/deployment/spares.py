@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from fedprompt.common import storage
 from fedprompt.common.errors import DamagedError, InputError
-from fedprompt.common.model_file import ModelFile
+from fedprompt.common.files import storage
+from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.observer import Observer
 from fedprompt.server.run_folder import RunFolder
 

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 from fedprompt.common.errors import InputError, RunError, listing, suggestion
-from fedprompt.common.kits import ServerKit
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import require_within_limits, resolve
 from fedprompt.common.settings.methods import REFERENCES
 from fedprompt.common.settings.study import Study
+from fedprompt.common.wire.kits import ServerKit
 from fedprompt.server import records
-from fedprompt.server.deployment.desk import Desk
+from fedprompt.server.deployment.control_files import ControlFiles
 from fedprompt.server.deployment.spares import holds_study, mend
-from fedprompt.server.opening import amended_info, new_info
 from fedprompt.server.run_folder import RunFolder
+from fedprompt.server.run_info import amended_info, new_info
 
 _POLL_SECONDS = 0.3
 # How long a command waits for a coordinator that is only just starting, or starting again.
@@ -30,12 +30,16 @@ def submit(kit: ServerKit, values: Values, observer: Observer) -> RunFolder:
     values = {key: value for key, value in values.items() if not key.startswith(own)}
     study = resolve(values)
     _check(study, kit, values)
-    desk = _attended_desk(kit)
-    folder = desk.folder(study.name)
-    if study.name in desk.queue() and desk.progress(study.name)["state"] in _ENDED:
-        _wait_until(lambda: study.name not in desk.queue())
+    control = _attended_control(kit)
+    folder = control.folder(study.name)
+    if study.name in control.queue() and control.progress(study.name)["state"] in _ENDED:
+        _wait_until(lambda: study.name not in control.queue())
     # The first in the queue is running, and mends itself.
-    if holds_study(folder) and study.name in desk.studies() and study.name not in desk.queue()[:1]:
+    if (
+        holds_study(folder)
+        and study.name in control.studies()
+        and study.name not in control.queue()[:1]
+    ):
         with folder.locked():
             mend(folder, observer)
     if folder.holds_run() and folder.info().study.data.path:
@@ -47,13 +51,13 @@ def submit(kit: ServerKit, values: Values, observer: Observer) -> RunFolder:
         if not folder.is_unused():
             raise InputError(f"{folder.path} is in the way. Give the study another name.")
         info = new_info(study, [], values)
-    if study.name in desk.queue():
+    if study.name in control.queue():
         if info != folder.info():
             raise InputError(f"{study.name} is under way. Run `fedprompt stop` before changing it.")
     elif not folder.is_finished(info.study):
         with folder.locked():
             folder.write_info(info)
-        desk.enqueue(study.name)
+        control.enqueue(study.name)
     for note in info.notes:
         observer.note(note)
     return folder
@@ -64,8 +68,8 @@ def follow(kit: ServerKit, folder: RunFolder, observer: Observer) -> None:
     study, heard, shown = folder.info().study, set(), len(folder.rounds())
     observer.started(study, shown)
     while True:
-        desk = _attended_desk(kit)
-        progress = desk.progress(study.name)
+        control = _attended_control(kit)
+        progress = control.progress(study.name)
         for note in progress.get("notes", []):
             if note not in heard:
                 heard.add(note)
@@ -84,16 +88,20 @@ def follow(kit: ServerKit, folder: RunFolder, observer: Observer) -> None:
 
 
 def status(kit: ServerKit) -> dict[str, Any]:
-    desk = Desk.of(kit)
-    running = desk is not None and desk.is_attended()
-    online = desk.sites() if desk and running else {}
-    studies = {name: _study_status(desk, name, running) for name in desk.studies()} if desk else {}
+    control = ControlFiles.of(kit)
+    running = control is not None and control.is_attended()
+    online = control.sites() if control and running else {}
+    studies = (
+        {name: _study_status(control, name, running) for name in control.studies()}
+        if control
+        else {}
+    )
     sites = {site: "online" if online.get(site) else "offline" for site in kit.sites()}
     return {"running": running, "sites": sites, "studies": studies}
 
 
-def _study_status(desk: Desk, name: str, is_attended: bool) -> dict[str, Any]:
-    folder, progress = desk.folder(name), desk.progress(name)
+def _study_status(control: ControlFiles, name: str, is_attended: bool) -> dict[str, Any]:
+    folder, progress = control.folder(name), control.progress(name)
     try:
         rounds, study = folder.rounds(), folder.info().study
     except InputError as error:  # One study must not hide the others, or fail a health check.
@@ -114,18 +122,20 @@ def _study_status(desk: Desk, name: str, is_attended: bool) -> dict[str, Any]:
 
 def stop(kit: ServerKit, study: str | None) -> str:
     """Ends a study, by default the one under way. Its finished rounds are kept."""
-    desk = Desk.of(kit)
-    queue = desk.queue() if desk else []
-    if desk is None or not queue:
+    control = ControlFiles.of(kit)
+    queue = control.queue() if control else []
+    if control is None or not queue:
         raise InputError("No study is under way.")
     name = study or queue[0]
     if name not in queue:
         raise InputError(f"No study {name!r} is under way.{suggestion(name, queue)}")
-    desk.dequeue(name)
-    if (desk.progress(name)["state"] == "queued" and name != queue[0]) or not desk.is_attended():
-        desk.report(name, state="stopped")
-    elif not _wait_until(lambda: desk.progress(name)["state"] in _ENDED, 15):
-        desk.report(name, state="stopped")  # The coordinator had not picked it up yet.
+    control.dequeue(name)
+    if (
+        control.progress(name)["state"] == "queued" and name != queue[0]
+    ) or not control.is_attended():
+        control.report(name, state="stopped")
+    elif not _wait_until(lambda: control.progress(name)["state"] in _ENDED, 15):
+        control.report(name, state="stopped")  # The coordinator had not picked it up yet.
     return name
 
 
@@ -143,15 +153,15 @@ def _check(study: Study, kit: ServerKit, values: Values) -> None:
         raise InputError(f"min_sites is {study.min_sites}, but there are {len(kit.sites())} sites.")
 
 
-def _attended_desk(kit: ServerKit) -> Desk:
+def _attended_control(kit: ServerKit) -> ControlFiles:
     def is_running() -> bool:
-        return (desk := Desk.of(kit)) is not None and desk.is_attended()
+        return (control := ControlFiles.of(kit)) is not None and control.is_attended()
 
-    if not _wait_until(is_running) or (desk := Desk.of(kit)) is None:
+    if not _wait_until(is_running) or (control := ControlFiles.of(kit)) is None:
         raise RunError(
             f"The coordinator is not running. Start it: fedprompt server {kit.path} --runs DIR"
         )
-    return desk
+    return control
 
 
 def _wait_until(condition: Callable[[], bool], seconds: float = _COORDINATOR_SECONDS) -> bool:

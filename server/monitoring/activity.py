@@ -4,7 +4,7 @@ import fcntl
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedprompt.server.deployment.desk import Desk
+from fedprompt.server.deployment.control_files import ControlFiles
 from fedprompt.server.history import History
 from fedprompt.server.run_folder import RunFolder
 
@@ -23,7 +23,7 @@ class Activity:
     def of(cls, folder: RunFolder) -> "Activity":
         since, path = _held_since(folder.lock_path), folder.path
         is_deployed = (path / "progress.json").exists()
-        progress = Desk(path.parent).progress(path.name) if is_deployed else {}
+        progress = ControlFiles(path.parent).progress(path.name) if is_deployed else {}
         awaited = progress.get("waiting_for", ()) if since else ()
         return cls(since, progress.get("state"), tuple(awaited))
 

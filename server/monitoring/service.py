@@ -7,9 +7,8 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry, start_http_server
 
 from fedprompt.common.errors import InputError, first_line
-from fedprompt.common.kits import address
 from fedprompt.common.observer import Observer
-from fedprompt.common.processes import LOOPBACK
+from fedprompt.common.wire.kits import LOOPBACK, address
 from fedprompt.server.monitoring.collector import RunsCollector
 
 DEFAULT_PORT = 9192

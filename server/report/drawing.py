@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedprompt.server.history import History
-from fedprompt.server.report.words import METHOD_NAMES
+from fedprompt.server.report.formatting import METHOD_NAMES
 
 WIDTH = 9.0
 BLUE, ORANGE, GREY = "#1d5fa7", "#c8630a", "#69727d"

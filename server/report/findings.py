@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from fedprompt.common.errors import listing
 from fedprompt.server.history import History
-from fedprompt.server.report import words
+from fedprompt.server.report import formatting
+from fedprompt.server.report.formatting import counted, percent
 from fedprompt.server.report.results import Results, Share
 from fedprompt.server.report.tables import SiteRow
-from fedprompt.server.report.words import counted, percent
 from fedprompt.strategies.screening import DECLINED
 
 FEW_IMAGES = 20
@@ -119,7 +119,7 @@ def cautions(history: History, results: Results) -> Iterator[str]:
         yield f"Updates that were unusually large and so were scaled down (clipped): {clipped:,}."
     if (epsilon := history.epsilon) is not None:
         yield (
-            f"The sites trained with differential privacy, at ε ≤ {words.bound(epsilon)}. "
+            f"The sites trained with differential privacy, at ε ≤ {formatting.bound(epsilon)}. "
             "Its noise usually costs some accuracy."
         )
     classes = results.get("per_class")

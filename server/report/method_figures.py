@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from fedprompt.server.history import History
 from fedprompt.server.report import drawing
 from fedprompt.server.report.drawing import BLUE, GREY, ORANGE
-from fedprompt.server.report.words import counted, in_order
+from fedprompt.server.report.formatting import counted, in_order
 
 _MOST_NAMED_SITES = 16
 _MODALITY_COLOURS = {"text": "#0b7a75", "visual": "#7b4ea3"}

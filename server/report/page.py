@@ -8,7 +8,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from fedprompt.common.settings.methods import REFERENCES
 from fedprompt.server.history import History
-from fedprompt.server.report import drawing, figures, tables, words
+from fedprompt.server.report import drawing, figures, formatting, tables
 from fedprompt.server.report.findings import cautions, findings
 from fedprompt.server.report.method_figures import PICTURES
 from fedprompt.server.report.recipe import study_file
@@ -35,7 +35,7 @@ def render(history: History) -> str:
     return template.render(
         history=history,
         study=study,
-        method=words.METHOD_NAMES.get(study.method, study.method),
+        method=formatting.METHOD_NAMES.get(study.method, study.method),
         is_reference=study.method in REFERENCES,
         results=results,
         findings=list(findings(results, sites)),
@@ -78,11 +78,11 @@ def environment() -> Environment:
     )
     templates.filters |= {
         "base64": lambda content: base64.b64encode(content).decode(),
-        "bound": words.bound,
-        "counted": words.counted,
-        "duration": words.duration,
-        "number": words.number,
-        "percent": words.percent,
-        "size": words.size,
+        "bound": formatting.bound,
+        "counted": formatting.counted,
+        "duration": formatting.duration,
+        "number": formatting.number,
+        "percent": formatting.percent,
+        "size": formatting.size,
     }
     return templates

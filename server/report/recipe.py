@@ -3,10 +3,10 @@
 from pathlib import PurePath
 from typing import Any, get_args
 
+from fedprompt.common.files.user_files import as_toml
 from fedprompt.common.settings.data import PUBLIC
 from fedprompt.common.settings.methods import Method
 from fedprompt.common.settings.study import Study
-from fedprompt.common.typed_files import as_toml
 
 _LOCAL_DIR = "local-dir:"
 

@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from fedprompt.common.spreadsheet import as_text
+from fedprompt.common.files.csv_cells import as_text
 from fedprompt.server.history import History, Record, left_out
-from fedprompt.server.report import words
+from fedprompt.server.report import formatting
 from fedprompt.server.report.results import Results, Share
 
 _MOST_MISTAKES = 8
@@ -62,18 +62,18 @@ def site_rows(history: History, results: Results) -> list[SiteRow]:
             reasons[name][code] += 1
     last = history.last_validated["sites"] if history.rounds else {}
     rows = []
-    for name in sorted(history.sites, key=words.in_order):
+    for name in sorted(history.sites, key=formatting.in_order):
         site = history.sites[name]
         entry = site.latest if history.summary else last.get(name, {})
         scores: Record = entry.get(results.part) or {}
         remarks = [
-            f"{words.reason(code)} ({words.counted(rounds, 'round')})"
+            f"{formatting.reason(code)} ({formatting.counted(rounds, 'round')})"
             for code, rounds in reasons[name].most_common()
         ]
         if site.reason and site.reason not in reasons[name]:
-            remarks.append(words.reason(site.reason))
+            remarks.append(formatting.reason(site.reason))
         if site.clipped:
-            remarks.append(f"clipped ({words.counted(site.clipped, 'round')})")
+            remarks.append(f"clipped ({formatting.counted(site.clipped, 'round')})")
         if name in results.without_counts:
             remarks.append("sent no counts")
         rows.append(

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fedprompt.common.errors import InputError, RunError, first_line
+from fedprompt.common.files.storage import write_atomically
 from fedprompt.common.observer import Observer
-from fedprompt.common.storage import write_atomically
 from fedprompt.server.history import MISSHAPEN, History
 from fedprompt.server.run_folder import RunFolder
 

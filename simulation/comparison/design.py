@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fedprompt.common import storage
 from fedprompt.common.errors import InputError, suggestion
+from fedprompt.common.files import storage
 from fedprompt.common.settings.defaults import EDITION, Values
 from fedprompt.common.settings.loading import checked_values, read_study_file, resolve
 from fedprompt.common.settings.methods import Method

@@ -8,8 +8,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from fedprompt.common.spreadsheet import as_text
-from fedprompt.common.storage import write_atomically
+from fedprompt.common.files.csv_cells import as_text
+from fedprompt.common.files.storage import write_atomically
 from fedprompt.server.report import drawing
 from fedprompt.server.report.page import environment
 from fedprompt.server.run_folder import timestamp

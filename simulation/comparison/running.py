@@ -14,11 +14,12 @@ from fedprompt.common.settings.loading import resolve
 from fedprompt.common.settings.methods import UNTRAINED
 from fedprompt.server.report.writing import reporting
 from fedprompt.server.run_folder import RunFolder
-from fedprompt.simulation import engine, forecast, heartbeat, launch, progress
+from fedprompt.simulation import forecast, launch
 from fedprompt.simulation.comparison.design import Design
+from fedprompt.simulation.partitioning.splits import has_splits, lists, site_names
 from fedprompt.simulation.preparation import Plan, Planner, resumed_info
-from fedprompt.simulation.resources import Resources
-from fedprompt.simulation.splits import has_splits, lists, site_names
+from fedprompt.simulation.runtime import engine, heartbeat, progress
+from fedprompt.simulation.runtime.resources import Resources
 
 # A run, and why it failed, if it did.
 Outcome = tuple[RunFolder, str | None]

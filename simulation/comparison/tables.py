@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fedprompt.common.settings.study import Study
 from fedprompt.common.settings.variants import method_of
-from fedprompt.server.report.words import MISSING, counted, in_order
+from fedprompt.server.report.formatting import MISSING, counted, in_order
 from fedprompt.simulation.comparison.scores import ALONE, HeldOut, Row, Spread
 
 _MOST_SITES = 8

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from commands import fedprompt
 from fedprompt import api
-from fedprompt.common import chat
-from fedprompt.common.codebook import open_codebook, read_codebook
-from fedprompt.common.drafting import read_reply
 from fedprompt.common.errors import InputError, RunError
+from fedprompt.common.language.codebook import open_codebook, read_codebook
+from fedprompt.server.drafting import chat
+from fedprompt.server.drafting.descriptions import read_reply
 
 GOOD = {"melanoma": ["a dark, uneven patch", 'a "ragged" edge\\'], "nævus": ["a small round mole"]}
 

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from fedprompt.api.audits import audit
+from fedprompt.api import audit
 from fedprompt.cli.main import app
-from fedprompt.client.audit import AuditLog
-from fedprompt.common import storage
+from fedprompt.client.audit.log import AuditLog
 from fedprompt.common.errors import InputError, RunError
-from fedprompt.common.messages import FailureReply, Hello
+from fedprompt.common.files import storage
+from fedprompt.common.wire.messages import FailureReply, Hello
 from learning import samples_of
 from sites import Visit
 from studies import study

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 from opacus.accountants import RDPAccountant
 
-from fedprompt.api.audits import audit
+from fedprompt.api import audit
 from fedprompt.client import training
 from fedprompt.client.policy import Policy
 from fedprompt.client.privacy.accounting import ORDERS
 from fedprompt.client.privacy.budget import Budget
 from fedprompt.client.privacy.ledger import Ledger
 from fedprompt.common.errors import RunError
-from fedprompt.common.messages import Request
+from fedprompt.common.wire.messages import Request
 from learning import samples_of
 from sites import Visit, seed_the_noise
 from studies import assert_same_prompts, study

@@ -16,7 +16,7 @@ from fedprompt.client.model.device import Device
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import DataSettings
-from fedprompt.simulation import engine
+from fedprompt.simulation.runtime import engine
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device"

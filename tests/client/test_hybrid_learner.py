@@ -3,7 +3,7 @@ import torch
 
 from fedprompt.client.gradients import backward
 from fedprompt.client.model.image_encoder import ImageEncoder
-from fedprompt.common.messages import Hello, holds, unpack
+from fedprompt.common.wire.messages import Hello, holds, unpack
 from learning import batch_of, first_round, make_learner, samples_of, trained
 from pictures import CLASSES
 from studies import Federation, study

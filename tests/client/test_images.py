@@ -12,9 +12,9 @@ from pydicom import uid
 from pydicom.pixels import convert_color_space
 
 from fedprompt.client.data import dataset
-from fedprompt.client.data import dicom as reader
 from fedprompt.client.data.dataset import Sample, UnreadableImageError
-from fedprompt.client.data.images import Files, read_image
+from fedprompt.client.data.images import dicom as reader
+from fedprompt.client.data.images.decoding import Files, read_image
 from scans import dicom, item, write_dicom
 
 GREY = np.random.default_rng(0).integers(20, 230, (32, 48), dtype=np.uint8)

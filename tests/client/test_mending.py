@@ -10,8 +10,8 @@ from fedprompt.client.deployment.mending import Records
 from fedprompt.client.deployment.state import SiteState
 from fedprompt.client.policy import Policy
 from fedprompt.client.privacy.ledger import Ledger
-from fedprompt.common.kits import SiteKit
 from fedprompt.common.observer import Observer
+from fedprompt.common.wire.kits import SiteKit
 from learning import samples_of
 from sites import Visit
 from studies import study

@@ -6,7 +6,7 @@ from fedprompt.client import disclosure
 from fedprompt.client.deployment.state import SiteState
 from fedprompt.client.policy import POLICY_NAME, PRESETS, Policy, read_policy
 from fedprompt.common.errors import InputError
-from fedprompt.common.messages import EvaluateRequest, Rule
+from fedprompt.common.wire.messages import EvaluateRequest, Rule
 from learning import samples_of
 from sites import Visit
 from studies import METHODS, study

@@ -6,7 +6,7 @@ from fedprompt.client import site as site_module
 from fedprompt.client.app import client_app
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.site import Site
-from fedprompt.common.messages import FailureReply, HelloRequest, TrainRequest, pack, unpack
+from fedprompt.common.wire.messages import FailureReply, HelloRequest, TrainRequest, pack, unpack
 from learning import samples_of
 from local_grid import context, give_messages_an_identity
 from studies import assert_same_prompts, study

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedprompt.client.data import sheets
 from fedprompt.client.data.labels import UnknownClassError
 from fedprompt.client.data.loading import open_dataset
+from fedprompt.client.data.tables import reading
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.data import DataSettings
 from scans import write_images, write_table
@@ -194,7 +194,7 @@ def test_a_mistake_is_named(root, content, message):
 
 def test_a_huge_table_is_refused(tmp_path):
     with (tmp_path / "labels.csv").open("wb") as file:
-        file.truncate(sheets.MOST_BYTES + 1)
+        file.truncate(reading.MOST_BYTES + 1)
     with pytest.raises(InputError, match="over 100 MB"):
         open_dataset(tmp_path / "labels.csv")
 
@@ -226,7 +226,7 @@ def test_any_cells_come_back(tmp_path_factory, cells, delimiter, encoding, endin
     writer = csv.writer(out, delimiter=delimiter, lineterminator=ending)
     writer.writerows([*above, ["image", "label", "note"], *cells])
     path.write_bytes(out.getvalue().encode(encoding))
-    table = sheets.read_table(path, ["image", "label"].__contains__)
+    table = reading.read_table(path, ["image", "label"].__contains__)
     assert list(zip(*table.columns, strict=True)) == cells
 
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedprompt.common.codebook import read_codebook
 from fedprompt.common.errors import InputError
+from fedprompt.common.language.codebook import read_codebook
 
 CLASSES = ["nævus", "basal_cell"]
 TEXT = """[classes]

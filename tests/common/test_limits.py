@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from fedprompt import api
 from fedprompt.client.app import LOG_NAME
 from fedprompt.common.errors import InputError
-from fedprompt.common.model_file import ModelFile
+from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.settings.limits import STORED
 from fedprompt.common.settings.loading import FIELDS, amend, require_within_limits, resolve
 from fedprompt.common.settings.study import Study

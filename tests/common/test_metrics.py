@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedprompt.common import metrics
-from fedprompt.common.spreadsheet import as_text
+from fedprompt.common.files.csv_cells import as_text
 
 PAIRS = st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), max_size=20)
 

@@ -8,10 +8,10 @@ from fedprompt import api
 from fedprompt.client.learners.registry import LEARNERS
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.common.errors import InputError
+from fedprompt.common.language.vocabulary import settled
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import parse_assignment
 from fedprompt.common.settings.wording import WordingSettings
-from fedprompt.common.vocabulary import settled
 from fedprompt.simulation.preparation import plan_resumed
 from learning import samples_of
 from pictures import COLOURS, write_class_folders

@@ -20,13 +20,13 @@ from fedprompt.cli import service as command
 from fedprompt.client.deployment import connection, diagnosis, health, presence, service, watchdog
 from fedprompt.client.deployment.connection import Connection
 from fedprompt.common.errors import RevokedError
-from fedprompt.common.kits import ServerKit, SiteKit
 from fedprompt.common.observer import Observer
-from fedprompt.common.parcels import Parcel
-from fedprompt.common.processes import LOOPBACK, free_port
+from fedprompt.common.wire.kits import LOOPBACK, ServerKit, SiteKit
+from fedprompt.common.wire.parcels import Parcel
 from fedprompt.server.deployment import fleet
 from fedprompt.server.deployment.link import Link
 from fedprompt.server.exchange import Exchange
+from ports import free_port
 from relay import Relay
 
 

@@ -17,7 +17,7 @@ import pytest
 from commands import FEDPROMPT, fedprompt, wait_until
 from compose import ROOT, SITES, Compose
 from fedprompt import api
-from fedprompt.common.model_file import ModelFile
+from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.settings.loading import given_values
 from network import can_make_namespaces
 from studies import METHODS, Federation

@@ -10,7 +10,7 @@ import pytest
 from commands import FEDPROMPT, is_gone, wait_until
 from compose import ROOT
 from fedprompt import api
-from fedprompt.common.model_file import ModelFile
+from fedprompt.common.files.model_file import ModelFile
 from services import Services
 from studies import assert_same_prompts
 

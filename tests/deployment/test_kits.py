@@ -5,7 +5,7 @@ from cryptography import x509
 
 from commands import fedprompt
 from fedprompt import api
-from fedprompt.common.kits import ServerKit, SiteKit, read_certificate
+from fedprompt.common.wire.kits import ServerKit, SiteKit, read_certificate
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ import pytest
 
 from commands import wait_until
 from fedprompt import api
-from fedprompt.common.kits import ServerKit
-from fedprompt.common.processes import LOOPBACK, free_port
+from fedprompt.common.wire.kits import LOOPBACK, ServerKit
 from fedprompt.server.deployment import coordinator, runner
-from fedprompt.server.deployment.desk import Desk, Pulse
+from fedprompt.server.deployment.control_files import ControlFiles, Pulse
+from ports import free_port
 
 
 @pytest.fixture
@@ -61,24 +61,24 @@ def test_a_process_that_never_finishes_starting_is_replaced(supervising):
 
 
 def test_a_study_that_keeps_killing_its_process_is_given_up(supervising, tmp_path):
-    desk = Desk(tmp_path / "runs")
-    desk.state.mkdir(parents=True)
-    desk.folder("greedy").path.mkdir()
-    desk.enqueue("greedy")
+    control = ControlFiles(tmp_path / "runs")
+    control.state.mkdir(parents=True)
+    control.folder("greedy").path.mkdir()
+    control.enqueue("greedy")
     with supervising(Pulse("greedy"), EOFError) as notes:
-        wait_until(lambda: not desk.queue(), 10)
-    assert desk.progress("greedy")["state"] == "failed"
+        wait_until(lambda: not control.queue(), 10)
+    assert control.progress("greedy")["state"] == "failed"
     assert notes.index("The study greedy has failed. The study's process keeps being killed.") == 10
 
 
 @pytest.mark.parametrize(("silent_seconds", "pulses"), [(0, 3), (1000, 0)])
 def test_a_stuck_study_gives_no_pulse(kit, tmp_path, monkeypatch, silent_seconds, pulses):
-    desk, said, ticks = Desk(tmp_path / "runs"), [], iter([True, True, True, False])
-    desk.open(kit)
+    control, said, ticks = ControlFiles(tmp_path / "runs"), [], iter([True, True, True, False])
+    control.open(kit)
     server = SimpleNamespace(wait_for_termination=lambda _: next(ticks))
     monkeypatch.setattr(runner.fleet, "serve", lambda *_: server)
-    working = runner._Runner(desk, kit, said.append)
-    working._study = runner._Study("slow", desk, working._link)
+    working = runner._Runner(control, kit, said.append)
+    working._study = runner._Study("slow", control, working._link)
     working._study.seen -= silent_seconds
     working.serve("nowhere")
     assert said.count(Pulse("slow")) == pulses

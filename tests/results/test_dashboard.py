@@ -13,9 +13,10 @@ import yaml
 
 from commands import FEDPROMPT, wait_until
 from compose import ROOT
-from fedprompt.common.processes import LOOPBACK, free_port
+from fedprompt.common.wire.kits import LOOPBACK
 from fedprompt.server.monitoring.catalogue import METRICS, PREFIX
 from fedprompt.server.run_folder import RunFolder
+from ports import free_port
 from records import edited
 from studies import PAPERS
 

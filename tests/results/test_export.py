@@ -7,7 +7,7 @@ import pytest
 from fedprompt import api
 from fedprompt.cli.main import main
 from fedprompt.client.model.pull import pull
-from fedprompt.common.model_file import ModelFile
+from fedprompt.common.files.model_file import ModelFile
 from studies import METHODS, Federation
 
 

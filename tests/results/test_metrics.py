@@ -13,11 +13,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from commands import fedprompt
 from fedprompt.common.errors import RunError
 from fedprompt.common.observer import Observer
-from fedprompt.common.processes import LOOPBACK, free_port
+from fedprompt.common.wire.kits import LOOPBACK
+from fedprompt.server.deployment.control_files import ControlFiles
 from fedprompt.server.deployment.coordinator import Coordinator
-from fedprompt.server.deployment.desk import Desk
 from fedprompt.server.monitoring.collector import RunsCollector
 from fedprompt.server.run_folder import RunFolder
+from ports import free_port
 from records import HOSTILE, edited, renamed, with_counts_in_round_2
 from studies import PAPERS, Federation
 
@@ -246,7 +247,7 @@ def test_a_study_that_fails_before_its_first_round_says_who_was_left_out(picture
 
 def test_a_deployed_study_tells_whom_it_waits_for(runs, tmp_path):
     folder = RunFolder(edited(runs / "capt", tmp_path / "run", lambda *records: None))
-    Desk(tmp_path).report("run", state="running", waiting_for=["site-2", "east"])
+    ControlFiles(tmp_path).report("run", state="running", waiting_for=["site-2", "east"])
     with folder.locked():
         awaited = scrape(tmp_path)("site_awaited", "site")
     assert {site for site, flag in awaited.items() if flag} == {"site-2", "east"}

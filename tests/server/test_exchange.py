@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 from flwr.app import Message, RecordDict
 
-from fedprompt.common import messages
-from fedprompt.common.messages import (
+from fedprompt.common.observer import Observer
+from fedprompt.common.wire import messages
+from fedprompt.common.wire.messages import (
     EvaluateReply,
     EvaluateRequest,
     Hello,
@@ -17,7 +18,6 @@ from fedprompt.common.messages import (
     pack,
     unpack,
 )
-from fedprompt.common.observer import Observer
 from fedprompt.server.app import server_app
 from fedprompt.server.exchange import Exchange
 from local_grid import context, give_messages_an_identity

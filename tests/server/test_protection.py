@@ -6,14 +6,14 @@ import pytest
 from flwr.app import Message
 from opacus.accountants import RDPAccountant
 
-from fedprompt.api.audits import audit
+from fedprompt.api import audit
 from fedprompt.client import training
 from fedprompt.client.privacy.accounting import ORDERS
 from fedprompt.client.privacy.ledger import Ledger
-from fedprompt.common import storage
 from fedprompt.common.errors import InputError, RunError
-from fedprompt.common.messages import TrainReply, from_record, holds, pack, unpack
-from fedprompt.server.opening import amended_info
+from fedprompt.common.files import storage
+from fedprompt.common.wire.messages import TrainReply, from_record, holds, pack, unpack
+from fedprompt.server.run_info import amended_info
 from sites import seed_the_noise
 from studies import METHODS, Federation, study
 

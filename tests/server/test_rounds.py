@@ -5,9 +5,10 @@ import pytest
 from flwr.app import Error, Message, RecordDict
 
 from fedprompt import api
-from fedprompt.common import storage
 from fedprompt.common.errors import RunError
-from fedprompt.common.messages import (
+from fedprompt.common.files import storage
+from fedprompt.common.observer import Observer
+from fedprompt.common.wire.messages import (
     FailureReply,
     Hello,
     TrainReply,
@@ -16,7 +17,6 @@ from fedprompt.common.messages import (
     pack,
     unpack,
 )
-from fedprompt.common.observer import Observer
 from studies import METHODS, Federation, assert_same_prompts
 
 

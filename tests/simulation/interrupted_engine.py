@@ -14,7 +14,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
 from fedprompt.common.settings.loading import resolve
-from fedprompt.simulation import engine
+from fedprompt.simulation.runtime import engine
 
 server, client, over, driver = ServerApp(), ClientApp(), threading.Event(), os.getpid()
 shutdown = ray.shutdown

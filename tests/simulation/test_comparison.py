@@ -8,7 +8,7 @@ import pytest
 from commands import fedprompt
 from fedprompt import api
 from fedprompt.common.errors import InputError, RunError
-from fedprompt.common.model_file import ModelFile
+from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.observer import Observer
 from fedprompt.simulation.comparison import running
 from fedprompt.simulation.comparison.design import Design

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedprompt.common.codebook import AUTO, open_codebook
+from fedprompt.common.language.codebook import AUTO, open_codebook
 from fedprompt.common.settings.loading import given_values, resolve
 from pictures import write_class_folders
 from studies import Federation

@@ -8,7 +8,8 @@ from fedprompt.cli import display, service
 from fedprompt.client.timing import Pace, timed
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import amend
-from fedprompt.simulation import forecast, progress
+from fedprompt.simulation import forecast
+from fedprompt.simulation.runtime import progress
 from learning import make_learner, samples_of
 from studies import METHODS, Federation, study
 

@@ -17,9 +17,9 @@ import pytest
 
 from commands import FEDPROMPT, fedprompt, is_gone, wait_until
 from fedprompt import api
-from fedprompt.common.model_file import ModelFile
-from fedprompt.common.processes import free_port
+from fedprompt.common.files.model_file import ModelFile
 from pictures import write_class_folders
+from ports import free_port
 from studies import assert_same_prompts
 
 

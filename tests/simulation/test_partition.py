@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from fedprompt.client.data.dataset import Dataset, Sample
 from fedprompt.common.errors import InputError
-from fedprompt.common.messages import PARTS
 from fedprompt.common.settings.loading import resolve
-from fedprompt.simulation.partition import partition
+from fedprompt.common.wire.messages import PARTS
+from fedprompt.simulation.partitioning.partition import partition
 
 
 def dealt(sizes, seed=0, given_test=0, **settings):

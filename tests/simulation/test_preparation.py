@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from fedprompt import api
-from fedprompt.common.codebook import Codebook
+from fedprompt.common.language.codebook import Codebook
 from fedprompt.common.observer import Observer
 from fedprompt.simulation.preparation import plan_resumed
 from pictures import CLASSES, write_class_folders

@@ -4,7 +4,7 @@ import torch
 
 from fedprompt import api
 from fedprompt.common.errors import InputError
-from fedprompt.common.messages import TrainReply, holds
+from fedprompt.common.wire.messages import TrainReply, holds
 from fedprompt.simulation import probe
 from pictures import write_class_folders
 from studies import Federation, assert_same_prompts, study

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from fedprompt.common.errors import InputError
-from fedprompt.simulation import cluster, resources
-from fedprompt.simulation.resources import Machine, Resources, resources_for
+from fedprompt.simulation.runtime import cluster, resources
+from fedprompt.simulation.runtime.resources import Machine, Resources, resources_for
 from studies import study
 
 GB = 10**9

@@ -21,10 +21,10 @@ from fedprompt.common.errors import RunError
 from fedprompt.common.observer import Observer
 from fedprompt.server.exchange import Exchange
 from fedprompt.server.run_folder import RunFolder
-from fedprompt.simulation import engine, heartbeat
 from fedprompt.simulation.comparison import running
-from fedprompt.simulation.heartbeat import StalledError
-from fedprompt.simulation.resources import Resources
+from fedprompt.simulation.runtime import engine, heartbeat
+from fedprompt.simulation.runtime.heartbeat import StalledError
+from fedprompt.simulation.runtime.resources import Resources
 from studies import study
 
 ONE_WORKER = study("fedmap", {"compute.workers": 1, "compute.threads": 1})

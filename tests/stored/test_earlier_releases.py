@@ -13,9 +13,9 @@ import pytest
 
 from fedprompt import api
 from fedprompt.client.model import store
-from fedprompt.common.messages import TrainRequest
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import amend
+from fedprompt.common.wire.messages import TrainRequest
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation import launch
 from fedprompt.simulation.comparison import running

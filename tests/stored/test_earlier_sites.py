@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from flwr.app import Message
 
-from fedprompt.common.messages import Declined, Failure, FailureReply, Rule, pack
 from fedprompt.common.settings.loading import flatten
-from fedprompt.server.opening import new_info
+from fedprompt.common.wire.messages import Declined, Failure, FailureReply, Rule, pack
 from fedprompt.server.report.recipe import study_file
+from fedprompt.server.run_info import new_info
 from pictures import COLOURS, write_class_folders
 from studies import Federation, assert_same_prompts, study
 

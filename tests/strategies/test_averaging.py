@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedprompt.common.codebook import Codebook
-from fedprompt.common.messages import Report
+from fedprompt.common.language.codebook import Codebook
+from fedprompt.common.wire.messages import Report
 from fedprompt.strategies.reduction import weighted_mean
 from pictures import CLASSES
 from rounds import floats, make_strategy, play

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedprompt.strategies.bandit import PERIODS, Bandit, periods_for
-from fedprompt.strategies.clustering import heterogeneity_clusters, similarity_clusters
+from fedprompt.strategies.capt.bandit import PERIODS, Bandit, periods_for
+from fedprompt.strategies.capt.clustering import heterogeneity_clusters, similarity_clusters
 from rounds import make_strategy, play
 from studies import study
 

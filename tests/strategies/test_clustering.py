@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy.spatial.distance import pdist
 
-from fedprompt.strategies.clustering import jensen_shannon
+from fedprompt.strategies.capt.clustering import jensen_shannon
 
 COUNTS = arrays(int, st.tuples(st.integers(1, 7), st.integers(2, 6)), elements=st.integers(0, 9))
 

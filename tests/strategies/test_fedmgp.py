@@ -7,7 +7,7 @@ from scipy.special import softmax
 from scipy.stats import chisquare
 
 from fedprompt.common.draws import draw
-from fedprompt.common.messages import Report
+from fedprompt.common.wire.messages import Report
 from rounds import make_strategy, play
 from studies import study
 

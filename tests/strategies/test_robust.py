@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedprompt.common.draws import draw
-from fedprompt.common.messages import Report, digests
 from fedprompt.common.settings.protection import RobustSettings
+from fedprompt.common.wire.messages import Report, digests
 from fedprompt.strategies.reduction import weighted_mean
 from fedprompt.strategies.robust import capped, clipped, reducer
 from rounds import floats, make_strategy, play

@@ -9,7 +9,7 @@ from fedprompt.client.learners.base import Batch, Received
 from fedprompt.client.learners.registry import LEARNERS
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.training import train
-from fedprompt.common.codebook import Codebook
+from fedprompt.common.language.codebook import Codebook
 
 
 def make_learner(backbone, study):

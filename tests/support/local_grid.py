@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from fedprompt.simulation.one_process import context, give_messages_an_identity
+from fedprompt.simulation.runtime.grid import context, give_messages_an_identity
 
 
 class LocalGrid:

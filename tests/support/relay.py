@@ -4,7 +4,7 @@ import socket
 import threading
 from contextlib import suppress
 
-from fedprompt.common.processes import LOOPBACK
+from fedprompt.common.wire.kits import LOOPBACK
 
 
 class Relay:

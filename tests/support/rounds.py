@@ -3,7 +3,7 @@
 import numpy as np
 from flwr.app import ConfigRecord, Message
 
-from fedprompt.common.messages import (
+from fedprompt.common.wire.messages import (
     Report,
     TrainReply,
     TrainRequest,

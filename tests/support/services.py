@@ -8,7 +8,8 @@ import psutil
 
 from commands import FEDPROMPT, is_gone, wait_until
 from fedprompt import api
-from fedprompt.common.processes import LOOPBACK, free_port
+from fedprompt.common.wire.kits import LOOPBACK
+from ports import free_port
 from relay import Relay
 
 SMALL = {"max_train_images": 32, "max_evaluation_images": 16}

@@ -5,13 +5,13 @@ import random
 from flwr.app import Message
 
 from fedprompt.client.app import client_app
-from fedprompt.client.audit import AuditLog
+from fedprompt.client.audit.log import AuditLog
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.policy import Policy
 from fedprompt.client.privacy import randomness
 from fedprompt.client.site import Site
-from fedprompt.common.codebook import Codebook
-from fedprompt.common.messages import (
+from fedprompt.common.language.codebook import Codebook
+from fedprompt.common.wire.messages import (
     EvaluateReply,
     EvaluateRequest,
     Hello,

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fedprompt.client.app import client_app
-from fedprompt.common.model_file import ModelFile
+from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import given_values, resolve
 from fedprompt.server.app import server_app

@@ -1,0 +1,1 @@
+"""A site's audit log, and what it shows."""

@@ -1,0 +1,175 @@
+"""A site's record of every message in and out. Each line holds the hash of the one before."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+from fedprompt.common.errors import DamagedError, InputError, RunError
+from fedprompt.common.files import storage
+from fedprompt.common.files.storage import Arrays
+from fedprompt.common.wire.messages import Body, Request, digests
+
+FORMAT = 1
+_START = "0" * 64
+_SEALED = re.compile(rb'(\{.*), "hash": "([0-9a-f]{64})"\}\n?')
+_END_TYPES = {"lines": int, "hash": str, "bytes": int}
+
+
+Direction = Literal["in", "out", "local"]
+
+
+class Repair(Body):
+    """The one kind of line that is no message."""
+
+    file: str
+    text: str
+    # Of the file that was set aside.
+    sha256: str | None
+
+
+class AuditLog:
+    def __init__(self, state_folder: Path) -> None:
+        self.path = state_folder / "audit.jsonl"
+        # Where the log ends. The chain alone would not miss its last lines.
+        self.end_path = state_folder / "audit-end.json"
+
+    def exists(self) -> bool:
+        return self.path.exists() or self.end_path.exists()
+
+    def record(
+        self,
+        direction: Direction,
+        request: Request | None,
+        body: Body | None,
+        arrays: Arrays,
+    ) -> None:
+        """The line is on disk when this returns. `body` is `None` if it could not be parsed."""
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with self.path.open("a+b") as file:
+            lines, previous = self._recover(file)
+            entry = {
+                "format": FORMAT,
+                "line": lines + 1,
+                "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+                "direction": direction,
+                "kind": type(body).__name__ if body else "unreadable",
+                "study": request.study.name if request else None,
+                "study_id": request.study_id if request else None,
+                "round": getattr(request, "round", None),
+                "tensors": {
+                    name: {"shape": arrays[name].shape, "sha256": digest}
+                    for name, digest in digests(arrays).items()
+                },
+                "scalars": json.loads(body.model_dump_json(), parse_constant=str) if body else {},
+                "previous": previous,
+            }
+            text = json.dumps(entry).encode()
+            seal = hashlib.sha256(text).hexdigest()
+            file.write(text[:-1] + f', "hash": "{seal}"}}\n'.encode())
+            file.flush()
+            os.fsync(file.fileno())
+            end = {"lines": lines + 1, "hash": seal, "bytes": file.tell()}
+        storage.write_json(self.end_path, end, FORMAT)
+
+    def verified(self) -> Iterator[dict[str, Any]]:
+        """The entries in order. Raises `RunError` where the log is not as the site wrote it."""
+        end, previous, number = self._read_end(), _START, 0
+        for line in _lines(self.path):
+            if number >= end["lines"] and not line.endswith(b"\n"):
+                break  # It is being written, or a crash cut it short. Its message has not left.
+            number += 1
+            if (entry := _opened(line)) is None:
+                raise self._broken(f"line {number} has been changed")
+            if entry.get("format") != FORMAT:
+                raise InputError(f"{self.path} is of a later format. Upgrade fedprompt to open it.")
+            if entry.get("previous") != previous:
+                raise self._broken(f"a line before line {number} is missing or has been changed")
+            previous = entry["hash"]
+            if number == end["lines"] and previous != end["hash"]:
+                raise self._broken(f"line {number} is not the one that the site wrote")
+            yield entry
+        if number < end["lines"]:
+            raise self._broken(f"it has {number} lines, and the site wrote {end['lines']}")
+        # A crash may leave the end one line behind, and a running site may have gone on since.
+        if number > self._read_end()["lines"] + 1:
+            raise self._broken(f"{self.end_path.name} is missing, or lines have been added")
+
+    def surviving(self) -> Iterator[dict[str, Any]]:
+        """Every line that still matches its own hash, those of logs that were set aside first."""
+        for path in [
+            *sorted(self.path.parent.glob(f"{self.path.name}{storage.DAMAGED}*")),
+            self.path,
+        ]:
+            yield from filter(None, map(_opened, _lines(path)))
+
+    def was_mended(self) -> bool:
+        """If so, lines may be missing without a trace."""
+        own = (self.path.name, self.end_path.name)
+        repairs = (entry for entry in self.surviving() if entry["direction"] == "local")
+        return any(entry["scalars"]["file"] in own for entry in repairs)
+
+    def has_sound_end(self) -> bool:
+        if not self.end_path.exists():  # A crash may have come after the very first line.
+            return len(list(islice(_lines(self.path), 2))) < 2
+        try:
+            self._read_end()
+        except (DamagedError, RunError):
+            return False
+        return True
+
+    def rebuild_end(self) -> None:
+        end: dict[str, Any] = {"lines": 0, "hash": _START, "bytes": 0}
+        for line in (line for line in _lines(self.path) if line.endswith(b"\n")):
+            seal = (_opened(line) or end)["hash"]
+            end = {"lines": end["lines"] + 1, "hash": seal, "bytes": end["bytes"] + len(line)}
+        storage.write_json(self.end_path, end, FORMAT)
+
+    def _recover(self, file: BinaryIO) -> tuple[int, str]:
+        """The line to go on from. A log that was cut or changed stays visibly so."""
+        end = self._read_end()
+        file.seek(end["bytes"])
+        rest = file.read()
+        if rest and b"\n" not in rest:
+            file.truncate(end["bytes"])
+        elif (entry := _opened(rest)) and entry.get("previous") == end["hash"]:
+            # A crash came between the line and its note. A second must not leave two such lines.
+            end = {"lines": end["lines"] + 1, "hash": entry["hash"], "bytes": file.tell()}
+            storage.write_json(self.end_path, end, FORMAT)
+        return end["lines"], end["hash"]
+
+    def _read_end(self) -> dict[str, Any]:
+        if not self.end_path.exists():
+            return {"lines": 0, "hash": _START, "bytes": 0}
+        end = storage.read_json(self.end_path, FORMAT)
+        if {key: type(value) for key, value in end.items()} != _END_TYPES:
+            raise self._broken(f"{self.end_path.name} has been changed")
+        return end
+
+    def _broken(self, how: str) -> RunError:
+        return RunError(
+            f"The audit log {self.path} is not intact: {how}. To keep it as it is and go on, "
+            f"stop the site and run: fedprompt repair {self.path.parent}"
+        )
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    if path.exists():
+        with path.open("rb") as file:
+            yield from file
+
+
+def _opened(line: bytes) -> dict[str, Any] | None:
+    """The line's entry, if the line matches its own hash."""
+    sealed = _SEALED.fullmatch(line)
+    if not sealed or hashlib.sha256(sealed[1] + b"}").hexdigest() != sealed[2].decode():
+        return None
+    try:
+        return dict(json.loads(line))
+    except ValueError:
+        return None

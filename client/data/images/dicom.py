@@ -1,0 +1,130 @@
+"""Shows a DICOM file as a viewer does (PS3.3, C.11). Of several frames, the middle one."""
+
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pydicom
+from numpy.typing import NDArray
+from PIL import Image
+from pydicom import Dataset, uid
+from pydicom.multival import MultiValue
+from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
+from pydicom.pixels.utils import pixel_array
+
+from fedprompt.client.data.images.pixels import MOST_PIXELS, TOO_LARGE, brightness, from_brightness
+from fedprompt.common.settings.data import Window
+
+_NEED_LIBJPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
+_PIXEL_DATA = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+
+# Real archives break the standard in many harmless ways, and the warnings quote patients' data.
+warnings.filterwarnings("ignore", module=r"pydicom\b")
+
+
+def read_dicom(path: Path, window: Window | None) -> Image.Image:
+    """The picture, with the file's patient in its `info`."""
+    file = pydicom.dcmread(path, defer_size="64 KB", force=True)
+    if not any(name in file for name in _PIXEL_DATA):
+        raise ValueError("it is a DICOM file with no image, or one that was cut short")
+    if file.Rows * file.Columns > MOST_PIXELS:
+        raise ValueError(TOO_LARGE)
+    frame = int(file.get("NumberOfFrames") or 1) // 2
+    stored = _stored_values(file, frame)
+    if file.PhotometricInterpretation == "PALETTE COLOR":
+        colours = apply_color_lut(stored, file)[..., :3]
+        # Some files put 8-bit entries into a table that they declare as 16-bit.
+        shown = colours / (65535 if colours.max() > 255 else 255)
+    elif stored.ndim == 3:  # pydicom has turned YBR into RGB.
+        shown = stored / (2**file.BitsStored - 1)
+    else:
+        shown = _greys(file, frame, stored, window)
+        is_inverse = file.get("PresentationLUTShape") == "INVERSE"
+        if file.PhotometricInterpretation == "MONOCHROME1" or is_inverse:
+            shown = 1 - shown
+    image = from_brightness(shown).convert("RGB")
+    image.info["patient"] = str(file.get("PatientID") or "").strip()
+    return image
+
+
+def _stored_values(file: Dataset, frame: int) -> NDArray[Any]:
+    if "TransferSyntaxUID" not in file.file_meta:
+        is_implicit = file.original_encoding[0]
+        file.file_meta.TransferSyntaxUID = (
+            uid.ImplicitVRLittleEndian if is_implicit else uid.ExplicitVRLittleEndian
+        )
+    syntax = file.file_meta.TransferSyntaxUID
+    # Lossy decoders round differently, and a picture must not depend on the optional one.
+    is_plain_jpeg = syntax in (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit) and file.BitsStored == 8
+    if syntax in _NEED_LIBJPEG and not is_plain_jpeg and find_spec("libjpeg") is None:
+        raise ValueError(
+            "its kind of JPEG needs the decoder pylibjpeg-libjpeg, which is under the GPL: "
+            "pip install pylibjpeg-libjpeg"
+        )
+    return pixel_array(file, index=frame, decoding_plugin="pillow" if is_plain_jpeg else "")
+
+
+def _greys(file: Dataset, frame: int, stored: NDArray[Any], window: Window | None) -> NDArray[Any]:
+    rescale = _for_frame(file, frame, "PixelValueTransformationSequence")
+    if rescale.get("ModalityLUTSequence"):
+        values = apply_modality_lut(stored, rescale).astype(np.float32)
+    else:  # Files lack either number, or have it blank or zero.
+        slope, intercept = (
+            _first(rescale.get(key)) for key in ("RescaleSlope", "RescaleIntercept")
+        )
+        values = (stored * (slope or 1.0) + (intercept or 0.0)).astype(np.float32)
+    if window:
+        return _windowed(values, *window, "LINEAR")
+    view = _for_frame(file, frame, "FrameVOILUTSequence")
+    centre, width = _first(view.get("WindowCenter")), _first(view.get("WindowWidth"))
+    if centre is not None and width is not None and width > 0:
+        return _windowed(values, centre, width, view.get("VOILUTFunction") or "LINEAR")
+    if view.get("VOILUTSequence"):
+        return _looked_up(values, view.VOILUTSequence[0], file.file_meta.TransferSyntaxUID)
+    is_plain = stored.dtype.kind == "u" and np.array_equal(values, stored)
+    if is_plain and file.BitsStored == 8:
+        return values / 255
+    padding = file.get("PixelPaddingValue")
+    counted = stored != padding if isinstance(padding, int) else None
+    return brightness(values, 2**file.BitsStored - 1 if is_plain else None, counted)
+
+
+def _windowed(values: NDArray[Any], centre: float, width: float, function: str) -> NDArray[Any]:
+    """From 0 to 1 inside the window. pydicom's own gives a range that depends on the file."""
+    if function == "SIGMOID":
+        return np.asarray((1 + np.tanh(2 * (values - centre) / width)) / 2)
+    if function == "LINEAR" and width > 1:
+        centre, width = centre - 0.5, width - 1
+    return np.asarray((values - centre) / width + 0.5)
+
+
+def _looked_up(values: NDArray[Any], lookup: Dataset, syntax: uid.UID) -> NDArray[Any]:
+    """From 0 to 1. pydicom's own lets an index wrap around, in a long table or past its end."""
+    entries, first, _ = lookup.LUTDescriptor
+    entries, table = entries or 2**16, lookup.LUTData
+    if isinstance(table, bytes):
+        words = "<u2" if syntax.is_little_endian else ">u2"
+        table = np.frombuffer(table, words if len(table) >= 2 * entries else "u1")
+    table = np.asarray(table)[:entries]
+    # Some makers declare more bits than their entries have.
+    top = 2 ** max(8, int(table.max()).bit_length()) - 1
+    return np.asarray(table[(values.round() - first).clip(0, entries - 1).astype(np.intp)] / top)
+
+
+def _for_frame(file: Dataset, frame: int, name: str) -> Dataset:
+    """An enhanced file keeps rescale and window in groups, for each frame or for all."""
+    own = file.get("PerFrameFunctionalGroupsSequence") or []
+    shared = file.get("SharedFunctionalGroupsSequence") or []
+    for group in (*own[frame : frame + 1], *shared):
+        if group.get(name):
+            found: Dataset = group.get(name)[0]
+            found.file_meta = file.file_meta
+            return found
+    return file
+
+
+def _first(value: Any) -> float | None:
+    value = value[0] if isinstance(value, MultiValue) and value else value
+    return None if value in (None, "") else float(value)

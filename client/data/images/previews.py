@@ -1,0 +1,73 @@
+"""Pictures of the data for a person to look at: every image, and a contact sheet."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageOps
+
+from fedprompt.client.data.dataset import Sample, in_threads
+from fedprompt.client.data.images.decoding import Files
+from fedprompt.client.data.images.files import PREVIEW_MARK, require_outside, stem
+from fedprompt.client.data.splitting import position
+from fedprompt.common.errors import InputError
+
+CONTACT_SHEET_NAME = "contact-sheet.jpg"
+_MOST_TILES, _TILE, _CAPTION, _GAP = 100, 160, 28, 6
+
+
+def require_apart_from_images(out: Path, data: Path, samples: Sequence[Sample]) -> None:
+    folders = {(s.source, s.name.rpartition("/")[0]) for s in samples}
+    used = [source.root / name for source, name in folders if isinstance(source, Files)]
+    require_outside(out, data, *used)
+
+
+def write_previews(samples: Sequence[Sample], folder: Path) -> None:
+    """`<stem>.png` for each image; `<stem>~2.png` for the second of the same stem."""
+    is_ours = (folder / PREVIEW_MARK).exists()
+    if folder.exists() and not is_ours and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not an empty folder. Choose another --preview.")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / PREVIEW_MARK).touch()
+    names: dict[str, str] = {}
+    uses: dict[str, int] = {}
+    for sample in samples:
+        name = first = stem(sample.name.rpartition("/")[2])
+        while name.casefold() in uses:
+            uses[first.casefold()] += 1
+            name = f"{first}~{uses[first.casefold()]}"
+        uses[name.casefold()] = 1
+        names[sample.name] = name
+
+    def write(sample: Sample) -> None:
+        # A profile of the original's colours, such as CMYK, does not fit the decoded ones.
+        path = folder / f"{names[sample.name]}.png"
+        sample.decode().save(path, compress_level=1, icc_profile=None)
+
+    for _ in in_threads(write, samples):
+        pass
+
+
+def contact_sheet(samples: Sequence[Sample]) -> Image.Image:
+    """Equally many of each class, cut to their central square as the backbones cut them."""
+    classes = defaultdict(list)
+    for sample in sorted(samples, key=lambda sample: position(0, sample.name)):
+        classes[sample.label].append(sample)
+    in_turn = filter(None, chain.from_iterable(zip_longest(*classes.values())))
+    chosen = sorted(islice(in_turn, _MOST_TILES), key=lambda sample: (sample.label, sample.name))
+    across = 10 if len(chosen) > 25 else 5
+    width, height = _TILE + _GAP, _TILE + _CAPTION + _GAP
+    sheet = Image.new("RGB", (across * width, -(-len(chosen) // across) * height), "white")
+    for number, tile in enumerate(in_threads(_tile, chosen)):
+        row, column = divmod(number, across)
+        sheet.paste(tile, (column * width + _GAP // 2, row * height + _GAP // 2))
+    return sheet
+
+
+def _tile(sample: Sample) -> Image.Image:
+    tile = Image.new("RGB", (_TILE, _TILE + _CAPTION), "white")
+    tile.paste(ImageOps.fit(sample.decode(), (_TILE, _TILE)))
+    caption = f"{sample.label[:28]}\n{sample.name[-28:]}".encode(errors="replace").decode()
+    ImageDraw.Draw(tile).text((0, _TILE), caption, fill="black", spacing=2)
+    return tile

@@ -1,0 +1,159 @@
+"""Public sets by name. One is downloaded only if it is named without a folder."""
+
+import gzip
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+from PIL import Image
+
+from fedprompt.client.data.dataset import PART_NAMES, Dataset, Sample
+from fedprompt.client.data.images.decoding import Files
+from fedprompt.client.data.npz import read_npz
+from fedprompt.client.data.public import medmnist
+from fedprompt.client.data.public.imagenet import read_imagenet
+from fedprompt.client.model.store import home
+from fedprompt.common.errors import InputError, first_line, suggestion
+
+# torchvision's class, the folder that it makes, and its splits.
+_TORCHVISION: dict[str, tuple[str, str, tuple[str, ...]]] = {
+    "cifar10": ("CIFAR10", "cifar-10-batches-py", ("train", "test")),
+    "cifar100": ("CIFAR100", "cifar-100-python", ("train", "test")),
+    "fashion-mnist": ("FashionMNIST", "FashionMNIST", ("train", "test")),
+    "caltech101": ("Caltech101", "caltech101", ("",)),
+    "dtd": ("DTD", "dtd", ("train", "val", "test")),
+    "fgvc-aircraft": ("FGVCAircraft", "fgvc-aircraft-2013b", ("train", "val", "test")),
+    "flowers102": ("Flowers102", "flowers-102", ("train", "val", "test")),
+    "food101": ("Food101", "food-101", ("train", "test")),
+    "oxford-pets": ("OxfordIIITPet", "oxford-iiit-pet", ("trainval", "test")),
+    "stanford-cars": ("StanfordCars", "stanford_cars", ("train", "test")),
+    "sun397": ("SUN397", "SUN397", ("",)),
+}
+NAMES = (*_TORCHVISION, *medmnist.CLASSES, "imagenet")
+
+
+@dataclass(frozen=True, eq=False)
+class _Arrays:
+    images: dict[str, NDArray[np.uint8]]
+
+    def open(self, name: str) -> Image.Image:
+        split, _, index = name.partition("/")
+        return Image.fromarray(self.images[split][int(index)]).convert("RGB")
+
+
+def known_name(typed: str) -> str | None:
+    letters = list(filter(str.isalnum, typed.lower()))
+    return next((name for name in NAMES if list(filter(str.isalnum, name)) == letters), None)
+
+
+def read_public(typed: str, folder: Path | None) -> Dataset:
+    if (name := known_name(typed)) is None:
+        hint = suggestion(typed, NAMES) or " See docs/public-data.md for all of them."
+        raise InputError(f"Unknown public set {typed!r}.{hint}")
+    if name == "imagenet":
+        return read_imagenet(folder)
+    try:
+        if folder is not None:
+            return _read(name, folder, download=False)
+        root = home() / "data"
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / f".{name}.lock"), redirect_stdout(sys.stderr):
+            return _read(name, root, download=True)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # torchvision has no error type of its own.
+        if folder is not None:
+            reason = first_line(error).partition(". You can use")[0]
+            raise InputError(f"Cannot read {name} from {folder}: {reason}.") from error
+        raise InputError(
+            f"Cannot download {name}: {first_line(error).rstrip(':')}. If you have a copy, give "
+            f"public:{name}:FOLDER."
+        ) from error
+
+
+def _read(name: str, root: Path, download: bool) -> Dataset:
+    if name in medmnist.CLASSES:
+        path = root / f"{name}.npz"
+        if download and not path.exists():
+            from torchvision.datasets.utils import download_url
+
+            partial = root / f"{name}.partial"
+            partial.unlink(missing_ok=True)
+            download_url(medmnist.URL.format(name), root, partial.name)
+            partial.rename(path)
+        return read_npz(path, medmnist.CLASSES[name])
+
+    from torchvision import datasets
+
+    title, own_folder, splits = _TORCHVISION[name]
+    kind = getattr(datasets, title)
+    if name == "fashion-mnist":
+        if download:
+            kind(root, download=True)
+        return _fashion_mnist(root, [text.replace("/", " or ") for text in kind.classes])
+    if not download and not (root / own_folder).is_dir():
+        if root.name != own_folder or not root.is_dir():
+            raise FileNotFoundError(f"it has no folder {own_folder}")
+        root = root.parent
+    if name.startswith("cifar"):
+        sets = {split: kind(root, train=split == "train", download=download) for split in splits}
+        arrays = {split: (found.data, found.targets) for split, found in sets.items()}
+        return _from_arrays(arrays, sets["train"].classes)
+    source, samples = Files(root), []
+    for split in splits:
+        found = kind(root, download=download, **({"split": split} if split else {}))
+        classes = found.categories if name == "caltech101" else found.classes
+        part = PART_NAMES.get(split.replace("trainval", "train"))
+        samples += [
+            Sample(source, Path(file).relative_to(root).as_posix(), classes[label], part)
+            for file, label in _files(name, found)
+        ]
+    return Dataset(tuple(classes), sorted(samples, key=lambda sample: sample.name))
+
+
+def _files(name: str, found: Any) -> Iterator[tuple[str | Path, int]]:
+    """torchvision has no public way to list a set without decoding it."""
+    if name == "caltech101":
+        folder = Path(found.root, "101_ObjectCategories")
+        for label, index in zip(found.y, found.index, strict=True):
+            yield folder / found.categories[label] / f"image_{index:04}.jpg", label
+    elif name == "stanford-cars":
+        yield from found._samples
+    else:
+        files = found._images if name == "oxford-pets" else found._image_files
+        yield from zip(files, found._labels, strict=True)
+
+
+def _fashion_mnist(root: Path, classes: Sequence[str]) -> Dataset:
+    """Read here, since torchvision would unpack the published files into the user's folder."""
+    folder = next((f for f in (root / "FashionMNIST/raw", root / "raw") if f.is_dir()), root)
+
+    def values(name: str, header: int) -> NDArray[np.uint8]:
+        plain, packed = folder / name, folder / f"{name}.gz"
+        content = plain.read_bytes() if plain.exists() else gzip.decompress(packed.read_bytes())
+        return np.frombuffer(content, np.uint8, offset=header)
+
+    arrays = {
+        split: (
+            values(f"{prefix}-images-idx3-ubyte", 16).reshape(-1, 28, 28),
+            values(f"{prefix}-labels-idx1-ubyte", 8).tolist(),
+        )
+        for split, prefix in (("train", "train"), ("test", "t10k"))
+    }
+    return _from_arrays(arrays, classes)
+
+
+def _from_arrays(arrays: dict[str, tuple[Any, Any]], classes: Sequence[str]) -> Dataset:
+    source = _Arrays({split: images for split, (images, _) in arrays.items()})
+    samples = [
+        Sample(source, f"{split}/{index}", classes[label], PART_NAMES[split])
+        for split, (images, labels) in arrays.items()
+        for index, label in zip(range(len(images)), labels, strict=True)
+    ]
+    return Dataset(tuple(classes), samples)

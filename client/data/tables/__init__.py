@@ -1,0 +1,1 @@
+"""Label tables, from CSV, TSV and xlsx files."""

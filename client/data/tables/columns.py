@@ -1,0 +1,187 @@
+"""Decides what each column of a label table is for. It never guesses between two."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedprompt.client.data.dataset import PART_NAMES
+from fedprompt.client.data.images.files import SUFFIXES
+from fedprompt.client.data.tables.one_hot import (
+    agree,
+    is_binary,
+    require_no_lost_class,
+    tick_counts,
+)
+from fedprompt.client.data.tables.reading import Table
+from fedprompt.common.errors import InputError, listing, suggestion
+from fedprompt.common.language.names import folded
+from fedprompt.common.settings.data import DataSettings
+
+_USUAL = {
+    "image": "image images imageid imagename imagefile imagefilename imagepath imageindex img "
+    "imgid imgname imgpath file filename filepath path isicid sopinstanceuid",
+    "label": "label labels class classname classlabel dx diagnosis",
+    "patient": "patient patientid patientnumber subject subjectid mrn",
+    "lesion": "lesion lesionid",
+    "site": "site siteid center centerid centre centreid hospital hospitalid institution clinic",
+    "split": "split",
+}
+# These often mean something else, so they count only where no usual name is found.
+_LIKELY = {
+    "image": "id idcode name",
+    "label": "target category finding",
+    "patient": "patientno patientnr patientnum patientcode patientenid patientennummer patid patno "
+    "patnr pid ptid participant participantid personid subjectno subjectnumber",
+    "lesion": "case caseid groupid",
+    "site": "dataset source client",
+    "split": "fold set subset partition part phase dataset",
+}
+_KNOWN = {name for names in (*_USUAL.values(), *_LIKELY.values()) for name in names.split()}
+_LESION = {*_USUAL["lesion"].split(), *_LIKELY["lesion"].split()}
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Positions in the table."""
+
+    image: int
+    labels: list[int]  # one with the labels' names, or several that are one-hot
+    patient: int | None
+    lesion: int | None
+    site: int | None
+    split: int | None
+
+    def describe(self, header: list[str]) -> str:
+        roles = {role: getattr(self, role) for role in ("patient", "lesion", "site", "split")}
+        labels = listing([repr(header[column]) for column in self.labels], 12)
+        chosen = [
+            f"image {header[self.image]!r}",
+            f"label {labels}" + (" (one-hot)" if len(self.labels) > 1 else ""),
+            *(f"{r} {header[c]!r}" for r, c in roles.items() if c is not None),
+        ]
+        used = {self.image, *self.labels, *roles.values()}
+        spare = [repr(name) for n, name in enumerate(header) if name and n not in used]
+        hint = ""
+        if spare and self.patient is None and self.lesion is None:
+            hint = (
+                f" None is taken for the patient. If one of {listing(spare, 8)} is, set "
+                "data.group_column, or a patient may be both trained and tested on."
+            )
+        return f"Columns: {'; '.join(chosen)}.{hint}"
+
+
+def is_known(name: str, settings: DataSettings) -> bool:
+    given = (settings.image_column, settings.group_column, *settings.label_column.split(","))
+    return _key(name) in _KNOWN or folded(name) in map(folded, given)
+
+
+def choose_columns(path: Path, table: Table, settings: DataSettings) -> Columns:
+    chooser = _Chooser(path, table, settings)
+    image = chooser.find("image") if settings.image_column.lower() != "none" else None
+    if image is None:
+        raise chooser.lacking("image")
+    split, site, patient = chooser.find("split"), chooser.find("site"), chooser.find("patient")
+    lesion = chooser.find("lesion") if settings.group_column.lower() == "auto" else None
+    return Columns(image, chooser.labels(), patient, lesion, site, split)
+
+
+class _Chooser:
+    def __init__(self, path: Path, table: Table, settings: DataSettings) -> None:
+        self.path, self.table, self.settings = path, table, settings
+        # A column that a setting names is no candidate for another role.
+        given = {folded(self._setting(role)[1]) for role in _USUAL}
+        self.free = [n for n, name in enumerate(table.header) if name and folded(name) not in given]
+
+    def find(self, role: str, tiers: tuple[dict[str, str], ...] = (_USUAL, _LIKELY)) -> int | None:
+        key, value = self._setting(role)
+        if value.lower() != "auto":
+            return None if value.lower() == "none" else self._named(key, value)
+        for tier in tiers:
+            names = tier[role].split()
+            found = [n for n in self.free if _key(self.table.header[n]) in names]
+            if role in ("split", "site") and tier is _LIKELY:
+                found = [n for n in found if self._holds_parts(n) == (role == "split")]
+            if role == "lesion":  # Of 0 and 1, "lesion" or "case" is a class.
+                found = [n for n in found if not self._is_binary(n)]
+            if role == "image" and tier is _LIKELY and found:  # An id may just count the rows.
+                found += [n for n in self.free if n not in found and self._holds_files(n)]
+            if len(found) > 1:
+                raise self._question(role, self._names(found, " or "))
+            if found:
+                self.free.remove(found[0])
+                return found[0]
+        return None
+
+    def labels(self) -> list[int]:
+        key, value = self._setting("label")
+        if "," in value and folded(value) not in map(folded, self.table.header):
+            chosen = [self._named(key, name) for name in value.split(",")]
+            if wrong := [n for n in chosen if not self._is_binary(n)]:
+                raise InputError(f"{self._names(wrong)} in {self.path} must hold only 0 and 1.")
+            return chosen
+        if (named := self.find("label", (_USUAL,))) is not None:
+            return [named]
+        unknown = [n for n in self.free if _key(self.table.header[n]) not in _KNOWN - _LESION]
+        binary = [n for n in unknown if self._is_binary(n)]
+        ticks = tick_counts(self.table, binary)
+        is_one_hot = len(binary) > 1 and ticks.count(1) >= 0.9 * len(ticks)
+        if (named := self.find("label", (_LIKELY,))) is not None:
+            if is_one_hot and not agree(self.table, named, binary):
+                raise self._question("label", f"{self._names([named])} or {self._names(binary)}")
+            if not is_one_hot:
+                return [named]
+        if is_one_hot or (len(binary) > 1 and ticks.count(1) and max(ticks) == 1):
+            require_no_lost_class(self.path, self.table, set(unknown) - set(binary), ticks)
+            return binary
+        if len(binary) > 1 and max(ticks) > 1:
+            raise InputError(
+                f"The columns {self._names(binary)} of {self.path} are not one-hot: row "
+                f"{self.table.numbers[ticks.index(max(ticks))]} has several. Multi-label data is "
+                f"not supported; name the classes' columns with --set {key}=A,B,C."
+            )
+        raise self.lacking("label")
+
+    def lacking(self, role: str) -> InputError:
+        return InputError(
+            f"{self.path} has no {role} column of a usual name. Its header reads: "
+            f"{listing(list(filter(None, self.table.header)), 20)}. "
+            f"Name one with --set data.{role}_column=NAME."
+        )
+
+    def _question(self, role: str, candidates: str) -> InputError:
+        return InputError(
+            f"Which column of {self.path} gives the {role}: {candidates}? "
+            f"Say so with --set {self._setting(role)[0]}=NAME."
+        )
+
+    def _setting(self, role: str) -> tuple[str, str]:
+        name = "group_column" if role in ("patient", "lesion") else f"{role}_column"
+        return f"data.{name}", getattr(self.settings, name)
+
+    def _named(self, key: str, name: str) -> int:
+        header = self.table.header
+        found = [n for n, title in enumerate(header) if title == name] or [
+            n for n, title in enumerate(header) if folded(title) == folded(name)
+        ]
+        if len(found) != 1:
+            problem = "several columns" if found else "no column"
+            hint = "" if found else suggestion(name, header)
+            raise InputError(f"{self.path} has {problem} {name!r}, which {key} names.{hint}")
+        return found[0]
+
+    def _holds_parts(self, column: int) -> bool:
+        values = {folded(cell) for cell in set(self.table.columns[column])} - {""}
+        return len(values & PART_NAMES.keys()) * 2 > len(values)
+
+    def _holds_files(self, column: int) -> bool:
+        cells = self.table.columns[column]
+        return sum(cell.lower().endswith(SUFFIXES) for cell in cells) * 2 > len(cells)
+
+    def _is_binary(self, column: int) -> bool:
+        return is_binary(self.table.columns[column])
+
+    def _names(self, columns: list[int], joint: str = ", ") -> str:
+        return joint.join(repr(self.table.header[column]) for column in columns)
+
+
+def _key(name: str) -> str:
+    return "".join(filter(str.isalnum, folded(name)))

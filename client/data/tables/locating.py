@@ -1,0 +1,107 @@
+"""Finds the file that a table's cell means."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from pathlib import Path
+
+from fedprompt.client.data.images.files import is_image, stem, visible_files
+from fedprompt.common.errors import InputError
+from fedprompt.common.language.names import folded, identity
+
+_Folders = tuple[str, ...]
+_SAME_SUFFIX = {".jpeg": ".jpg", ".tiff": ".tif", ".dicom": ".dcm"}
+
+
+class Locator:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._first: dict[str, str] = {}
+        # Exports repeat names such as IM0001 in every folder, so those are kept by folder.
+        self._repeated: dict[str, dict[_Folders, list[str]]] = {}
+        for name in visible_files(root):
+            key = identity(stem(_base(name)))
+            if self._first.setdefault(key, name) is not name:
+                if key not in self._repeated:
+                    self._repeated[key] = defaultdict(list)
+                    self._add(key, self._first[key])
+                self._add(key, name)
+
+    def find(self, cell: str) -> str | None:
+        """The name relative to the root. Two files that fit equally well are an error."""
+        typed = cell.replace("\\", "/")
+        is_absolute = bool(re.match("/|[A-Za-z]:/", typed))
+        base, folders = _base(typed), _folders(typed)
+        if is_absolute and ".." not in folders and Path(typed).is_relative_to(self.root):
+            folders, is_absolute = _folders(Path(typed).relative_to(self.root).as_posix()), False
+        elif (".." in folders or is_absolute) and _is_file(self.root / typed):
+            return typed
+        found = self._candidates(base, folders)
+        # A path from the machine that made the export: its end is what is left of it.
+        while is_absolute and folders and not found:
+            folders = folders[1:]
+            found = [name for name in self._candidates(base, folders) if _folders(name) == folders]
+        if len(found) > 1:
+            fits = {name: _fit(name, base, folders) for name in found}
+            best = max(fits.values())
+            found = [name for name in found if fits[name] == best]
+        if len(found) > 1:
+            raise InputError(
+                f"Which file does {cell!r} in the table mean: {found[0]} or {found[1]}? Give the "
+                "whole path there, or the images' folder with --set data.image_folder=FOLDER."
+            )
+        return found[0] if found else None
+
+    def unlisted(self, listed: set[str]) -> list[str]:
+        names = (name for name in visible_files(self.root) if name not in listed)
+        return [name for name in names if is_image(self.root / name)]
+
+    def _add(self, key: str, name: str) -> None:
+        folders = _folders(name)
+        for start in range(len(folders) + 1):
+            self._repeated[key][folders[start:]].append(name)
+
+    def _candidates(self, base: str, folders: _Folders) -> list[str]:
+        whole, bare, suffix = identity(base), identity(stem(base)), _suffix(base)
+        found = [name for name in self._named(whole, folders) if is_image(self.root / name)]
+        # Another suffix than the one given may well be another picture, such as a mask.
+        if suffix:
+            found += [name for name in self._named(bare, folders) if _suffix(name) in (suffix, "")]
+        return found
+
+    def _named(self, key: str, folders: _Folders) -> list[str]:
+        if key in self._repeated:
+            return self._repeated[key].get(folders, [])
+        name = self._first.get(key)
+        fits = name is not None and (not folders or _folders(name)[-len(folders) :] == folders)
+        return [name] if name and fits else []
+
+
+def _fit(name: str, typed: str, folders: _Folders) -> tuple[bool, ...]:
+    base, typed = (unicodedata.normalize("NFC", text) for text in (_base(name), typed))
+    return (
+        folded(typed) in (folded(base), folded(stem(base))),
+        _folders(name) == folders,
+        typed in (base, stem(base)),
+        typed == base,
+    )
+
+
+def _base(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
+def _suffix(name: str) -> str:
+    suffix = _base(name).removeprefix(stem(_base(name))).lower()
+    return _SAME_SUFFIX.get(suffix, suffix)
+
+
+def _folders(name: str) -> _Folders:
+    return tuple(folded(step) for step in name.split("/")[:-1] if step not in ("", "."))
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:
+        return False

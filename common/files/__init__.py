@@ -1,0 +1,1 @@
+"""Reading and writing files: those that the product stores, and those that users write."""

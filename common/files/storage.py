@@ -1,0 +1,113 @@
+"""Stored files: written atomically, stamped with a format version, never pickled."""
+
+import json
+import os
+import secrets
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from fedprompt.common.errors import DamagedError, InputError, first_line
+
+Array = NDArray[np.float32]
+Arrays = dict[str, Array]
+
+PARTIAL_SUFFIX = ".partial"
+DAMAGED = ".damaged-"
+_METADATA_KEY = "fedprompt"
+
+
+def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:
+    """A reader sees the old file or the new one. `durable` holds that through a power cut."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if durable and os.name == "posix":
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def write_private(path: Path, content: bytes) -> None:
+    """Creates a file that only its owner can read. It never replaces one."""
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(content)
+
+
+def set_aside(path: Path) -> Path:
+    """Renames a damaged file. Nothing reads it as the file that it was, and nothing deletes it."""
+    return path.rename(path.with_name(f"{path.name}{DAMAGED}{datetime.now(UTC):%Y%m%dT%H%M%S%f}"))
+
+
+def as_json(content: Mapping[str, Any], version: int) -> bytes:
+    return f"{json.dumps({'format': version, **content}, indent=1, allow_nan=False)}\n".encode()
+
+
+def write_json(path: Path, content: Mapping[str, Any], version: int) -> None:
+    write_atomically(path, as_json(content, version))
+
+
+def read_json(path: Path, version: int) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise _unreadable(path, error) from error
+    return without_version(path, content, version)
+
+
+def write_tensors(path: Path, arrays: Arrays, header: Mapping[str, Any], version: int) -> None:
+    """One safetensors file, with `header` as JSON in its metadata."""
+    metadata = {_METADATA_KEY: json.dumps({"format": version, **header})}
+    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    write_atomically(path, safetensors.numpy.save(contiguous, metadata))
+
+
+def read_tensors(path: Path, version: int) -> tuple[Arrays, dict[str, Any]]:
+    try:
+        with safe_open(path, framework="np") as file:
+            header = json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}"))
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (OSError, ValueError, SafetensorError) as error:
+        raise _unreadable(path, error) from error
+    return arrays, without_version(path, header, version)
+
+
+def _unreadable(path: Path, error: Exception) -> InputError:
+    kind = InputError if isinstance(error, OSError) else DamagedError
+    return kind(f"Cannot read {path}: {first_line(error)}.")
+
+
+def without_version(path: Path, content: object, version: int) -> dict[str, Any]:
+    if not isinstance(content, dict) or "format" not in content:
+        raise DamagedError(f"{path} was not written by fedprompt.")
+    if content["format"] != version:
+        raise InputError(
+            f"{path} has format {content['format']!r}, and this release reads format {version}. "
+            "Upgrade fedprompt to open it."
+        )
+    return {key: value for key, value in content.items() if key != "format"}
+
+
+def prefixed(prefix: str, arrays: Arrays) -> Arrays:
+    return {f"{prefix}/{name}": array for name, array in arrays.items()}
+
+
+def under(prefix: str, arrays: Arrays) -> Arrays:
+    """Undoes `prefixed`, leaving out the arrays of other prefixes."""
+    start = f"{prefix}/"
+    return {name[len(start) :]: array for name, array in arrays.items() if name.startswith(start)}

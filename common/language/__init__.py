@@ -1,0 +1,1 @@
+"""The names of classes, and the words that a text tower gets for them."""

@@ -1,0 +1,151 @@
+"""A codebook: descriptions of what each class looks like."""
+
+import hashlib
+import json
+import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from fedprompt.common.errors import InputError, listing, suggestion
+from fedprompt.common.files.storage import write_atomically
+from fedprompt.common.files.user_files import as_toml, read_mapping
+from fedprompt.common.language.names import folded, one_meant
+from fedprompt.common.settings.wording import USUAL_SENTENCE, WordingSettings
+
+FORMAT = 1
+TEMPLATES = ("a photo of a {}.", "a close-up photo of a {}.", "an image showing a {}.")
+# As a setting: a built-in codebook, if the class names tell that it is the right one.
+AUTO = "auto"
+# The others' names, such as "benign" or "normal", would fit any kind of image.
+_OF_TELLING_NAMES = ("skin-lesions", "blood-cells")
+_AS_LABELLED = WordingSettings()
+_KEYS = ("format", "source", "classes")
+_SHIPPED = {
+    path.stem: path for path in sorted(Path(__file__).with_name("codebooks").glob("*.toml"))
+}
+
+
+class Codebook(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    descriptions: dict[str, tuple[str, ...]]
+    source: str = ""
+
+    @property
+    def digest(self) -> str:
+        """Covers the classes and their descriptions, and nothing about the file they came from."""
+        return hashlib.sha256(json.dumps(self.descriptions, sort_keys=True).encode()).hexdigest()
+
+    def write(self, path: Path) -> None:
+        """As JSON if the name ends in `.json`, and as TOML otherwise."""
+        content = {"format": FORMAT, "source": self.source}
+        if path.suffix.lower() == ".json":
+            whole = content | {"classes": self.descriptions}
+            lines = [json.dumps(whole, indent=1, ensure_ascii=False)]
+        else:
+            lines = [f"{key} = {as_toml(value)}" for key, value in content.items()]
+            lines += ["", "[classes]"]
+            for name, texts in self.descriptions.items():
+                lines += [f"{as_toml(name)} = [", *(f"    {as_toml(t)}," for t in texts), "]"]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, "\n".join([*lines, ""]).encode())
+
+    @classmethod
+    def from_templates(
+        cls, classes: Sequence[str], wording: WordingSettings = _AS_LABELLED
+    ) -> "Codebook":
+        """A sentence of the study's own takes the place of all three."""
+        templates = TEMPLATES if wording.sentence == USUAL_SENTENCE else (wording.sentence,)
+        return cls(
+            descriptions={
+                name: tuple(template.replace("{}", wording.words(name)) for template in templates)
+                for name in classes
+            },
+            source="templates on the class names",
+        )
+
+
+def shipped_name(typed: str) -> str | None:
+    name = folded(typed).replace(" ", "-")
+    return name if name in _SHIPPED else None
+
+
+def shipped_for(classes: Sequence[str]) -> str | None:
+    """A built-in codebook that describes all these classes, each in its own way."""
+    for name, path in _SHIPPED.items():
+        with suppress(InputError):
+            if len(set(read_codebook(path, classes).descriptions.values())) == len(classes):
+                return name
+    return None
+
+
+def identifies_modality(shipped: str | None) -> bool:
+    return shipped in _OF_TELLING_NAMES
+
+
+def open_codebook(
+    source: str, classes: Sequence[str] | None, wording: WordingSettings = _AS_LABELLED
+) -> Codebook:
+    """A built-in one by its name, or a file."""
+    path = _SHIPPED.get(source, Path(source))
+    if not path.exists():
+        raise InputError(
+            f"Cannot read the codebook {path}: no such file. Built in are: {', '.join(_SHIPPED)}."
+        )
+    return read_codebook(path, classes, wording)
+
+
+def read_codebook(
+    path: Path, classes: Sequence[str] | None, wording: WordingSettings = _AS_LABELLED
+) -> Codebook:
+    """The file's entries for `classes`, matched by name or by wording, or else all of them."""
+    content = {key.strip().lower(): value for key, value in read_mapping(path, "codebook").items()}
+    if content.get("format", FORMAT) not in (FORMAT, str(FORMAT)):
+        raise InputError(
+            f"The codebook {path} has format {content['format']!r}; this release reads format "
+            f"{FORMAT}. Upgrade fedprompt."
+        )
+    entries = content.get("classes")
+    if not isinstance(entries, dict):
+        raise InputError(
+            f"The codebook {path} needs a 'classes' table that gives each class name a list "
+            "of descriptions."
+        )
+    for key in content:
+        if key not in _KEYS:
+            raise InputError(f"Unknown key {key!r} in the codebook {path}.{suggestion(key, _KEYS)}")
+
+    found: dict[str, tuple[str, ...]] = {}
+    for name, texts in entries.items():
+        if folded(name) in found:
+            raise InputError(f"The codebook {path} describes the class {name!r} twice.")
+        found[folded(name)] = _descriptions(path, name, texts)
+    classes = list(entries) if classes is None else classes
+    if not classes:
+        raise InputError(f"The codebook {path} describes no class.")
+    meant = {
+        name: one_meant(name, found) or one_meant(wording.words(name), found) or ""
+        for name in classes
+    }
+    if missing := [name for name in classes if not meant[name]]:
+        spare = [name for name in entries if folded(name) not in meant.values()]
+        raise InputError(
+            f"The codebook {path} has no entry for {listing([repr(name) for name in missing])}."
+            + suggestion(missing[0], spare)
+        )
+    return Codebook(
+        descriptions={name: found[meant[name]] for name in classes},
+        source=str(content.get("source", "")),
+    )
+
+
+def _descriptions(path: Path, name: str, texts: object) -> tuple[str, ...]:
+    texts = [texts] if isinstance(texts, str) else texts
+    if isinstance(texts, list) and all(isinstance(text, str) for text in texts):
+        tidy = [" ".join(unicodedata.normalize("NFC", text).split()) for text in texts]
+        if any(tidy):
+            return tuple(filter(None, tidy))
+    raise InputError(f"In the codebook {path}, {name!r} needs a list of one or more descriptions.")

@@ -1,0 +1,116 @@
+"""Settles the words for a study's classes, once the classes are known."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from fedprompt.common.errors import InputError, listing, suggestion
+from fedprompt.common.language.codebook import (
+    AUTO,
+    Codebook,
+    identifies_modality,
+    open_codebook,
+    shipped_for,
+)
+from fedprompt.common.language.medical_terms import BLOOD_CELLS, CODES
+from fedprompt.common.language.names import folded, one_meant
+from fedprompt.common.settings.loading import amend
+from fedprompt.common.settings.study import Study
+from fedprompt.common.settings.wording import USUAL_SENTENCE
+
+CODES_NOTE = "In the prompts,"
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    # With every choice written in, so that a later release cannot make it otherwise.
+    study: Study
+    codebook: Codebook | None
+    notes: list[str]
+
+    def texts(self) -> dict[str, list[str]]:
+        """What the study's method puts to the text tower for each class, before any training."""
+        if self.codebook:
+            return {name: list(texts) for name, texts in self.codebook.descriptions.items()}
+        return {name: [self.study.wording.text(name)] for name in self.study.all_classes}
+
+
+def settled(study: Study) -> Vocabulary:
+    names, notes = given_names(study), []
+    known = words_for_codes(study.all_classes) if study.wording.known_codes else {}
+    if added := [f"{code!r} is {words!r}" for code, words in known.items() if code not in names]:
+        notes.append(f"{CODES_NOTE} {listing(added, 12)}. To change that, set wording.names.")
+    study = amend(study, {"wording.names": known | names})
+    _require_distinct(study)
+    if study.codebook_key is None:
+        return Vocabulary(_in_place_of_auto(study, None), None, notes)
+    if study.codebook not in (None, AUTO):
+        return Vocabulary(_in_place_of_auto(study, None), codebook_of(study), notes)
+
+    fitting = shipped_for([study.wording.words(name) for name in study.all_classes])
+    is_ours_to_choose = study.codebook == AUTO and study.wording.sentence == USUAL_SENTENCE
+    chosen = fitting if is_ours_to_choose and identifies_modality(fitting) else None
+    if chosen:
+        asking = study.codebook_key if study.fedmap.codebook != AUTO else "fedmap.codebook"
+        note = (
+            f"The built-in codebook {chosen!r} describes these classes, and is used. It is "
+            f"model-written. For plain templates, set {asking}=none."
+        )
+    else:
+        note = (
+            f"No codebook was given ({study.codebook_key}), so templates on the class names serve."
+        )
+        note += f" The built-in codebook {fitting!r} describes these classes." if fitting else ""
+    study = _in_place_of_auto(study, chosen)
+    return Vocabulary(study, codebook_of(study), [*notes, note])
+
+
+def words_for_codes(classes: Collection[str]) -> dict[str, str]:
+    """Only where most classes are known ones: among others, `ak` may be Alaska."""
+    known = {name for names in (*CODES, BLOOD_CELLS) for name in names}
+    if 2 * sum(folded(name) in known for name in classes) <= len(classes):
+        return {}
+    meanings = {code: words for code, words, *_ in CODES}
+    meant = [meanings.get(folded(name), folded(name)) for name in classes]
+    return {
+        name: words
+        for name, words in zip(classes, meant, strict=True)
+        if folded(name) in meanings and meant.count(words) == 1
+    }
+
+
+def _in_place_of_auto(study: Study, codebook: str | None) -> Study:
+    keys = {"fedmap.codebook": study.fedmap.codebook, "hybrid.codebook": study.hybrid.codebook}
+    return amend(study, {key: codebook for key, value in keys.items() if value == AUTO})
+
+
+def codebook_of(study: Study) -> Codebook:
+    if study.codebook:
+        return open_codebook(study.codebook, study.all_classes, study.wording)
+    return Codebook.from_templates(study.all_classes, study.wording)
+
+
+def given_names(study: Study) -> dict[str, str]:
+    """`wording.names`, each under its class as the study spells it."""
+    names = {}
+    for typed, words in study.wording.names:
+        if (name := one_meant(typed, study.all_classes)) is None:
+            raise InputError(
+                f"wording.names has {typed!r}, which is none of the classes."
+                + suggestion(typed, study.all_classes)
+            )
+        if name in names:
+            raise InputError(f"wording.names gives the class {name!r} twice.")
+        names[name] = words
+    return names
+
+
+def _require_distinct(study: Study) -> None:
+    seen: dict[str, str] = {}
+    for name in study.all_classes:
+        if not (words := study.wording.words(name)):
+            raise InputError(f"wording.names gives the class {name!r} no words.")
+        if (other := seen.setdefault(folded(words), name)) != name:
+            raise InputError(
+                f"The classes {other!r} and {name!r} would both read {words!r} in the prompts, "
+                "and could not be told apart. Give each its own words in wording.names."
+            )

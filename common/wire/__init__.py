@@ -1,0 +1,1 @@
+"""What passes between coordinator and site, and the kits that let it."""

@@ -1,0 +1,209 @@
+"""Everything that crosses between coordinator and site: a checked body, and float32 tensors."""
+
+import hashlib
+from enum import StrEnum
+from typing import Annotated, Any, Literal, TypeVar
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, field_serializer
+
+from fedprompt.common.files.storage import Arrays
+from fedprompt.common.language.codebook import Codebook
+from fedprompt.common.settings.novelties import unsent
+from fedprompt.common.settings.study import Study
+
+PROTOCOL = 2
+# Both sides hold every message to these, going out and coming in.
+MOST_BYTES = 128 * 2**20
+MOST_TENSORS = 16
+
+Part = Literal["train", "validation", "test"]
+PARTS: tuple[Part, ...] = ("train", "validation", "test")
+ModelKind = Literal["global", "personal", "zero_shot"]
+
+Count = Annotated[int, Field(ge=0, le=10**9)]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Label = Annotated[str, Field(pattern=r"^[a-z0-9_]{1,40}$")]
+SiteName = Annotated[str, Field(min_length=1, max_length=80)]
+Score = Annotated[float, Field(ge=0, le=1)]
+Spent = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Failure(StrEnum):
+    """All that a site says of its own trouble. The detail stays in its log."""
+
+    BAD_REQUEST = "bad-request"
+    BACKBONE = "backbone-unavailable"
+    DATA = "data-unreadable"
+    STATE = "state-unavailable"
+    OUT_OF_MEMORY = "out-of-memory"
+    CLASSES = "wrong-classes"
+    PROTOCOL = "wrong-protocol"
+    DIVERGED = "not-finite"
+    INTERNAL = "site-error"
+
+
+class Rule(StrEnum):
+    """Why a site declines: a key of its policy, or that the study's own epsilon is spent."""
+
+    METHODS = "methods"
+    BACKBONES = "backbones"
+    MAX_VALUES = "max_values"
+    MIN_TRAIN_IMAGES = "min_train_images"
+    LABEL_COUNTS = "label_counts"
+    MIN_COUNT = "min_count"
+    MAX_EPSILON = "max_epsilon"
+    MAX_DELTA = "max_delta"
+    TOTAL_EPSILON = "total_epsilon"
+    STUDY_EPSILON = "study_epsilon"
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
+
+
+class Request(Body):
+    study_id: str = Field(pattern=r"^[0-9a-f]{32}$")
+    study: Study
+    codebook: Codebook | None = None
+
+    @field_serializer("study", mode="wrap")
+    def _as_every_site_reads_it(self, study: Study, dump: SerializerFunctionWrapHandler) -> Any:
+        values = dump(study)
+        for key in unsent(study):
+            section, _, name = key.rpartition(".")
+            (values[section] if section else values).pop(name, None)
+        return values
+
+
+class HelloRequest(Request):
+    send_first_prompts: bool = False
+
+
+class Hello(Body):
+    site: SiteName
+    fingerprint: Digest
+    classes: tuple[str, ...]
+    train_images: Count
+    # Noised under privacy, and `None` where they are withheld.
+    label_counts: tuple[Count, ...] | None
+    # The rounds of this study that the site has a snapshot of.
+    rounds_kept: tuple[Count, ...]
+    epsilon: Spent | None = None
+
+
+class RoundRequest(Request):
+    round: Count
+    # The site's last round that the coordinator accepted, 0 for none: the snapshot to go on from.
+    base_round: Count
+
+
+class TrainRequest(RoundRequest):
+    vectors: dict[Label, list[float]] = {}
+
+
+class Report(Body):
+    """What a method has to say about a round, besides its tensors."""
+
+    scores: dict[Label, float] = Field(default={}, max_length=16)
+    vectors: dict[Label, Annotated[list[float], Field(max_length=256)]] = Field(
+        default={}, max_length=16
+    )
+    codebook_digest: Digest | None = None
+
+
+class TrainReply(Body):
+    round: Count
+    fingerprint: Digest
+    examples: Count
+    loss: float | None
+    report: Report = Report()
+    # Under privacy, what the site has spent on this study, this reply included.
+    epsilon: Spent | None = None
+
+
+class EvaluateRequest(RoundRequest):
+    part: Part
+    classes: tuple[str, ...]
+    models: tuple[ModelKind, ...]
+
+
+class EvaluateReply(Body):
+    round: Count
+    # Where a site's policy forbids the counts, it sends scores alone.
+    confusions: dict[ModelKind, list[tuple[Count, Count, Count]]] | None
+    scores: dict[ModelKind, Annotated[dict[Label, Score], Field(max_length=16)]] = {}
+
+    def counts(self, kind: ModelKind) -> list[tuple[int, int, int]]:
+        return (self.confusions or {}).get(kind, [])
+
+
+class FailureReply(Body):
+    failure: Failure
+
+
+class Declined(Body):
+    site: SiteName
+    rule: Rule
+
+
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+def to_record(arrays: Arrays) -> ArrayRecord:
+    return ArrayRecord({name: Array(np.ascontiguousarray(array)) for name, array in arrays.items()})
+
+
+def from_record(record: ArrayRecord) -> Arrays:
+    return {name: array.numpy() for name, array in record.items()}
+
+
+def digests(arrays: Arrays) -> dict[str, str]:
+    """The SHA-256 of each tensor's values, as little-endian float32 in row-major order."""
+    return {
+        name: hashlib.sha256(array.astype("<f4", copy=False).tobytes()).hexdigest()
+        for name, array in arrays.items()
+    }
+
+
+def pack(body: Body, arrays: Arrays | None = None) -> RecordDict:
+    header = ConfigRecord(
+        {"protocol": PROTOCOL, "kind": type(body).__name__, "json": body.model_dump_json()}
+    )
+    return _within_limits(RecordDict({"body": header, "arrays": to_record(arrays or {})}))
+
+
+def size_of(content: RecordDict) -> int:
+    return sum(record.count_bytes() for record in content.values())
+
+
+def _within_limits(content: RecordDict) -> RecordDict:
+    if size_of(content) > MOST_BYTES or len(content["arrays"]) > MOST_TENSORS:
+        raise ValueError(f"a message may hold {MOST_TENSORS} tensors and {MOST_BYTES >> 20} MB")
+    return content
+
+
+def protocol_of(content: RecordDict) -> object:
+    """Outside the body, since a body of another version may not parse."""
+    return content.config_records.get("body", ConfigRecord()).get("protocol")
+
+
+def holds(content: RecordDict, kind: type[Body]) -> bool:
+    header = content.config_records.get("body")
+    return header is not None and header.get("kind") == kind.__name__
+
+
+def unpack(content: RecordDict, kind: type[AnyBody]) -> tuple[AnyBody, Arrays]:
+    """Raises `ValueError` for anything but a well-formed message of that kind."""
+    if not holds(content, kind) or set(content) != {"body", "arrays"}:
+        raise ValueError(f"not a {kind.__name__}")
+    _within_limits(content)
+    try:
+        body = kind.model_validate_json(str(content.config_records["body"]["json"]))
+        arrays = from_record(content.array_records["arrays"])
+    except (KeyError, TypeError, EOFError, MemoryError) as error:
+        raise ValueError(f"a damaged {kind.__name__}") from error
+    if any(getattr(array, "dtype", None) != np.float32 for array in arrays.values()):
+        raise ValueError("tensors must be float32")
+    return body, arrays

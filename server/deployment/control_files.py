@@ -1,0 +1,137 @@
+"""The files through which `submit`, `status` and `stop` talk to a running coordinator.
+
+They need no port of their own, and the right to use them is the right to write these files.
+"""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedprompt.common.errors import DamagedError, InputError
+from fedprompt.common.files import storage
+from fedprompt.common.files.locks import is_held
+from fedprompt.common.wire.kits import ServerKit
+from fedprompt.server.run_folder import RunFolder, timestamp
+
+FORMAT = 1
+_POINTER = "runs.json"
+_SILENT_SECONDS = 30
+# What Flower's SuperLink kept here in the first release.
+_UNUSED = ("superlink.db*", "runtime.secret")
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """The working process's sign of life, with the study that it is running."""
+
+    study: str | None
+
+
+@dataclass(frozen=True)
+class ControlFiles:
+    runs: Path
+
+    @classmethod
+    def of(cls, kit: ServerKit) -> "ControlFiles | None":
+        """Those of the coordinator that last ran with this kit."""
+        pointer = kit.path / _POINTER
+        try:
+            return (
+                cls(Path(storage.read_json(pointer, FORMAT)["runs"])) if pointer.exists() else None
+            )
+        except DamagedError as error:
+            raise InputError(
+                f"{error} Starting the coordinator writes it anew: "
+                f"fedprompt server {kit.path} --runs DIR"
+            ) from error
+
+    def open(self, kit: ServerKit) -> None:
+        self._queue.mkdir(parents=True, exist_ok=True)
+        self.state.chmod(0o700)
+        self.forget_sites()
+        for unused in (path for pattern in _UNUSED for path in self.state.glob(pattern)):
+            unused.unlink()
+        try:
+            storage.write_json(kit.path / _POINTER, {"runs": str(self.runs)}, FORMAT)
+        except OSError as error:
+            raise InputError(
+                f"The coordinator must be able to write to its kit, {kit.path}."
+            ) from error
+
+    @property
+    def state(self) -> Path:
+        return self.runs / ".coordinator"
+
+    @property
+    def lock(self) -> Path:
+        return self.state / "lock"
+
+    @property
+    def log(self) -> Path:
+        return self.state / "runner.log"
+
+    def is_attended(self) -> bool:
+        """Whether a coordinator is running, and its working process has lately shown life."""
+        try:
+            return time.time() - self._sites.stat().st_mtime < _SILENT_SECONDS and is_held(
+                self.lock
+            )
+        except FileNotFoundError:
+            return False
+
+    def folder(self, study: str) -> RunFolder:
+        return RunFolder(self.runs / study)
+
+    def studies(self) -> list[str]:
+        return sorted(path.parent.name for path in self.runs.glob("*/progress.json"))
+
+    def enqueue(self, study: str) -> None:
+        self.report(study, state="queued")
+        self._queue.mkdir(exist_ok=True)
+        (self._queue / study).touch()
+
+    def dequeue(self, study: str) -> None:
+        (self._queue / study).unlink(missing_ok=True)
+
+    def queue(self) -> list[str]:
+        """Oldest first. A study stays here while it runs, so that it outlasts a restart."""
+        while True:
+            try:
+                entries = sorted(self._queue.iterdir(), key=lambda path: path.stat().st_mtime_ns)
+            except FileNotFoundError:
+                if not self._queue.is_dir():
+                    return []
+            else:
+                return [path.name for path in entries]
+
+    def report(self, study: str, **progress: Any) -> None:
+        content = {"updated": timestamp(), **progress}
+        storage.write_json(self.runs / study / "progress.json", content, FORMAT)
+
+    def progress(self, study: str) -> dict[str, Any]:
+        try:
+            return storage.read_json(self.runs / study / "progress.json", FORMAT)
+        except DamagedError:  # The next report replaces it.
+            return {"state": "queued" if study in self.queue() else "stopped"}
+
+    def report_sites(self, online: dict[str, bool]) -> None:
+        content = storage.as_json({"online": online}, FORMAT)
+        storage.write_atomically(self._sites, content, durable=False)
+
+    def sites(self) -> dict[str, bool]:
+        try:
+            return dict(storage.read_json(self._sites, FORMAT)["online"])
+        except InputError:  # The working process is starting again.
+            return {}
+
+    def forget_sites(self) -> None:
+        self._sites.unlink(missing_ok=True)
+
+    @property
+    def _queue(self) -> Path:
+        return self.state / "queue"
+
+    @property
+    def _sites(self) -> Path:
+        return self.state / "sites.json"

@@ -1,0 +1,88 @@
+"""What a run starts from, and what may change when it is resumed."""
+
+from collections.abc import Collection, Sequence
+
+from fedprompt.common.errors import InputError
+from fedprompt.common.language.codebook import AUTO
+from fedprompt.common.language.vocabulary import CODES_NOTE, codebook_of, given_names, settled
+from fedprompt.common.settings.defaults import Values
+from fedprompt.common.settings.loading import amend, flatten
+from fedprompt.common.settings.novelties import novelties
+from fedprompt.common.settings.study import CODEBOOK_KEYS, Study
+from fedprompt.server.run_folder import RunFolder, RunInfo
+
+# The paths are checked by what they hold.
+_MAY_CHANGE = (
+    "rounds",
+    "min_sites",
+    "round_timeout",
+    "join_timeout",
+    "compute.",
+    "data.path",
+    *CODEBOOK_KEYS,
+    "privacy.epsilon",
+)
+
+
+def new_info(study: Study, notes: Sequence[str], asked: Collection[str] = ()) -> RunInfo:
+    """`asked` are the keys that the user has set."""
+    vocabulary = settled(study)
+    needed = novelties(vocabulary.study).keys()
+    info = RunInfo.new(vocabulary.study, vocabulary.codebook, [*notes, *vocabulary.notes])
+    is_asked = needed & {*asked} or ("wording.names" in needed and "wording.known_codes" in asked)
+    return info.model_copy(update={"may_fall_back": bool(needed) and not is_asked})
+
+
+def fallen_back(info: RunInfo) -> RunInfo:
+    """The run as a site of the first release can take part in it."""
+    study = amend(info.study, novelties(info.study) | {"wording.known_codes": False})
+    notes = tuple(note for note in info.notes if not note.startswith(CODES_NOTE))
+    return info.model_copy(update={"study": study, "notes": notes, "may_fall_back": False})
+
+
+def amended_info(folder: RunFolder, values: Values) -> RunInfo:
+    info = folder.info()
+    study = amend(info.study, _as_settled(info.study, values))
+    before, after = flatten(info.study.model_dump()), flatten(study.model_dump())
+    for key in before:
+        if before[key] != after[key] and not key.startswith(_MAY_CHANGE):
+            raise InputError(
+                f"Cannot resume {folder.path}: it ran with {key} = {before[key]!r}, not "
+                f"{after[key]!r}. A different study needs a run folder of its own."
+            )
+    completed = folder.require_resumable()
+    # A method may hold work back for the last round, as CAPT does its merge: that must lie ahead.
+    if study.rounds != info.study.rounds and study.rounds <= completed:
+        raise InputError(
+            f"{folder.path} has finished {completed} rounds, so `rounds` can only change to "
+            f"{completed + 1} or more."
+        )
+    _check_budget(folder, info.study, study, completed)
+    named = study.codebook != info.study.codebook or any(values.get(key) for key in CODEBOOK_KEYS)
+    if info.codebook and named and codebook_of(study).digest != info.codebook.digest:
+        raise InputError(f"Cannot resume {folder.path}: it ran with another codebook.")
+    return info.model_copy(update={"study": study})
+
+
+def _as_settled(stored: Study, values: Values) -> Values:
+    """What the run has chosen for itself stays chosen."""
+    values = {key: v for key, v in values.items() if not (key in CODEBOOK_KEYS and v == AUTO)}
+    if "wording.names" not in values:
+        return values
+    return values | {
+        "wording.names": dict(stored.wording.names) | given_names(amend(stored, values))
+    }
+
+
+def _check_budget(folder: RunFolder, before: Study, after: Study, completed: int) -> None:
+    had, has = before.privacy.epsilon, after.privacy.epsilon
+    if had != has and (had is None or has is None or has < had):
+        raise InputError(
+            f"Cannot resume {folder.path}: it ran with privacy.epsilon = {had!r}, not {has!r}. "
+            "Only a private study's epsilon can change, and only upwards."
+        )
+    if had is not None and had == has and before.rounds == completed < after.rounds:
+        raise InputError(
+            f"{folder.path} has spent its epsilon of {had:g}. More rounds need a larger "
+            "privacy.epsilon, which counts the finished rounds too."
+        )

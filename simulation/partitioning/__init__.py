@@ -1,0 +1,1 @@
+"""Which images each simulated site holds."""

@@ -1,0 +1,191 @@
+"""Deals a data set out among simulated sites.
+
+The images are first split into train, validation and test. Every part is then dealt by the same
+shares of each class, so that a site is tested on the mix of classes that it trains on. Under the
+`natural` scheme, the data says where each image goes.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedprompt.client.data.dataset import Dataset, Sample
+from fedprompt.client.data.splitting import position, split, unit
+from fedprompt.common.errors import InputError
+from fedprompt.common.seeding import generator
+from fedprompt.common.settings.data import PartitionSettings
+from fedprompt.common.settings.study import Study
+from fedprompt.common.wire.messages import PARTS, Part
+from fedprompt.simulation.partitioning.schemes import settle, shares_of, site_folders
+
+# One list of images for each class.
+ByClass = list[list[Sample]]
+SiteParts = dict[Part, list[Sample]]
+_Pools = dict[Part, ByClass]
+
+
+def partition(dataset: Dataset, study: Study) -> dict[str, SiteParts]:
+    settings = study.partition
+    scheme, clients, _ = settle(dataset, settings)
+    if scheme == "natural":
+        samples = split(dataset.samples, study.data, study.split_seed, by_site=True)
+    else:
+        _require_enough(dataset, clients)
+        samples = split(dataset.samples, study.data, study.split_seed, at_least=clients)
+    pools = _pools(dataset, samples, study)
+    if settings.imbalance > 1:
+        _grow_long_tail(pools, settings)
+    for part, pool in pools.items():
+        is_train = part == "train"
+        cap = settings.max_class_train_images if is_train else settings.max_class_evaluation_images
+        pools[part] = [images[:cap] for images in pool]
+    if scheme == "natural":
+        hands = _by_site(pools, site_folders(dataset))
+    else:
+        trainable = _count(sample for images in pools["train"] for sample in images)
+        if trainable < clients:
+            raise InputError(
+                f"There are more clients ({clients}) than training {_units(dataset)} ({trainable}, "
+                f"of {len(dataset.samples)} images in all). Lower --clients."
+            )
+        held = [bool(images) for images in pools["train"]]
+        hands = _by_shares(
+            pools, shares_of(scheme, clients, settings.alpha, held, study.seed), study.seed
+        )
+    sites = {
+        name: {
+            part: _capped(hand[part], part, settings, generator(study.seed, "cap", part, name))
+            for part in PARTS
+        }
+        for name, hand in hands.items()
+    }
+    if empty := [name for name, parts in sites.items() if not parts["train"]]:
+        advice = "Choose another partition.scheme" if scheme == "natural" else "Lower --clients"
+        raise InputError(f"Too few images are left for {empty[0]} to train on. {advice}.")
+    return sites
+
+
+def apportion(total: int, weights: Sequence[float], random: np.random.Generator) -> list[int]:
+    """Whole numbers that add up to `total`, each within 1 of its exact share and unbiased."""
+    edges = np.cumsum([0, *weights]) / sum(weights) * total
+    cuts = np.minimum(np.floor(edges + random.random()), total)
+    cuts[-1] = total
+    return [int(count) for count in np.diff(cuts)]
+
+
+def _count(samples: Iterable[Sample]) -> int:
+    return len({unit(sample) for sample in samples})
+
+
+def _units(dataset: Dataset) -> str:
+    return "patients or lesions" if any(sample.group for sample in dataset.samples) else "images"
+
+
+def _require_enough(dataset: Dataset, clients: int) -> None:
+    given, units = {sample.part for sample in dataset.samples}, _units(dataset)
+    needed = clients * len({"train", *(part for part in PARTS if part not in given)})
+    available = _count(sample for sample in dataset.samples if sample.part in (None, "train"))
+    if available < needed:
+        raise InputError(
+            f"There are more clients than {units} allow: {clients} clients need at least {needed} "
+            f"{units} to have training, validation and test parts, and the data has {available}. "
+            "Lower --clients."
+        )
+
+
+def _pools(dataset: Dataset, samples: list[Sample], study: Study) -> _Pools:
+    """Each list is in the order in which a cap takes from it."""
+
+    def place(sample: Sample) -> float:
+        return position(study.seed if sample.part == "train" else study.split_seed, sample.name)
+
+    numbers = {name: number for number, name in enumerate(dataset.classes)}
+    pools: _Pools = {part: [[] for _ in numbers] for part in PARTS}
+    for sample in sorted(samples, key=place):
+        pools[sample.part or "train"][numbers[sample.label]].append(sample)
+    if not any(pools["test"]):
+        raise InputError("The classes have too few images to hold any out for testing.")
+    return pools
+
+
+def _grow_long_tail(pools: _Pools, settings: PartitionSettings) -> None:
+    """Class sizes fall exponentially to 1 / imbalance of the largest. The test part stays whole."""
+    ranking = sorted(
+        range(len(pools["train"])), key=lambda c: -sum(len(p[c]) for p in pools.values())
+    )
+    for pool, cap in (
+        (pools["train"], settings.max_class_train_images),
+        (pools["validation"], None),
+    ):
+        largest = max(len(images[:cap]) for images in pool)
+        for rank, label in enumerate(ranking):
+            size = largest * settings.imbalance ** (-rank / (len(ranking) - 1))
+            pool[label] = pool[label][: max(1, round(size))]
+
+
+def _by_site(pools: _Pools, folders: dict[str, str]) -> dict[str, _Pools]:
+    return {
+        folder: {
+            part: [[sample for sample in images if sample.site == site] for images in pool]
+            for part, pool in pools.items()
+        }
+        for site, folder in folders.items()
+    }
+
+
+def _by_shares(pools: _Pools, shares: NDArray[np.float64], seed: int) -> dict[str, _Pools]:
+    """Deals the first image of each group, which the others follow."""
+    classes, clients = shares.shape
+    hands: list[_Pools] = [{p: [[] for _ in range(classes)] for p in PARTS} for _ in range(clients)]
+    homes: dict[str, int] = {}
+    for part in PARTS:
+        leaders: ByClass = [[] for _ in range(classes)]
+        seen = set(homes)
+        for label, images in enumerate(pools[part]):
+            for sample in images:
+                if unit(sample) not in seen:
+                    seen.add(unit(sample))
+                    leaders[label].append(sample)
+        for site, hand in enumerate(_deal(leaders, shares, generator(seed, "deal", part))):
+            homes |= {unit(sample): site for images in hand for sample in images}
+        for label, images in enumerate(pools[part]):
+            for sample in images:
+                hands[homes[unit(sample)]][part][label].append(sample)
+    return {f"site-{n + 1:0{len(str(clients))}}": hand for n, hand in enumerate(hands)}
+
+
+def _deal(pool: ByClass, shares: NDArray[np.float64], random: np.random.Generator) -> list[ByClass]:
+    counts = np.array(
+        [apportion(len(images), row, random) for images, row in zip(pool, shares, strict=True)]
+    )
+    # A site that came away with nothing takes one image, of the class that it leans to most,
+    # from a site that has more than one.
+    sizes = counts.sum(0)
+    for site in np.flatnonzero(sizes == 0):
+        spare = counts * (sizes > 1)
+        leaning = shares[:, site] * spare.any(1)
+        if leaning.any():
+            label = leaning.argmax()
+            donor = spare[label].argmax()
+            counts[label, [donor, site]] += (-1, 1)
+            sizes[[donor, site]] += (-1, 1)
+    ends = counts.cumsum(1)
+    return [
+        [images[ends[c, site] - counts[c, site] : ends[c, site]] for c, images in enumerate(pool)]
+        for site in range(shares.shape[1])
+    ]
+
+
+def _capped(
+    hand: ByClass, part: Part, settings: PartitionSettings, random: np.random.Generator
+) -> list[Sample]:
+    cap = settings.max_evaluation_images
+    if part == "train":
+        hand, cap = [images[: settings.shots] for images in hand], settings.max_train_images
+    sizes = [len(images) for images in hand]
+    cap = min(cap or sum(sizes), math.ceil(settings.image_share * sum(sizes)))
+    if sum(sizes) > cap:
+        sizes = apportion(cap, sizes, random)
+    return [sample for images, size in zip(hand, sizes, strict=True) for sample in images[:size]]

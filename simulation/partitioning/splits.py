@@ -1,0 +1,85 @@
+"""`splits.json`: which images each simulated site holds. Sites read their data through it."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from fedprompt.client.data.dataset import Dataset, Sample, in_threads
+from fedprompt.common.errors import InputError
+from fedprompt.common.files import storage
+from fedprompt.common.wire.messages import Part
+from fedprompt.simulation.partitioning.partition import SiteParts
+
+FORMAT = 1
+_FILE = "splits.json"
+
+# For each part, the label of each image by its name.
+_Listed = dict[Part, dict[str, str]]
+
+
+def write_splits(run: Path, sites: Mapping[str, SiteParts], novel: SiteParts) -> None:
+    content = {
+        "digest": _digest([*sites.values(), novel]),
+        "sites": {site: _listed(parts) for site, parts in sites.items()},
+        "novel": _listed(novel),
+    }
+    storage.write_json(run / _FILE, content, FORMAT)
+
+
+def require_same_images(run: Path, sites: Mapping[str, SiteParts], novel: SiteParts) -> None:
+    if _digest([*sites.values(), novel]) != storage.read_json(run / _FILE, FORMAT)["digest"]:
+        raise InputError(
+            "The data has changed since the run began: the same names hold other images."
+        )
+
+
+def has_splits(run: Path) -> bool:
+    return (run / _FILE).exists()
+
+
+def lists(run: Path, sites: Mapping[str, SiteParts]) -> bool:
+    """Whether the run's sites hold images of just these names."""
+    listed = {site: _listed(parts) for site, parts in sites.items()}
+    return bool(storage.read_json(run / _FILE, FORMAT)["sites"] == listed)
+
+
+def site_names(run: Path) -> list[str]:
+    return list(storage.read_json(run / _FILE, FORMAT)["sites"])
+
+
+def read_splits(run: Path, dataset: Dataset) -> dict[str, SiteParts]:
+    """Images that the data has gained since are ignored; one that it has lost is an error."""
+    return _found(storage.read_json(run / _FILE, FORMAT)["sites"], dataset)
+
+
+def read_novel(run: Path, dataset: Dataset) -> SiteParts:
+    """The images of the classes that no site trains on."""
+    listed = storage.read_json(run / _FILE, FORMAT).get("novel", {})
+    return _found({"": listed}, dataset)[""]
+
+
+def _listed(parts: SiteParts) -> _Listed:
+    return {part: {s.name: s.label for s in samples} for part, samples in parts.items()}
+
+
+def _found(listed: Mapping[str, _Listed], dataset: Dataset) -> dict[str, SiteParts]:
+    samples = {(sample.name, sample.label): sample for sample in dataset.samples}
+    try:
+        return {
+            site: {part: [samples[pair] for pair in held.items()] for part, held in parts.items()}
+            for site, parts in listed.items()
+        }
+    except KeyError as error:
+        name, label = error.args[0]
+        raise InputError(
+            f"The data has changed since the run began: {name} of the class {label!r} is gone."
+        ) from error
+
+
+def _digest(held: Iterable[SiteParts]) -> str:
+    samples = [s for parts in held for part in parts.values() for s in part]
+    return hashlib.sha256(b"".join(in_threads(_pixel_digest, samples))).hexdigest()
+
+
+def _pixel_digest(sample: Sample) -> bytes:
+    return hashlib.sha256(sample.decode().tobytes()).digest()

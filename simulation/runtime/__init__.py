@@ -1,0 +1,1 @@
+"""Runs the ServerApp and the ClientApp, on Ray or in this process."""

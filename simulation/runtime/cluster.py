@@ -1,0 +1,81 @@
+"""A look at each node of a Ray cluster that somebody else has started, and at what is free."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.exceptions import GetTimeoutError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from fedprompt.client.model.device import Device
+from fedprompt.common.errors import InputError, listing
+from fedprompt.common.settings.compute import ComputeSettings
+from fedprompt.common.settings.study import Study
+from fedprompt.simulation.runtime.heartbeat import PATIENCE_SECONDS
+from fedprompt.simulation.runtime.resources import Machine, Resources, resources_for
+
+
+def resources(study: Study, sites: int, shared: Sequence[Path]) -> Resources:
+    """As many workers as can start now. Where some nodes have GPUs, only those are used."""
+    compute, free = study.compute, available_resources_per_node()
+    cluster = f"the Ray cluster at {compute.ray_address}"
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
+    if not nodes:
+        raise InputError(f"No node of {cluster} has a CPU.")
+    with_gpus = [node for node in nodes if compute.device != "cpu" and node["Resources"].get("GPU")]
+    machines, idle = [], []
+    for node in with_gpus or nodes:
+        cores, gpus = (int(free.get(node["NodeID"], {}).get(kind, 0)) for kind in ("CPU", "GPU"))
+        if with_gpus and not (cores and gpus):
+            continue
+        gpus = gpus if with_gpus else 0
+        idle.append(replace(_machine(node, compute, gpus, shared), cores=cores, gpus=gpus))
+        # On a processor the threads change the result, so they must not follow the cluster's load.
+        machines.append(replace(idle[-1], cores=cores if gpus else int(node["Resources"]["CPU"])))
+    if not machines:
+        raise InputError(
+            f"No node of {cluster} has a whole GPU and a core free. Wait for the other jobs, or "
+            "set compute.device=cpu."
+        )
+    wanted = resources_for(study, sites, machines)
+    if fitting := wanted.within(idle):
+        return fitting
+    raise InputError(
+        f"A worker needs {wanted.threads} cores (compute.threads), and no node of {cluster} has "
+        "as many free."
+    )
+
+
+def _machine(node: Any, compute: ComputeSettings, gpus: int, shared: Sequence[Path]) -> Machine:
+    """The node must have fedprompt and a device that works, and see the `shared` paths."""
+    name = node["NodeManagerHostname"]
+    look = ray.remote(_look).options(
+        num_cpus=0,
+        num_gpus=0.001 if gpus else 0,
+        scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
+    )
+    own = compute.model_copy(update={"device": "cuda"}) if gpus else compute
+    try:
+        machine, missing = ray.get(look.remote(own, shared), timeout=PATIENCE_SECONDS)
+    except GetTimeoutError as error:
+        raise InputError(f"The Ray node {name} does not answer, or is busy.") from error
+    except RayError as error:
+        if isinstance(cause := getattr(error, "cause", None), InputError):
+            raise InputError(f"On the Ray node {name}: {cause}") from error
+        raise InputError(
+            f"The Ray node {name} cannot run fedprompt. Install the same version there."
+        ) from error
+    if missing:
+        raise InputError(
+            f"The Ray node {name} does not see {listing(missing)}. Every node needs the run "
+            "folder, the data and FEDPROMPT_HOME under the same paths as here."
+        )
+    return machine
+
+
+def _look(compute: ComputeSettings, shared: Sequence[Path]) -> tuple[Machine, list[str]]:
+    Device.choose(compute).prove()
+    return Machine.here(compute), [str(path) for path in shared if not path.exists()]

@@ -1,0 +1,1 @@
+"""CAPT at the coordinator."""

@@ -1,0 +1,166 @@
+"""CAPT (Hou et al., 2025): class tokens and general tokens, each averaged in its own clusters."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fedprompt.common.files.storage import Arrays, prefixed, under
+from fedprompt.strategies.base import PromptStrategy
+from fedprompt.strategies.capt.bandit import Bandit, periods_for
+from fedprompt.strategies.capt.clustering import heterogeneity_clusters, similarity_clusters
+from fedprompt.strategies.screening import Update
+
+_CLASS_TOKENS = "class_tokens"
+_CLUSTERINGS = {"similarity": similarity_clusters, "heterogeneity": heterogeneity_clusters}
+
+
+@dataclass
+class _Progress:
+    # For each clustering, each site's cluster.
+    clusters: dict[str, dict[str, int]] = field(default_factory=dict)
+    # Since the last global round: who sent an update, and who joined and has not sent one.
+    contributors: list[str] = field(default_factory=list)
+    newcomers: list[str] = field(default_factory=list)
+    period: int = 1
+    last_global_round: int = 0
+    last_macro_f1: float | None = None
+
+
+class CAPT(PromptStrategy):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.progress = _Progress()
+        self.bandit = Bandit()
+        # By "clustering/number": the clusters that have moved on from the global model.
+        self.cluster_values: dict[str, Arrays] = {}
+        self._prior: list[float] = []
+        self._is_global = True
+        self._rounds_merged = 0
+
+    def begin_round(self, server_round: int) -> None:
+        settings, progress = self.study.capt, self.progress
+        if self.roster.members.keys() != progress.clusters.get("similarity", {}).keys():
+            self._redraw()
+        if server_round == progress.last_global_round + 1:
+            progress.period = self._next_period()
+        self._is_global = (
+            server_round >= progress.last_global_round + progress.period
+            or server_round == self.study.rounds
+        )
+        smoothed = np.array(self.roster.class_totals()) + settings.prior_smoothing
+        self._prior = (smoothed / smoothed.sum()).tolist()
+
+    def instruct(self, server_round: int, site: str) -> tuple[Arrays, dict[str, list[float]]]:
+        return self._held_for(site), {"prior": self._prior}
+
+    def combine(self, server_round: int, updates: Sequence[Update]) -> Arrays | None:
+        progress = self.progress
+        sent = {update.site: update.arrays for update in updates}
+        if self._is_global:
+            # A site that trained earlier in this period is represented by its clusters' values.
+            earlier = {site: self._held_for(site) for site in progress.contributors}
+            self._rounds_merged = server_round - progress.last_global_round
+            progress.last_global_round = server_round
+            progress.contributors, progress.newcomers, self.cluster_values = [], [], {}
+            return self._average(earlier | sent, self.model)
+        self._average_clusters(sent)
+        progress.contributors = sorted({*progress.contributors, *sent})
+        progress.newcomers = [site for site in progress.newcomers if site not in sent]
+        return None
+
+    def wants_validation(self, server_round: int) -> bool:
+        is_reward = server_round == self.progress.last_global_round
+        uses_bandit = self.study.capt.period == "bandit" and not self.study.is_private
+        return (is_reward and uses_bandit) or super().wants_validation(server_round)
+
+    def validated(self, server_round: int, macro_f1: float | None) -> None:
+        progress = self.progress
+        if server_round != progress.last_global_round or self.study.is_private:
+            return
+        if server_round and macro_f1 is not None and progress.last_macro_f1 is not None:
+            gain = (macro_f1 - progress.last_macro_f1) / self._rounds_merged
+            self.bandit.reward(progress.period, gain)
+        progress.last_macro_f1 = macro_f1
+
+    def describe(self, updates: Sequence[Update]) -> dict[str, Any]:
+        return {
+            "global_round": self._is_global,
+            "period": self.progress.period,
+            "clusters": self.progress.clusters,
+        }
+
+    def state(self) -> tuple[Arrays, dict[str, Any]]:
+        arrays: Arrays = {}
+        for cluster, values in self.cluster_values.items():
+            arrays |= prefixed(cluster, values)
+        return arrays, {"progress": asdict(self.progress), "bandit": self.bandit.history}
+
+    def load_state(self, arrays: Arrays, values: dict[str, Any]) -> None:
+        self.progress = _Progress(**values["progress"])
+        self.bandit = Bandit([(arm, gain) for arm, gain in values["bandit"]])
+        clusters = {name.rpartition("/")[0] for name in arrays}
+        self.cluster_values = {cluster: under(cluster, arrays) for cluster in clusters}
+
+    def _next_period(self) -> int:
+        settings = self.study.capt
+        if settings.period != "bandit":
+            return settings.period
+        # The bandit's reward is an exact score, through which images would steer the model.
+        if self.study.is_private:
+            return 1
+        return self.bandit.choose(periods_for(self.study.rounds, settings.longest_period))
+
+    def _held_for(self, site: str) -> Arrays:
+        held = dict(self.model)
+        if site not in self.progress.newcomers:
+            for clustering, numbers in self.progress.clusters.items():
+                held |= self.cluster_values.get(f"{clustering}/{numbers[site]}", {})
+        return held
+
+    def _redraw(self) -> None:
+        """New clusters start from what their members' old ones had learned in this period."""
+        progress, sites = self.progress, sorted(self.roster.members)
+        carried = {site: self._held_for(site) for site in progress.contributors}
+        if progress.clusters:
+            progress.newcomers += [s for s in sites if s not in progress.clusters["similarity"]]
+        histograms = [self.roster.members[site].label_counts for site in sites]
+        progress.clusters = {}
+        for name, cluster in _CLUSTERINGS.items():
+            numbers = cluster(histograms, getattr(self.study.capt, f"{name}_clusters"))
+            progress.clusters[name] = dict(zip(sites, numbers, strict=True))
+        self.cluster_values = {}
+        self._average_clusters(carried)
+
+    def _average_clusters(self, values: dict[str, Arrays]) -> None:
+        for clustering, numbers in self.progress.clusters.items():
+            start = {
+                name: array
+                for name, array in self.model.items()
+                if (name == _CLASS_TOKENS) == (clustering == "similarity")
+            }
+            for number in {numbers[site] for site in values}:
+                cluster = f"{clustering}/{number}"
+                members = {site: sent for site, sent in values.items() if numbers[site] == number}
+                reference = self.cluster_values.get(cluster, start)
+                self.cluster_values[cluster] = self._average(members, reference)
+
+    def _average(self, values: dict[str, Arrays], reference: Arrays) -> Arrays:
+        """Class c's tokens by each site's count of c, and all else by its size."""
+        sites = sorted(values)
+        counts = np.array([self.roster.members[site].label_counts for site in sites])
+        result = {}
+        for name, held in reference.items():
+            sent = [values[site][name] for site in sites]
+            if name != _CLASS_TOKENS:
+                result[name] = self.reduce(sent, counts.sum(axis=1).tolist(), held)
+                continue
+            result[name] = held.copy()
+            for label in np.flatnonzero(counts.sum(axis=0)):
+                holders = np.flatnonzero(counts[:, label])
+                rows = [sent[index][label] for index in holders]
+                result[name][label] = self.reduce(
+                    rows, counts[holders, label].tolist(), held[label]
+                )
+        return result
