@@ -8,7 +8,7 @@ from fedprompt.common.errors import InputError, RunError
 from fedprompt.common.language.codebook import open_codebook
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import checked_values, resolve
-from fedprompt.common.settings.study import BackboneSettings
+from fedprompt.common.settings.study import SHARED_CODEBOOK, BackboneSettings
 
 _MOST_DESCRIPTIONS = 50
 
@@ -58,8 +58,8 @@ def check_codebook(
     codebook: str | Path, *, backbone: str, classes: Sequence[str] = ()
 ) -> list[str]:
     """A warning for each pair of classes whose anchors nearly coincide on that backbone."""
-    values = checked_values({"fedmap.codebook": codebook, "backbone.model": backbone})
-    found = open_codebook(values["fedmap.codebook"], classes or None)
+    values = checked_values({SHARED_CODEBOOK: codebook, "backbone.model": backbone})
+    found = open_codebook(values[SHARED_CODEBOOK], classes or None)
     from fedprompt.client.model.anchors import coinciding
     from fedprompt.client.model.backbone import Backbone
     from fedprompt.client.model.pull import pull

@@ -45,11 +45,11 @@ class Model:
         return (
             Prediction(
                 path,
-                classes[logits.index(max(logits))],
+                classes[label],
                 dict(zip(classes, probabilities, strict=True)),
                 dict(zip(classes, logits, strict=True)),
             )
-            for path, probabilities, logits in rows
+            for path, label, probabilities, logits in rows
         )
 
     def with_backbone(self, backbone: str) -> "Model":

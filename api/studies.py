@@ -15,7 +15,7 @@ from fedprompt.common.settings.study import DEFAULT_METHOD
 from fedprompt.server.report.writing import reporting
 from fedprompt.server.run_folder import RunFolder
 
-_DEMO = Path(str(resources.files("fedprompt.simulation") / "sample" / "demo.toml"))
+DEMO = Path(str(resources.files("fedprompt.simulation") / "sample" / "demo.toml"))
 
 
 def simulate(
@@ -40,7 +40,7 @@ def demo(
     observer: Observer | None = None,
 ) -> Run:
     """Runs a federation on the bundled Fashion-MNIST sample, by default into `runs/demo-METHOD`."""
-    values = given_values(_DEMO, settings or {})
+    values = given_values(DEMO, settings or {})
     if out is None:
         first = f"runs/demo-{resolve(values).method}"
         names = itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2)))
@@ -60,7 +60,7 @@ def partition(
     from fedprompt.simulation.partitioning.dealing import deal
     from fedprompt.simulation.partitioning.export import export_sites
 
-    values = given_values(_DEMO, {}) if demo else {}
+    values = given_values(DEMO, {}) if demo else {}
     values |= given_values(None if study is None else Path(study), settings or {})
     chosen = resolve(values)
     require_outside(Path(out), chosen.data.path)

@@ -15,6 +15,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from statistics import median
 
@@ -22,6 +23,10 @@ ROOT = Path(__file__).resolve().parents[1]
 CASES = ("fedmap-cached", "fedmgp-cached")
 # A site takes many steps a round, over which the start of its training spreads.
 STEPS = 3
+MOVED = {
+    "client.data.images.decoding": "client.data.images",
+    "common.language.codebook": "common.codebook",
+}
 
 
 @cache
@@ -53,7 +58,15 @@ def seconds(*how):
 
 
 def use_tree(parent):
+    """Gives `step.py` today's names for what the first release keeps elsewhere."""
     sys.path.insert(0, parent)
+    if not Path(parent, "fedprompt/common/codebook.py").exists():
+        return
+    for now, then in MOVED.items():
+        sys.modules[f"fedprompt.{now}"] = import_module(f"fedprompt.{then}")
+    kinds = import_module("fedprompt.client.learners.registry").LEARNERS
+    base = import_module("fedprompt.client.learners.base")
+    base.new_learner = lambda study, *rest: kinds[study.method](study, *rest)
 
 
 def main():

@@ -1,13 +1,11 @@
 """What a round costs without us: Flower's clients that echo the prompts, and the bare training."""
 
 import time
-from contextlib import nullcontext
 from statistics import median
 
 import torch
 
-from fedprompt.client.learners.base import Received, to_arrays
-from fedprompt.client.learners.registry import LEARNERS
+from fedprompt.client.learners.base import Received, new_learner, to_arrays
 from fedprompt.client.model import store
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.frozen_cache import FrozenCache
@@ -24,23 +22,22 @@ from fedprompt.simulation.runtime import engine
 from flwr.app import Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
+from flwr.simulation import run_simulation
 
 
 def measure(settings, folder):
-    """Seconds a round: training on all workers, and echoes without and with our delivery."""
+    """Seconds a round: training on all workers, and echoes on Flower's own engine."""
     plan = plan_new(resolve(given_values(None, settings)), Observer())
     study, sites = plan.info.study, len(plan.sites)
     encoder = ImageEncoder(
         Backbone.load(study.backbone), FrozenCache(store.frozen_folder(), 10**10)
     )
-    learner = LEARNERS[study.method](study, encoder, plan.info.codebook)
-    payload, echoes = to_arrays(learner.first_prompts()), []
-    for delivery in (nullcontext(), engine.linear_delivery()):
-        with engine.ray_for(study, sites, folder / "engine.log") as resources, delivery:
-            echoes.append(echo_rounds(payload, sites, resources))
+    learner = new_learner(study, encoder, plan.info.codebook)
+    with engine.ray_for(study, sites, folder / "engine.log") as resources:
+        echoes = echo_rounds(to_arrays(learner.first_prompts()), sites, resources)
     torch.set_num_threads(resources.threads)
     bare_training(learner, plan.sites)  # The first pass decodes the images.
-    return bare_training(learner, plan.sites) / resources.workers, *echoes
+    return bare_training(learner, plan.sites) / resources.workers, echoes
 
 
 def bare_training(learner, sites):
@@ -67,5 +64,6 @@ def echo_rounds(payload, sites, resources):
                 raise RuntimeError("an empty client failed")
             seconds.append(time.perf_counter() - start)
 
-    engine.run_apps(server, client, sites, resources)
+    claim = {"num_cpus": resources.threads, "num_gpus": resources.gpu_share}
+    run_simulation(server, client, sites, backend_config={"client_resources": claim})
     return median(seconds[1:])

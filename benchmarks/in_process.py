@@ -11,12 +11,11 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 
 from fedprompt.common.observer import Observer  # noqa: I001  (before Flower is imported)
-from flwr.app import ConfigRecord
 
-from fedprompt.common.wire.messages import to_record
 from fedprompt.common.settings.loading import parse_assignment
 from fedprompt.server.exchange import Exchange
-from fedprompt.server.rounds import RoundLoop
+from fedprompt.server.session import Session
+from fedprompt.server.phases.scoring import evaluate
 from studies import Federation
 
 # Only one site validates during a run, to save time. All do at its end.
@@ -45,19 +44,15 @@ def measure(case, given, settings, prepare=lambda federation: None, more=lambda 
     with tempfile.TemporaryDirectory() as folder:
         federation = Federation(Path(folder, "run"), given.data, settings["method"], settings)
         prepare(federation)
-        loop = RoundLoop(
-            federation.folder, Exchange(federation.grid, Observer(), threading.Event())
-        )
-        loop.run()
-        summary = federation.folder.summary()
-        result = {"case": case, "set": given.set, "validation": _validation_accuracy(loop)}
+        summary = federation.run().folder.summary()
+        result = {"case": case, "set": given.set, "validation": _validation_accuracy(federation)}
     if not given.tune:
         result |= {key: summary[key] for key in _SHOWN} | more(federation, summary)
     print(json.dumps(result | {"cpu_seconds": round(time.process_time() - start)}), flush=True)
 
 
-def _validation_accuracy(loop):
-    strategy, number = loop.strategy, loop.study.rounds
-    config = ConfigRecord({"models": ["global"]})
-    requests = strategy.configure_evaluate(number, to_record(strategy.model), config, None)
-    return strategy.aggregate_evaluate(number, loop.exchange("scoring", requests, 1))["accuracy"]
+def _validation_accuracy(federation):
+    session = Session(federation.folder, Exchange(federation.grid, Observer(), threading.Event()))
+    session.convene()
+    found = evaluate(session, session.study.rounds, session.roster.members, ["global"])
+    return session.study.task.scores(found.pooled["global"])["accuracy"]

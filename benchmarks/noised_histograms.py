@@ -11,7 +11,7 @@ from flwr.app import Message
 
 from fedprompt.client.policy import Policy
 from fedprompt.client.privacy.budget import Budget
-from fedprompt.common import metrics
+from fedprompt.common.statistics.scores import TIERS, tiers
 from fedprompt.common.wire.messages import Hello, HelloRequest, holds, pack, unpack
 from fedprompt.common.settings.loading import amend
 
@@ -51,8 +51,8 @@ def true_tiers(federation, summary):
     """By the real class sizes. The run itself goes by the reported ones."""
     labels = [s.label for parts in federation.plan.sites.values() for s in parts["train"]]
     counts = [labels.count(name) for name in summary["classes"]]
-    recalls = {tier: [] for tier in metrics.TIERS}
-    for name, tier in zip(summary["classes"], metrics.tiers(counts), strict=True):
+    recalls = {tier: [] for tier in TIERS}
+    for name, tier in zip(summary["classes"], tiers(counts), strict=True):
         recalls[tier].append(summary["per_class"][name]["recall"])
     means = {tier: fmean(values) for tier, values in recalls.items() if values}
     return means | {

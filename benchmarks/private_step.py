@@ -7,8 +7,7 @@ from statistics import median
 import torch
 
 from fedprompt.client.data.loading import open_dataset
-from fedprompt.client.learners.base import Received
-from fedprompt.client.learners.registry import LEARNERS
+from fedprompt.client.learners.base import Received, new_learner
 from fedprompt.client.model import store
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.frozen_cache import FrozenCache
@@ -16,12 +15,13 @@ from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.privacy.accounting import Charge
 from fedprompt.client.training import train
 from fedprompt.common.language.codebook import Codebook
+from fedprompt.common.methods import registry
 from fedprompt.common.settings.loading import resolve
 
 
 def seconds(encoder, values, samples, charge):
     study = resolve(values | ({"privacy.epsilon": 8} if charge else {}))
-    learner = LEARNERS[study.method](study, encoder, Codebook.from_templates(study.classes))
+    learner = new_learner(study, encoder, Codebook.from_templates(study.classes))
     count = len(study.classes)
     received = Received(learner.first_prompts(), [3] * count, 1, {"prior": [1 / count] * count})
     start = time.process_time()
@@ -32,7 +32,11 @@ def seconds(encoder, values, samples, charge):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="the blood-cells class folders")
-    parser.add_argument("methods", nargs="*", default=list(LEARNERS))
+    parser.add_argument(
+        "methods",
+        nargs="*",
+        default=[n for n, m in registry.installed().items() if not m.reference],
+    )
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--mode", default="read-only", choices=["read-only", "full"])
     parser.add_argument("--repeats", type=int, default=3)

@@ -27,7 +27,8 @@ from upper_layers import upper_layers
 from fedprompt.client.inference import guesses
 from fedprompt.client.learners.fedmap import FedMAPLearner
 from fedprompt.server.exchange import Exchange
-from fedprompt.server.rounds import RoundLoop
+from fedprompt.server.session import Session
+from fedprompt.server.phases.rounds import train
 from fedprompt.simulation.sites import open_encoder
 from studies import Federation
 
@@ -47,20 +48,16 @@ MODES = {
 }
 
 
-class TimedLoop(RoundLoop):
-    """Keeps the time and the model after each round, and scores nothing."""
-
-    def _open(self):
-        self.path, self.began = [], time.process_time()
-        return super()._open()
-
-    def _validate(self, number, models):
-        if number:
-            prompts = torch.tensor(self.strategy.model["visual"])
-            self.path.append((time.process_time() - self.began, prompts))
-
-    def _test(self):
-        pass
+def timed_path(run):
+    """The time and the model after each round. It scores nothing."""
+    session = Session(run.folder, Exchange(run.grid, Observer(), threading.Event()))
+    session.convene()
+    path, began = [], time.process_time()
+    session.strategy.model = session.handshake.first_prompts()
+    for number in range(1, session.study.rounds + 1):
+        train(session, number)
+        path.append((time.process_time() - began, torch.tensor(session.strategy.model["visual"])))
+    return path
 
 
 def planned(data, mode, tokens, rate, scratch):
@@ -91,10 +88,9 @@ def trained(data, mode, tokens, rate, out):
         with as_mode(mode), tempfile.TemporaryDirectory() as scratch:
             with empty_cache():
                 run = planned(data, mode, tokens, rate, scratch)
-                loop = TimedLoop(run.folder, Exchange(run.grid, Observer(), threading.Event()))
-                loop.run()
-            (score,) = accuracies(run.plan, [loop.path[-1][1]], "validation", out)
-        torch.save({"tokens": tokens, "rate": rate, "path": loop.path, "validation": score}, stored)
+                path = timed_path(run)
+            (score,) = accuracies(run.plan, [path[-1][1]], "validation", out)
+        torch.save({"tokens": tokens, "rate": rate, "path": path, "validation": score}, stored)
     found = torch.load(stored)
     print(f"{mode}, {tokens} tokens, rate {rate}: validation {found['validation']:.1%}", flush=True)
     return found

@@ -86,11 +86,10 @@ def overhead(options, folder):
     for method in options.methods:
         settings = noise(folder, 500, method=method, rounds=4)
         ours = simulate(settings)[0].round_seconds
-        training, flower, linear = empty_clients.measure(settings, folder)
+        training, flower = empty_clients.measure(settings, folder)
         print(
             f"{method}: ours {ours:.2f} s; bare training {training:.2f} s; empty clients "
-            f"{flower:.2f} s, ratio {ours / (flower + training):.2f}; empty clients with our "
-            f"delivery {linear:.2f} s, ratio {ours / (linear + training):.2f}"
+            f"{flower:.2f} s, ratio {ours / (flower + training):.2f}"
         )
 
 

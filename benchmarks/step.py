@@ -28,8 +28,7 @@ from PIL import Image
 
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.data.images.decoding import Files
-from fedprompt.client.learners.base import Batch, Received
-from fedprompt.client.learners.registry import LEARNERS
+from fedprompt.client.learners.base import Batch, Received, new_learner
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.frozen_cache import FrozenCache
@@ -82,7 +81,7 @@ def steps(case, backbone, folder, epochs=1):
         Image.fromarray(pixels).save(folder / f"{number}.jpg")
         samples.append(Sample(source, f"{number}.jpg", classes[number % len(classes)]))
     encoder = ImageEncoder(backbone, FrozenCache(folder / "cache", 10**9) if case.cached else None)
-    learner = LEARNERS[case.method](study, encoder, Codebook.from_templates(classes))
+    learner = new_learner(study, encoder, Codebook.from_templates(classes))
     received = Received(learner.first_prompts(), [3] * len(classes), 1)
     labels = torch.tensor([classes.index(s.label) for s in samples], device=backbone.device.kind)
 

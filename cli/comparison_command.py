@@ -18,11 +18,12 @@ from fedprompt.cli.options import (
     WorkersOption,
     settings_from,
 )
+from fedprompt.common.methods import registry
 
 _IF_INTERRUPTED = "Stopped. The same command goes on from here."
 _METHODS = (
-    "Such as promptfl,hybrid,probe (default: all). METHOD-LABEL is a variant of a method, with "
-    "settings of its own."
+    f"Some of {', '.join(registry.installed())}, joined by commas (default: all). METHOD-LABEL is "
+    "a variant of a method, with settings of its own."
 )
 _SET = "Any setting. As NAME:KEY=VALUE, it is for that method or variant alone."
 

@@ -19,14 +19,15 @@ from fedprompt.cli.options import (
     WorkersOption,
     settings_from,
 )
+from fedprompt.common.methods import registry
+from fedprompt.common.settings.study import DEFAULT_METHOD
 
 _IF_INTERRUPTED = "Stopped. `fedprompt simulate --resume --out RUN` goes on from here."
 
 MethodOption = Annotated[
     str | None,
     typer.Option(
-        help="hybrid, promptfl, fedmgp, capt, fedmap (the default), or one of the baselines "
-        "vpt, zeroshot, local and probe."
+        help=f"One of {', '.join(registry.installed())}. The default is {DEFAULT_METHOD}."
     ),
 ]
 

@@ -10,6 +10,8 @@ import torch
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
+from fedprompt.client import answers
+from fedprompt.client.admission import Admitted, admit, release
 from fedprompt.client.data.dataset import UnreadableImageError
 from fedprompt.client.data.labels import UnknownClassError
 from fedprompt.client.inference import DivergedError
@@ -35,32 +37,29 @@ from fedprompt.common.wire.messages import (
 LOG_NAME = "site.log"
 LOG_MARK = " failed: "
 
-_Answer = Callable[[Site, Any, Arrays], tuple[Body, Arrays]]
+_Answer = Callable[[Admitted, Any, Arrays], tuple[Body, Arrays]]
 
 
 def client_app(site_of: Callable[[Context], Site]) -> ClientApp:
     app = ClientApp()
 
-    @app.query()
-    def hello(message: Message, context: Context) -> Message:
-        return _reply(message, site_of(context), HelloRequest, Site.hello)
+    def handler(kind: type[Request], answer: _Answer) -> Callable[[Message, Context], Message]:
+        return lambda message, context: _reply(message, site_of(context), kind, answer)
 
-    @app.train()
-    def train(message: Message, context: Context) -> Message:
-        return _reply(message, site_of(context), TrainRequest, Site.train)
-
-    @app.evaluate()
-    def evaluate(message: Message, context: Context) -> Message:
-        return _reply(message, site_of(context), EvaluateRequest, Site.evaluate)
-
+    app.query()(handler(HelloRequest, answers.hello))
+    app.train()(handler(TrainRequest, answers.train))
+    app.evaluate()(handler(EvaluateRequest, answers.evaluate))
     return app
 
 
 def _reply(message: Message, site: Site, kind: type[Request], answer: _Answer) -> Message:
+    """Whatever a phase asks, this is the only way in and out."""
     request = None
     try:
         request, arrays = _receive(message, site, kind)
-        body, arrays = answer(site, request, arrays)
+        admitted = admit(site, request)
+        body, arrays = answer(admitted, request, arrays)
+        release(admitted, arrays)
         content = pack(body, arrays)
         _audit(site, "out", request, body, arrays)
     except Exception as error:

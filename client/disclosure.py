@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from fedprompt.client.policy import DeclinedError, Policy
 from fedprompt.client.privacy.budget import Budget
-from fedprompt.common import metrics
 from fedprompt.common.settings.study import Study
+from fedprompt.common.statistics.scores import HEADLINE
+from fedprompt.common.statistics.summands import Confusion
+from fedprompt.common.statistics.task import Task
 from fedprompt.common.wire.messages import EvaluateReply, EvaluateRequest, ModelKind, Rule
 
 # An exact fraction would give away the counts behind it. Of a few images, a rounded one does too.
@@ -29,17 +31,17 @@ def check_counts(counts: Sequence[int], study: Study, policy: Policy) -> None:
 
 
 def evaluation(
-    request: EvaluateRequest, confusions: Mapping[ModelKind, metrics.Confusion], policy: Policy
+    request: EvaluateRequest, statistics: Mapping[ModelKind, Confusion], policy: Policy
 ) -> EvaluateReply:
     if request.part == "train" and not policy.allows([1]):
         # Their number is known, so a score, or the counts of some classes, gives the others away.
         rule = Rule.MIN_COUNT if policy.label_counts else Rule.LABEL_COUNTS
         raise DeclinedError(rule, "scores on training images would reveal label counts")
-    if policy.allows(count for cells in confusions.values() for _, _, count in cells):
-        return EvaluateReply(round=request.round, confusions=dict(confusions))
+    if policy.allows(count for each in statistics.values() for count in each.disclosed()):
+        return EvaluateReply.of(request.round, statistics)
     scores = {}
-    for kind, cells in confusions.items():
-        exact = metrics.scores(cells, request.classes, [""] * len(request.classes))
+    for kind, statistic in statistics.items():
+        exact = Task(request.classes).scores(statistic)
         if exact["images"] >= policy.min_count:
-            scores[kind] = {name: round(exact[name], _DECIMALS) for name in metrics.HEADLINE}
+            scores[kind] = {name: round(exact[name], _DECIMALS) for name in HEADLINE}
     return EvaluateReply(round=request.round, confusions=None, scores=scores)

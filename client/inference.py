@@ -7,9 +7,10 @@ from torch import Tensor
 
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.learners.base import Classifier, Learner
-from fedprompt.common import metrics
 from fedprompt.common.errors import RunError
 from fedprompt.common.observer import Advanced
+from fedprompt.common.statistics.summands import Confusion
+from fedprompt.common.statistics.task import Task
 
 BATCH_SIZE = 32
 
@@ -44,20 +45,20 @@ def guesses(
     batches = [samples[at : at + BATCH_SIZE] for at in range(0, len(samples), BATCH_SIZE)]
     for batch in learner.encoder.ahead(batches, learner.prompt_mode):
         for own, classifier in zip(found, classifiers, strict=True):
-            own += next(batch_logits(classifier, batch)).argmax(1).tolist()
+            own += learner.task.decisions(next(batch_logits(classifier, batch)))
         advanced(len(found[0]) if found else 0, len(samples))
     return found
 
 
-def confusions(
+def statistics(
     learner: Learner,
     classifiers: Sequence[Classifier],
     samples: Sequence[Sample],
     classes: Sequence[str],
     advanced: Advanced,
-) -> list[metrics.Confusion]:
+) -> list[Confusion]:
     """Over the images whose class is among `classes`."""
-    numbers = {name: number for number, name in enumerate(classes)}
-    samples = [sample for sample in samples if sample.label in numbers]
-    truth = [numbers[sample.label] for sample in samples]
-    return [metrics.confusion(truth, g) for g in guesses(learner, classifiers, samples, advanced)]
+    task, known = Task(classes), set(classes)
+    samples = [sample for sample in samples if sample.label in known]
+    targets = task.targets(sample.label for sample in samples)
+    return [task.statistic(targets, g) for g in guesses(learner, classifiers, samples, advanced)]

@@ -1,19 +1,20 @@
 """What a site agrees to. The file lies at the site, and no message can change it."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import tomlkit
 from pydantic import Field, PositiveInt, ValidationError, field_validator, model_validator
 
 from fedprompt.common.errors import InputError, suggestion
 from fedprompt.common.files import storage
 from fedprompt.common.files.user_files import read_mapping
+from fedprompt.common.methods import registry
 from fedprompt.common.settings.loading import backbone_name, spelled
-from fedprompt.common.settings.methods import Method
 from fedprompt.common.settings.protection import Delta, Epsilon
-from fedprompt.common.settings.section import Section, choices
+from fedprompt.common.settings.section import Section
 from fedprompt.common.settings.study import Study
 from fedprompt.common.wire.messages import Rule
 
@@ -43,7 +44,8 @@ class DeclinedError(Exception):
 
 class Policy(Section):
     format: int = Field(default=1, ge=1, le=1)
-    methods: tuple[Method, ...] | None = None
+    # They need not be installed yet.
+    methods: tuple[Annotated[str, Field(pattern=f"^{registry.NAME}$")], ...] | None = None
     backbones: tuple[Annotated[str, Field(min_length=1)], ...] | None = None
     max_values: PositiveInt | None = None
     min_train_images: PositiveInt = 10
@@ -66,7 +68,7 @@ class Policy(Section):
     @field_validator("methods", mode="before")
     @classmethod
     def _in_any_case(cls, names: Any) -> Any:
-        return [spelled(str(name)) for name in names] if isinstance(names, list) else names
+        return list(map(registry.spelled_method, names)) if isinstance(names, list) else names
 
     @model_validator(mode="after")
     def _limits_agree(self) -> Self:
@@ -82,6 +84,8 @@ class Policy(Section):
         """The rules that need neither the data nor the backbone."""
         if self.methods is not None and study.method not in self.methods:
             raise DeclinedError(Rule.METHODS, f"the study uses {study.method}")
+        if study.method not in registry.installed():
+            raise DeclinedError(Rule.NOT_INSTALLED, f"the study uses {study.method}")
         if self.backbones is not None and study.backbone.model not in self.backbones:
             raise DeclinedError(Rule.BACKBONES, f"the study uses {study.backbone.model}")
         if study.needs_label_counts and not self.label_counts:
@@ -110,16 +114,23 @@ class Policy(Section):
         """All or none of them: a single one left out would follow from the total."""
         return self.label_counts and not any(0 < count < self.min_count for count in counts)
 
+    def notes(self) -> Iterator[str]:
+        """A misspelt method would only show when a study is declined."""
+        for name in self.methods or ():
+            if name not in (known := registry.installed()):
+                yield f"The policy allows {name}, which is not installed.{suggestion(name, known)}"
+
     def differences(self) -> str:
         changed = self.model_dump(mode="json", exclude_defaults=True).items()
         return ", ".join(f"{key} = {json.dumps(value)}" for key, value in changed) or "the default"
 
     def write(self, folder: Path) -> None:
-        lines = ["# This site's policy. It is read when the site starts."]
-        for key, value in self.model_dump().items():
-            text = json.dumps("any" if value is None else value, ensure_ascii=False)
-            lines += ["", f"# {_MEANINGS[key]}", f"{key} = {text}"]
-        storage.write_atomically(folder / POLICY_NAME, "\n".join([*lines, ""]).encode())
+        document = tomlkit.document()
+        document.add(tomlkit.comment("This site's policy. It is read when the site starts."))
+        for key, value in self.model_dump(mode="json").items():
+            document.add(tomlkit.nl()).add(tomlkit.comment(_MEANINGS[key]))
+            document[key] = "any" if value is None else value
+        storage.write_atomically(folder / POLICY_NAME, tomlkit.dumps(document).encode())
 
 
 PRESETS = {"default": Policy(), "strict": Policy(min_count=5, max_epsilon=8)}
@@ -162,6 +173,6 @@ def _explain(error: ValidationError, rules: dict[str, Any]) -> str:
         return f"it has format {rules[key]!r}, and this release reads format 1"
     if problem["type"] == "tuple_type":
         reason = 'it should be a list in square brackets, or "any"'
-    if problem["type"] == "literal_error":
-        reason = f"the methods are {', '.join(choices(Method))}"
+    if problem["type"] == "string_pattern_mismatch":
+        reason = f"the methods installed here are {', '.join(registry.installed())}"
     return f"{key} = {rules[key]!r}: {reason}"

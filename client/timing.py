@@ -69,7 +69,7 @@ def timed(learner: Learner, samples: Sequence[Sample]) -> Pace:
     # The first of each also lays out the weights.
     frozen = min(seconds(lambda: encoder.frozen_pass(few)) for _ in range(2)) / len(few)
     score()
-    if learner.trains:
+    if learner.study.spec.trains:
         step()
         text = seconds(text_step)
         trained = max(0, seconds(step) - text) / len(images)

@@ -31,16 +31,18 @@ def train(
 
     Under privacy it takes exactly the steps that `charge` pays for, and has no loss to return.
     """
-    if not learner.trains:
+    if not learner.study.spec.trains:
         return None
     study, settings, device = learner.study, learner.study.training, learner.backbone.device
     state.prompts = {
         name: value.detach().clone().requires_grad_() for name, value in state.prompts.items()
     }
     optimizer = _optimizer(learner, received.round, state.prompts)
-    numbers = {name: number for number, name in enumerate(study.classes)}
+    targets = learner.task.targets(sample.label for sample in samples)
     # An order that survives copying a site's images into class folders.
-    samples = sorted(samples, key=lambda sample: (numbers[sample.label], sample.name))
+    samples = [
+        s for _, s in sorted(zip(targets, samples, strict=True), key=lambda p: (p[0], p[1].name))
+    ]
     if charge:
         batches = [_sampled(samples, settings, charge.sample_rate) for _ in range(charge.steps)]
     else:
@@ -50,14 +52,15 @@ def train(
     total = torch.zeros((), device=device.kind)
     done, due = 0, sum(map(len, batches))
     for chosen in learner.encoder.ahead(batches, learner.prompt_mode):
-        labels = torch.tensor([numbers[sample.label] for sample in chosen], dtype=torch.long)
-        batch = Batch(chosen, device.put(labels))
+        batch = Batch(chosen, device.put(learner.task.targets_of(chosen)))
         optimizer.zero_grad()
         if charge:
             expected = charge.sample_rate * len(samples)
             noised_backward(learner, state, batch, received, charge.noise_multiplier, expected)
         else:
             total += backward(learner, state, batch, received).sum()
+        if (penalty := learner.penalty(state.prompts, received)) is not None:
+            penalty.backward()
         # Under privacy every row moves: one that rested would tell which classes a batch lacked.
         rows = {} if charge else learner.rows_to_train(batch)
         _step(optimizer, state.prompts, rows, settings.max_gradient_norm)

@@ -34,4 +34,4 @@ class Observer:
         """The round's line of `rounds.jsonl`, once it is on disk."""
 
     def run_ended(self, run: str, problem: str | None, runs_left: int) -> None:
-        """One of a comparison's runs, such as `capt/seed-0`, and why it failed if it did."""
+        """One of a comparison's runs, as `METHOD/seed-0`, and why it failed if it did."""

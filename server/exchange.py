@@ -95,7 +95,7 @@ class Exchange:
             nodes = self.nodes() if self.site_keys else nodes
 
     def pause(self) -> None:
-        if self.news.wait(0.2 if self.site_keys else 0.05):
+        if self.news.wait(0.2 if self.site_keys else 0.005):
             self.news.clear()
         if self.stop.is_set():
             raise RunError("The study was stopped.")

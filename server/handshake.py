@@ -11,12 +11,12 @@ from flwr.app import Message, MessageType
 from fedprompt.common.errors import RunError, listing
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.settings.novelties import novelties
-from fedprompt.common.wire.messages import Failure, Hello, HelloRequest, pack
+from fedprompt.common.wire.messages import Failure, Hello, HelloRequest, Rule, pack
 from fedprompt.server.exchange import Exchange, Node
 from fedprompt.server.run_folder import RunInfo
 from fedprompt.server.run_info import fallen_back
 from fedprompt.strategies.roster import Roster
-from fedprompt.strategies.screening import Refusal, RefusedError, all_finite, opened
+from fedprompt.strategies.screening import DECLINED, Refusal, RefusedError, all_finite, opened
 
 # A site that let its first hello expire is asked again each round, but holds none up for long.
 _SECOND_HELLO_SECONDS = 15
@@ -167,6 +167,8 @@ class Handshake:
             note = f"{site} was not admitted: {reason}."
             if reason == Failure.BAD_REQUEST and (newer := novelties(self.info.study)):
                 note += f" The study uses {', '.join(newer)}: upgrade a site that predates them."
+            if reason == DECLINED + Rule.NOT_INSTALLED:
+                note += f" It needs the package that has the method {self.info.study.method}."
             self.exchange.observer.note(note)
         self.refused[site] = reason
 

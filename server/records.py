@@ -3,29 +3,32 @@
 from collections import Counter
 from typing import Any
 
-from fedprompt.common import metrics
-from fedprompt.common.wire.messages import ModelKind
-from fedprompt.server.run_folder import RunInfo, timestamp
-from fedprompt.strategies.base import PromptStrategy
+from fedprompt.common.statistics.scores import HEADLINE
+from fedprompt.common.wire.messages import ModelKind, digests
+from fedprompt.server.run_folder import timestamp
+from fedprompt.server.session import Session
+from fedprompt.strategies.results import Evaluation, Training
 from fedprompt.strategies.screening import DECLINED, Refusal
 
 _SITE_MODELS: tuple[ModelKind, ...] = ("global", "personal")
 
 
-def round_record(strategy: PromptStrategy, number: int, seconds: float) -> dict[str, Any]:
-    training = strategy.training
+def round_record(
+    session: Session, number: int, training: Training, validation: Evaluation | None, seconds: float
+) -> dict[str, Any]:
+    evaluation = validation or Evaluation()
     sites: dict[str, dict[str, Any]] = {
         update.site: {
             "examples": update.reply.examples,
             "loss": update.reply.loss,
-            "digests": training.digests[update.site],
+            "digests": digests(update.arrays),  # To compare with the site's audit log.
             **({"diagnostics": update.reply.report.scores} if update.reply.report.scores else {}),
         }
         for update in training.updates
     }
-    for site, scores in _site_scores(strategy).items():
+    for site, scores in _site_scores(session, evaluation).items():
         sites.setdefault(site, {})["validation"] = scores
-    for site, member in strategy.roster.members.items():
+    for site, member in session.roster.members.items():
         if member.epsilon is not None:
             sites.setdefault(site, {})["epsilon"] = member.epsilon
     return {
@@ -36,31 +39,29 @@ def round_record(strategy: PromptStrategy, number: int, seconds: float) -> dict[
         "accepted": len(training.updates),
         "refused": training.refused,
         "clipped": training.clipped,
-        "epsilon": strategy.roster.epsilon(),
-        "loss": training.loss(),
-        "upload_values": strategy.upload_values(),
-        "validated": strategy.wants_validation(number),
+        "epsilon": session.roster.epsilon(),
+        "loss": training.loss,
+        "upload_values": training.upload_values,
+        "validated": validation is not None,
         "validation": {
-            **_pooled(strategy, "global"),
-            "personal": _pooled(strategy, "personal"),
-            "missing": strategy.evaluation.refused,
-            "without_counts": _without_counts(strategy),
+            **_pooled(session, evaluation, "global"),
+            "personal": _pooled(session, evaluation, "personal"),
+            "missing": evaluation.refused,
+            "without_counts": evaluation.withheld,
         },
         "method": training.details,
         "sites": sites,
+        "not_admitted": dict(session.handshake.refused),
+        "absent": session.handshake.absent(),
     }
 
 
-def summary(
-    strategy: PromptStrategy,
-    info: RunInfo,
-    rounds: list[dict[str, Any]],
-    not_admitted: dict[str, str],
-) -> dict[str, Any]:
-    """To be called when the strategy's latest evaluation is the one on the test parts."""
-    study, roster = info.study, strategy.roster
-    zero_shot = _pooled(strategy, "zero_shot", with_confusion=True)
-    site_scores = _site_scores(strategy)
+def summary(session: Session, evaluation: Evaluation) -> dict[str, Any]:
+    """`evaluation` is that on the test images."""
+    study, roster, rounds = session.study, session.roster, session.folder.rounds()
+    not_admitted = session.handshake.refused
+    zero_shot = _pooled(session, evaluation, "zero_shot", with_confusion=True)
+    site_scores = _site_scores(session, evaluation)
     absent = {
         site: not_admitted.get(site, Refusal.NOT_CONNECTED.value)
         for site in roster.members
@@ -77,13 +78,13 @@ def summary(
         "rounds_completed": rounds[-1]["round"],
         "classes": list(study.classes),
         "train_counts": roster.class_totals(),
-        **_pooled(strategy, "global", with_confusion=True),
+        **_pooled(session, evaluation, "global", with_confusion=True),
         "zero_shot_accuracy": zero_shot["accuracy"],
         "zero_shot": zero_shot,
-        "personal": _pooled(strategy, "personal", with_confusion=True),
-        "missing": strategy.evaluation.refused | absent,
-        "without_counts": _without_counts(strategy),
-        "declined": declined(rounds) | _rules(not_admitted | strategy.evaluation.refused),
+        "personal": _pooled(session, evaluation, "personal", with_confusion=True),
+        "missing": {**evaluation.refused, **absent},
+        "without_counts": evaluation.withheld,
+        "declined": declined(rounds) | _rules({**not_admitted, **evaluation.refused}),
         "epsilon": roster.epsilon(),
         "delta": study.privacy.delta if study.is_private else None,
         "sites": {
@@ -98,7 +99,7 @@ def summary(
         "round_seconds": [record["seconds"] for record in rounds],
         "refused_updates": dict(refusals),
         "clipped_updates": clipped_updates(rounds),
-        "notes": list(info.notes),
+        "notes": list(session.info.notes),
     }
 
 
@@ -123,29 +124,21 @@ def _rules(reasons: dict[str, str]) -> dict[str, str]:
     return {s: why.removeprefix(DECLINED) for s, why in reasons.items() if why.startswith(DECLINED)}
 
 
-def _without_counts(strategy: PromptStrategy) -> list[str]:
-    return [site for site, reply in strategy.evaluation.replies.items() if reply.confusions is None]
-
-
 def _pooled(
-    strategy: PromptStrategy, kind: ModelKind, with_confusion: bool = False
+    session: Session, evaluation: Evaluation, kind: ModelKind, with_confusion: bool = False
 ) -> dict[str, Any]:
-    replies = strategy.evaluation.replies.values()
-    counts = metrics.pool(reply.counts(kind) for reply in replies)
-    totals = strategy.roster.class_totals()
-    tiers = metrics.tiers(totals) if totals else [""] * len(strategy.study.classes)
-    scores = metrics.scores(counts, strategy.study.classes, tiers)
-    return scores | ({"confusion": counts} if with_confusion else {})
+    statistic = evaluation.pooled[kind]
+    scores = session.study.task.scores(statistic, session.roster.class_totals())
+    return scores | ({"confusion": statistic.cells} if with_confusion else {})
 
 
-def _site_scores(strategy: PromptStrategy) -> dict[str, dict[str, Any]]:
-    classes = strategy.study.classes
+def _site_scores(session: Session, evaluation: Evaluation) -> dict[str, dict[str, Any]]:
     result: dict[str, dict[str, Any]] = {}
-    for site, reply in strategy.evaluation.replies.items():
+    for site, reply in evaluation.replies.items():
         result[site] = {}
         for kind in _SITE_MODELS:
-            scores = metrics.scores(reply.counts(kind), classes, [""] * len(classes))
-            if reply.confusions is None:
+            scores = session.study.task.scores(reply.statistic(kind))
+            if reply.is_withheld:
                 scores = reply.scores.get(kind, {}) | {"images": None}
-            result[site][kind] = {name: scores.get(name) for name in ("images", *metrics.HEADLINE)}
+            result[site][kind] = {name: scores.get(name) for name in ("images", *HEADLINE)}
     return result

@@ -8,7 +8,7 @@ from fedprompt.common.language.vocabulary import CODES_NOTE, codebook_of, given_
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import amend, flatten
 from fedprompt.common.settings.novelties import novelties
-from fedprompt.common.settings.study import CODEBOOK_KEYS, Study
+from fedprompt.common.settings.study import Study
 from fedprompt.server.run_folder import RunFolder, RunInfo
 
 # The paths are checked by what they hold.
@@ -19,7 +19,6 @@ _MAY_CHANGE = (
     "join_timeout",
     "compute.",
     "data.path",
-    *CODEBOOK_KEYS,
     "privacy.epsilon",
 )
 
@@ -45,20 +44,20 @@ def amended_info(folder: RunFolder, values: Values) -> RunInfo:
     study = amend(info.study, _as_settled(info.study, values))
     before, after = flatten(info.study.model_dump()), flatten(study.model_dump())
     for key in before:
-        if before[key] != after[key] and not key.startswith(_MAY_CHANGE):
+        if before[key] != after[key] and not key.startswith((*_MAY_CHANGE, *study.codebooks)):
             raise InputError(
                 f"Cannot resume {folder.path}: it ran with {key} = {before[key]!r}, not "
                 f"{after[key]!r}. A different study needs a run folder of its own."
             )
     completed = folder.require_resumable()
-    # A method may hold work back for the last round, as CAPT does its merge: that must lie ahead.
+    # A method may hold work back for the last round: that must lie ahead.
     if study.rounds != info.study.rounds and study.rounds <= completed:
         raise InputError(
             f"{folder.path} has finished {completed} rounds, so `rounds` can only change to "
             f"{completed + 1} or more."
         )
     _check_budget(folder, info.study, study, completed)
-    named = study.codebook != info.study.codebook or any(values.get(key) for key in CODEBOOK_KEYS)
+    named = study.codebook != info.study.codebook or any(map(values.get, study.codebooks))
     if info.codebook and named and codebook_of(study).digest != info.codebook.digest:
         raise InputError(f"Cannot resume {folder.path}: it ran with another codebook.")
     return info.model_copy(update={"study": study})
@@ -66,7 +65,7 @@ def amended_info(folder: RunFolder, values: Values) -> RunInfo:
 
 def _as_settled(stored: Study, values: Values) -> Values:
     """What the run has chosen for itself stays chosen."""
-    values = {key: v for key, v in values.items() if not (key in CODEBOOK_KEYS and v == AUTO)}
+    values = {key: v for key, v in values.items() if not (key in stored.codebooks and v == AUTO)}
     if "wording.names" not in values:
         return values
     return values | {

@@ -4,6 +4,7 @@ It shows one site's images to another's model, so only a simulation can score it
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from statistics import fmean, harmonic_mean
 from typing import Any
@@ -11,13 +12,35 @@ from typing import Any
 from fedprompt.client import inference
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.learners.base import Learner, Tensors
-from fedprompt.common.metrics import BASE_TO_NOVEL
 from fedprompt.common.observer import Advanced
+from fedprompt.common.statistics.scores import BASE_TO_NOVEL
 from fedprompt.common.wire.messages import Part
+from fedprompt.server.session import Session
+from fedprompt.simulation.partitioning.dealing import open_data
 from fedprompt.simulation.partitioning.partition import SiteParts
+from fedprompt.simulation.partitioning.splits import read_novel, read_splits
+from fedprompt.simulation.sites import open_learner, personal_prompts
 
 # The accuracy at each site, on all base images and on the novel ones.
 _Accuracies = tuple[dict[str, float], float, float]
+
+
+def run(session: Session) -> None:
+    """The phase that adds these scores to the summary."""
+    folder, info, observer = session.folder, session.info, session.observer
+    summary, checkpoint = folder.summary(), folder.checkpoint()
+    if not (summary and checkpoint and folder.lacks_novel_scores(summary)):
+        return
+    observer.working("scoring base and novel classes")
+    dataset, learner = open_data(info.study), open_learner(info)
+    dealt, novel = read_splits(folder.path, dataset), read_novel(folder.path, dataset)
+    sites = {site: dealt[site] for site in sorted(session.roster.members)}
+    personal = {s: personal_prompts(folder.path, info.id, checkpoint, s, learner) for s in sites}
+    shared, found = learner.tensors(checkpoint.model), {}
+    for part in ("validation", "test"):
+        advanced = partial(observer.advanced, f"scoring base and novel {part} images")
+        found[part] = scores(learner, shared, personal, sites, novel, part, advanced)
+    folder.write_summary(summary | {"base_to_novel": found})
 
 
 def scores(

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from fedprompt.client.data.dataset import Sample
-from fedprompt.client.learners.base import Learner
-from fedprompt.client.learners.registry import LEARNERS
+from fedprompt.client.learners.base import Learner, new_learner
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.timing import Pace, timed
 from fedprompt.common.observer import Observer
@@ -51,7 +50,7 @@ def announce(runs: Sequence[tuple[Plan, int]], observer: Observer) -> None:
         for plan, completed in runs:
             own = plan.info.study
             encoder = open_encoder(own.backbone, own.compute)
-            learner = LEARNERS[own.method](own, ImageEncoder(encoder.backbone), plan.info.codebook)
+            learner = new_learner(own, ImageEncoder(encoder.backbone), plan.info.codebook)
             if (kind := own.model_copy(update={"seed": 0})) not in paces:
                 paces[kind] = timed(learner, _images(plan, "train"))
             share = _cached_share(learner, encoder, _images(plan, "train", "validation", "test"))
@@ -86,7 +85,7 @@ def work_of(
     def training_seconds(images: int) -> float:
         steps = math.ceil(images / training.batch_size_for(images))
         epoch = steps * pace.text_step + images * (pace.trained_image + missed)
-        return training.epochs * epoch * learner.trains
+        return training.epochs * epoch * learner.study.spec.trains
 
     def scoring_seconds(part: Part, more: float) -> list[float]:
         """A global and a personal model."""

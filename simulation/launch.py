@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
 from fedprompt.client.app import client_app
@@ -22,11 +21,12 @@ from fedprompt.common.settings.study import Study
 from fedprompt.server.app import server_app
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation import forecast
-from fedprompt.simulation.outside_rounds import around_the_rounds
 from fedprompt.simulation.partitioning.splits import site_names
 from fedprompt.simulation.preparation import Plan, plan_new, plan_resumed
-from fedprompt.simulation.runtime import engine, grid, progress
+from fedprompt.simulation.runtime import engine, progress
+from fedprompt.simulation.runtime.grid import SimulationGrid
 from fedprompt.simulation.runtime.heartbeat import StalledError
+from fedprompt.simulation.runtime.ray_grid import RayGrid
 from fedprompt.simulation.sites import SimulatedSites, latest_failure
 
 
@@ -60,15 +60,17 @@ def on_ray(folder: RunFolder, observer: Observer) -> None:
         observer.working("starting Ray")
         with engine.ray_for(study, count, log, shared) as resources:
             observer.working(f"starting {resources.workers} workers")
-            with engine.linear_delivery(), progress.relaying(folder.path, observer):
-                engine.run_apps(server, _sites(folder, resources.threads), count, resources)
+            with progress.relaying(folder.path, observer):
+                sites = client_app(SimulatedSites.of(folder, resources.threads))
+                RayGrid(sites, count, resources).serve(server)
 
 
 def in_this_process(folder: RunFolder, observer: Observer, threads: int) -> None:
     """Gives the result of `on_ray` whose workers have that many threads."""
     torch.set_num_threads(threads)
     with _playing(folder, observer) as server:
-        grid.run_apps(server, _sites(folder, threads), len(site_names(folder.path)))
+        sites = client_app(SimulatedSites.of(folder, threads))
+        SimulationGrid(sites, len(site_names(folder.path))).serve(server)
 
 
 def _run(folder: RunFolder, plan: Plan, observer: Observer) -> None:
@@ -81,27 +83,16 @@ def _run(folder: RunFolder, plan: Plan, observer: Observer) -> None:
 
 @contextmanager
 def _playing(folder: RunFolder, observer: Observer) -> Iterator[ServerApp]:
-    stop, began = threading.Event(), time.time()
+    began = time.time()
     try:
-        with progress.recording(folder.path), around_the_rounds(folder, observer):
-            yield server_app(folder, observer, stop, simulated_nodes=len(site_names(folder.path)))
-    except StalledError as error:
-        folder.write_failure(str(error), {})
+        with progress.recording(folder.path):
+            yield server_app(folder, observer, threading.Event())
+    except StalledError:
         raise
     except RunError as error:
         if detail := latest_failure(folder.path, began):
             raise RunError(f"{error} The latest failure at a site: {detail}") from error
         raise
-    finally:
-        stop.set()
-    if folder.summary() is None:
-        raise RunError(f"The simulation ended early. See {folder.path / 'engine.log'}.")
-
-
-def _sites(folder: RunFolder, threads: int) -> ClientApp:
-    info = folder.info()
-    compute = info.study.compute.model_copy(update={"threads": threads})
-    return client_app(SimulatedSites(folder.path, info.id, compute))
 
 
 def shared_files(study: Study) -> list[Path]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedprompt.client.data.dataset import Dataset
-from fedprompt.client.learners.registry import LEARNERS
+from fedprompt.client.learners.base import new_learner
 from fedprompt.client.model import store
 from fedprompt.client.model.anchors import coinciding
 from fedprompt.client.model.backbone import Backbone
@@ -97,7 +97,7 @@ class Planner:
         backbone = self._backbone(study.backbone)
         backbone.require_fingerprint(study.backbone.fingerprint)
         backbone.zero_shot_text(study.all_classes, study.wording)
-        learner = LEARNERS[study.method](study, ImageEncoder(backbone), info.codebook)
+        learner = new_learner(study, ImageEncoder(backbone), info.codebook)
         first = learner.first_prompts()
         if novel := study.all_classes[len(study.classes) :]:
             learner.classifier(first, novel)

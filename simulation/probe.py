@@ -12,11 +12,15 @@ from torch.nn.functional import cross_entropy
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.inference import BATCH_SIZE
 from fedprompt.client.learners.base import Learner, to_arrays
-from fedprompt.common import metrics
+from fedprompt.client.task import SiteTask
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.observer import Observer
 from fedprompt.common.wire.messages import Part
+from fedprompt.server.session import Session
+from fedprompt.simulation.partitioning.dealing import open_data
 from fedprompt.simulation.partitioning.partition import SiteParts
+from fedprompt.simulation.partitioning.splits import read_splits
+from fedprompt.simulation.sites import open_learner
 
 # Strongest first, so that it wins a tie.
 PENALTIES = (100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001, 0.0001)
@@ -25,9 +29,19 @@ _ITERATIONS = 200
 _LEAST_DEVIATION = 1e-4
 
 
+def run(session: Session) -> None:
+    """The phase that makes the probe's model."""
+    if session.completed is None:
+        session.observer.working("fitting the probe")
+        sites = read_splits(session.folder.path, open_data(session.study)).values()
+        session.strategy.model, penalty = fit(open_learner(session.info), sites, session.observer)
+        session.strategy.load_state({}, {"penalty": penalty})
+        session.commit(0)
+
+
 def fit(learner: Learner, sites: Iterable[SiteParts], observer: Observer) -> tuple[Arrays, float]:
     """The model as `FixedLearner` takes it, and the penalty that it was fitted with."""
-    held, study, classes = list(sites), learner.study, learner.study.classes
+    held, chosen, classes = list(sites), learner.settings.penalty, learner.study.classes
 
     def pooled(part: Part) -> tuple[Tensor, Tensor]:
         return _features([sample for parts in held for sample in parts[part]], learner, observer)
@@ -39,12 +53,12 @@ def fit(learner: Learner, sites: Iterable[SiteParts], observer: Observer) -> tup
         weights, bias = _logistic((features - mean) / deviation, labels, len(classes), penalty)
         return weights / deviation, bias - (weights / deviation) @ mean
 
-    if study.probe.penalty != "auto" or not any(parts["validation"] for parts in held):
-        penalty = _WITHOUT_VALIDATION if study.probe.penalty == "auto" else study.probe.penalty
+    if chosen != "auto" or not any(parts["validation"] for parts in held):
+        penalty = _WITHOUT_VALIDATION if chosen == "auto" else chosen
         weights, bias = fitted(penalty)
     else:
         models, validation = {each: fitted(each) for each in PENALTIES}, pooled("validation")
-        penalty = max(models, key=lambda each: _score(*models[each], *validation, classes))
+        penalty = max(models, key=lambda each: _score(*models[each], *validation, learner.task))
         weights, bias = models[penalty]
     scale = learner.backbone.logit_scale
     return to_arrays({"weights": weights / scale, "bias": bias / scale}), penalty
@@ -58,9 +72,7 @@ def _features(
         batches.append(learner.image_features(samples[at : at + BATCH_SIZE], None)[0])
         observer.advanced("fitting the probe", at + len(batches[-1]), len(samples))
     features = torch.cat(batches)
-    numbers = {name: number for number, name in enumerate(learner.study.classes)}
-    labels = [numbers[sample.label] for sample in samples]
-    return features, torch.tensor(labels, device=features.device)
+    return features, learner.task.targets_of(samples).to(features.device)
 
 
 def _logistic(
@@ -86,7 +98,7 @@ def _logistic(
 
 
 def _score(
-    weights: Tensor, bias: Tensor, features: Tensor, labels: Tensor, classes: Sequence[str]
+    weights: Tensor, bias: Tensor, features: Tensor, labels: Tensor, task: SiteTask
 ) -> float:
-    counts = metrics.confusion(labels.tolist(), (features @ weights.T + bias).argmax(1).tolist())
-    return float(metrics.scores(counts, classes, [""] * len(classes))["balanced_accuracy"])
+    statistic = task.statistic(labels.tolist(), task.decisions(features @ weights.T + bias))
+    return float(task.scores(statistic)["balanced_accuracy"])

@@ -9,23 +9,26 @@ from flwr.app import Context
 
 from fedprompt.client.app import LOG_MARK, LOG_NAME
 from fedprompt.client.audit.log import AuditLog
-from fedprompt.client.learners.base import Learner, Received, Tensors
+from fedprompt.client.learners.base import Learner, Received, Tensors, new_learner
 from fedprompt.client.model import store
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.frozen_cache import FrozenCache
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.policy import POLICY_NAME, Policy, read_policy
-from fedprompt.client.site import NO_RULES, Site, kept_state
+from fedprompt.client.site import NO_RULES, LatestLearner, Site, kept_state
 from fedprompt.common.errors import InputError, listing, suggestion
 from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.study import BackboneSettings
-from fedprompt.server.run_folder import Checkpoint, RunFolder
+from fedprompt.server.run_folder import Checkpoint, RunFolder, RunInfo
 from fedprompt.simulation.partitioning.dealing import open_data
 from fedprompt.simulation.partitioning.partition import SiteParts
 from fedprompt.simulation.partitioning.splits import read_splits, site_names
 from fedprompt.simulation.runtime.progress import SiteProgress
 from fedprompt.strategies.roster import Roster
+
+# All the sites of a worker share it.
+_LEARNER = LatestLearner()
 
 
 def state_folder(run: Path, site: str) -> Path:
@@ -78,6 +81,11 @@ class SimulatedSites:
     study_id: str
     compute: ComputeSettings
 
+    @classmethod
+    def of(cls, folder: RunFolder, threads: int) -> "SimulatedSites":
+        info = folder.info()
+        return cls(folder.path, info.id, info.study.compute.model_copy(update={"threads": threads}))
+
     def __call__(self, context: Context) -> Site:
         name = _names(self)[int(context.node_config["partition-id"])]
         folder, policy = state_folder(self.run, name), _policy(self)
@@ -89,6 +97,7 @@ class SimulatedSites:
             observer=SiteProgress(self.run, name),
             policy=policy or NO_RULES,
             audit=AuditLog(folder) if policy else None,
+            learner=_LEARNER,
         )
 
 
@@ -114,6 +123,11 @@ def _parts(sites: SimulatedSites) -> dict[str, SiteParts]:
 def _encoder(sites: SimulatedSites, settings: BackboneSettings) -> ImageEncoder:
     torch.set_num_threads(sites.compute.threads or 1)
     return open_encoder(settings, sites.compute)
+
+
+def open_learner(info: RunInfo) -> Learner:
+    study = info.study
+    return new_learner(study, open_encoder(study.backbone, study.compute), info.codebook)
 
 
 def open_encoder(settings: BackboneSettings, compute: ComputeSettings) -> ImageEncoder:

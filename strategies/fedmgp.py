@@ -8,28 +8,33 @@ import numpy as np
 from scipy.special import softmax
 from scipy.stats import entropy
 
-from fedprompt.common.draws import draw, draw_logits
 from fedprompt.common.files.storage import Arrays
+from fedprompt.common.methods.fedmgp import FedMGPSettings, draw, draw_logits
 from fedprompt.common.seeding import generator
-from fedprompt.strategies.base import PromptStrategy
+from fedprompt.strategies.base import PromptStrategy, Vectors
 from fedprompt.strategies.screening import Refusal, RefusedError, Update
 
 
 class FedMGP(PromptStrategy):
-    """Owns the draw without seeing unsent groups: it sends the noise and checks the outcome."""
+    """Owns the draw without seeing unsent groups: it sends the noise and checks the outcome.
 
-    def noise(self, server_round: int, site: str) -> dict[str, list[float]]:
+    Each slot of the model is the mean of the groups that the sites drew for it.
+    """
+
+    settings: FedMGPSettings
+
+    def noise(self, server_round: int, site: str) -> Vectors:
         random = generator(self.study.seed, "draw", site, server_round)
-        settings = self.study.fedmgp
+        settings = self.settings
         return {
             name: random.gumbel(size=settings.most_groups).tolist() for name in settings.modalities
         }
 
-    def instruct(self, server_round: int, site: str) -> tuple[Arrays, dict[str, list[float]]]:
+    def instruct(self, server_round: int, site: str) -> tuple[Arrays, Vectors]:
         return self.model, self.noise(server_round, site)
 
     def check(self, server_round: int, update: Update) -> None:
-        settings = self.study.fedmgp
+        settings = self.settings
         scores = self._reported(update, "scores")
         groups = len(scores["text"])
         if (
@@ -41,20 +46,8 @@ class FedMGP(PromptStrategy):
         ):
             raise RefusedError(Refusal.WRONG_DRAW)
 
-    def combine(self, server_round: int, updates: Sequence[Update]) -> Arrays:
-        weights = [update.reply.examples for update in updates]
-        return {
-            name: np.stack(
-                [
-                    self.reduce([update.arrays[name][slot] for update in updates], weights, held)
-                    for slot, held in enumerate(slots)
-                ]
-            )
-            for name, slots in self.model.items()
-        }
-
-    def describe(self, updates: Sequence[Update]) -> dict[str, Any]:
-        settings = self.study.fedmgp
+    def describe(self, server_round: int, updates: Sequence[Update]) -> dict[str, Any]:
+        settings = self.settings
         scores = [self._reported(update, "scores") for update in updates]
         logits = [draw_logits(settings, site_scores) for site_scores in scores]
         is_drawn = settings.selection in ("similarity", "random")
@@ -68,6 +61,6 @@ class FedMGP(PromptStrategy):
             }
         return details
 
-    def _reported(self, update: Update, what: str) -> dict[str, list[float]]:
+    def _reported(self, update: Update, what: str) -> Vectors:
         vectors = update.reply.report.vectors
-        return {name: vectors.get(f"{name}_{what}", []) for name in self.study.fedmgp.modalities}
+        return {name: vectors.get(f"{name}_{what}", []) for name in self.settings.modalities}

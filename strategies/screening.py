@@ -8,7 +8,9 @@ import numpy as np
 from flwr.app import Message
 
 from fedprompt.common.files.storage import Arrays
+from fedprompt.common.statistics.task import Task
 from fedprompt.common.wire.messages import (
+    MODEL_KINDS,
     PROTOCOL,
     AnyBody,
     Declined,
@@ -88,11 +90,10 @@ def check_update(update: Update, server_round: int, fingerprint: str | None, mod
         raise RefusedError(Refusal.NOT_FINITE)
 
 
-def check_evaluation(reply: EvaluateReply, server_round: int, classes: int) -> None:
+def check_evaluation(reply: EvaluateReply, server_round: int, task: Task) -> None:
     if reply.round != server_round:
         raise RefusedError(Refusal.STALE)
-    cells = (cell for counts in (reply.confusions or {}).values() for cell in counts)
-    if any(max(true, guess) >= classes for true, guess, _ in cells):
+    if not all(task.fits(reply.statistic(kind)) for kind in MODEL_KINDS):
         raise RefusedError(Refusal.WRONG_CLASSES)
 
 

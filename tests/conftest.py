@@ -10,6 +10,7 @@ import fedprompt.common  # noqa: F401  (switches off outside calls before any te
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.pull import pull
 from fedprompt.common.settings.study import BackboneSettings
+from packages import install_the_example
 from pictures import write_class_folders
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -58,3 +59,9 @@ def real_data(tmp_path_factory):
         return folder / name
 
     return unpack
+
+
+@pytest.fixture(scope="session")
+def example_package(tmp_path_factory):
+    """The folder that `examples/fedprox` is installed in."""
+    return install_the_example(tmp_path_factory.mktemp("example"))

@@ -48,6 +48,8 @@ def serve(
             health.has_problem("It is starting, and checks its device, backbones and data.")
             policy = state.policy(policy)
             observer.note(f"Policy ({state.path / POLICY_NAME}): {policy.differences()}.")
+            for note in policy.notes():
+                observer.note(note)
             records = Records(state.path, policy, observer)
             records.mend()
             with watched(give_up):

@@ -3,20 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from pkgutil import resolve_name
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.model.text_tower import Sentences
+from fedprompt.client.task import SiteTask
 from fedprompt.common.errors import InputError
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.language.codebook import Codebook
+from fedprompt.common.methods.spec import Depth
 from fedprompt.common.seeding import generator
-from fedprompt.common.settings.methods import Depth
 from fedprompt.common.settings.study import PromptMode, Study
 from fedprompt.common.wire.messages import Report
 
@@ -61,13 +64,18 @@ class Received:
 
 
 class Learner(ABC):
-    """Lives for one request. Making one checks that the study fits the backbone."""
+    """Making one checks that the study fits the backbone.
+
+    It serves many requests, and in a simulation many sites. What is one site's own belongs in its
+    `LocalState`, or is reset in `begin`.
+    """
 
     observes = False
-    trains = True
 
     def __init__(self, study: Study, encoder: ImageEncoder, codebook: Codebook | None) -> None:
         self.study = study
+        self.settings: Any = study.method_settings
+        self.task = SiteTask(study.classes)
         self.encoder = encoder
         self.backbone = encoder.backbone
         self.codebook = codebook
@@ -77,6 +85,11 @@ class Learner(ABC):
     def prompt_mode(self) -> PromptMode | None:
         """How images get prompts, or `None` if only the text has any."""
         return self.study.backbone.prompt_mode
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the global model."""
+        return {name: tuple(value.shape) for name, value in self.first_prompts().items()}
 
     @property
     def centring(self) -> float:
@@ -109,7 +122,10 @@ class Learner(ABC):
         state: LocalState,
         received: Received,
     ) -> Tensor:
-        """A loss for each image of (groups, images, features). Its value depends on no other."""
+        """A loss for each image of (groups, images, features). Its value depends on no other.
+
+        Visual prompts may reach it only through the features.
+        """
 
     @abstractmethod
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
@@ -136,6 +152,10 @@ class Learner(ABC):
         self.observe(state, features.detach(), batch.labels)
         return self.image_losses(encoded, features, batch.labels, state, received)
 
+    def penalty(self, prompts: Tensors, received: Received) -> Tensor | None:
+        """A term of every step's loss. Privacy neither clips nor charges it: it may see no data."""
+        return None
+
     def rate_factor(self, name: str) -> float:
         """Scales the learning rate for one of the prompts."""
         return self.study.training.visual_rate_factor if name == "visual" else 1
@@ -146,7 +166,11 @@ class Learner(ABC):
 
     def finish(self, state: LocalState, received: Received) -> tuple[Tensors, Report]:
         """What leaves the site."""
-        return state.prompts, Report()
+        return state.prompts, self.report()
+
+    def report(self, **fields: Any) -> Report:
+        """The coordinator wants to see that a method with a codebook has used the study's."""
+        return Report(codebook_digest=self.codebook.digest if self.codebook else None, **fields)
 
     def personal_prompts(self, kept: LocalState | None, received: Received) -> Tensors:
         """The site's own model: by default, its prompts as its last training left them."""
@@ -163,7 +187,7 @@ class Learner(ABC):
         return torch.cat([self.encoder.prompted(samples[p], visual, mode) for p in pieces], dim=1)
 
     def errors(self, logits: Tensor, labels: Tensor, received: Received) -> Tensor:
-        """Each image's cross-entropy for (..., images, classes), with the site's counts added.
+        """The task's loss for (..., images, classes), with the site's counts added.
 
         Most of a batch's gradient says to raise some class for all images alike. Steps along it
         overshoot at a rate far too low to tell images apart, so `centring` takes a share of it out.
@@ -173,9 +197,7 @@ class Learner(ABC):
         share = 1 - (1 - self.centring) / max(1e-9, self.study.rate_share(received.round))
         if share > 0 and logits.requires_grad:
             logits.register_hook(lambda pull: pull - share * pull.mean(-2, keepdim=True))
-        labels = labels.expand(logits.shape[:-1])
-        errors = cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="none")
-        return errors.view_as(labels)
+        return self.task.losses(logits, labels)
 
     def log_prior(self, received: Received) -> Tensor:
         """With it every site aims at the same balanced classifier, whatever its mix of classes."""
@@ -223,6 +245,11 @@ class Learner(ABC):
     def tensors(self, arrays: Arrays) -> Tensors:
         device = self.backbone.device.kind
         return {name: torch.tensor(array, device=device) for name, array in arrays.items()}
+
+
+def new_learner(study: Study, encoder: ImageEncoder, codebook: Codebook | None) -> Learner:
+    kind: type[Learner] = resolve_name(study.spec.learner)
+    return kind(study, encoder, codebook)
 
 
 def to_arrays(tensors: Tensors) -> Arrays:

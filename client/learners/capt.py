@@ -16,11 +16,14 @@ from fedprompt.client.learners.base import (
     layer_count,
 )
 from fedprompt.client.model.text_tower import Sentences
+from fedprompt.common.methods.capt import CAPTSettings
 
 
 class CAPTLearner(Learner):
+    settings: CAPTSettings
+
     def prepare(self) -> None:
-        self.settings, text = self.study.capt, self.backbone.text
+        text = self.backbone.text
         general = self.settings.general_tokens
         self.tokens = general + self.settings.class_tokens
         self.sentences = self.class_sentences(self.study.classes, self.tokens, cut=True)

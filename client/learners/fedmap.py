@@ -9,6 +9,7 @@ from torch.nn.functional import normalize, one_hot
 
 from fedprompt.client.learners.base import Classifier, Learner, LocalState, Received, Tensors
 from fedprompt.client.model.anchors import class_anchors
+from fedprompt.common.methods.fedmap import FedMAPSettings
 from fedprompt.common.wire.messages import Report
 
 # The effective rank is taken over the round's latest training features, at most this many.
@@ -29,10 +30,10 @@ def misalignment(prototypes: Tensor, anchors: Tensor) -> float:
 
 
 class FedMAPLearner(Learner):
+    settings: FedMAPSettings
     observes = True
 
     def prepare(self) -> None:
-        self.settings = self.study.fedmap
         self.anchors = class_anchors(self.backbone, self.codebook, self.study.classes)
         self._latest_features: deque[Tensor] = deque()
 
@@ -81,8 +82,7 @@ class FedMAPLearner(Learner):
             scores["effective_rank"] = effective_rank(torch.stack(list(self._latest_features)))
         if seen.sum() > 1 and not self.study.is_private:
             scores["misalignment"] = misalignment(prototypes[seen], self.anchors[seen])
-        digest = self.codebook.digest if self.codebook else None
-        return state.prompts, Report(scores=scores, codebook_digest=digest)
+        return state.prompts, self.report(scores=scores)
 
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
         anchors, visual = class_anchors(self.backbone, self.codebook, classes), prompts["visual"]

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedprompt.client.learners.base import Classifier, Learner, LocalState, Received, Tensors
-from fedprompt.common.draws import draw
-from fedprompt.common.settings.methods import FedMGPSettings
+from fedprompt.common.methods.fedmgp import FedMGPSettings, draw
 from fedprompt.common.settings.study import PromptMode
 from fedprompt.common.wire.messages import Report
 
@@ -40,12 +39,13 @@ def group_count(settings: FedMGPSettings, label_counts: Sequence[int]) -> int:
 
 
 class FedMGPLearner(Learner):
+    settings: FedMGPSettings
+
     @property
     def prompt_mode(self) -> PromptMode | None:
         return super().prompt_mode if self.settings.visual_tokens else None
 
     def prepare(self) -> None:
-        self.settings = self.study.fedmgp
         self.sentences = self.class_sentences(self.study.classes, self.settings.text_tokens)
 
     def first_prompts(self) -> Tensors:

@@ -1,6 +1,7 @@
 """Our own recipe: deep visual prompts, and a learned offset on each class's anchor."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from fedprompt.client.learners.base import Classifier, LocalState, Received, Tensors
 from fedprompt.client.learners.linear import LinearLearner
 from fedprompt.client.model.anchors import class_anchors
+from fedprompt.common.methods.hybrid import HybridSettings
 from fedprompt.common.settings.study import PromptMode
 from fedprompt.common.wire.messages import Report
 
@@ -16,6 +18,7 @@ _CENTRE_IMAGES = 64
 
 
 class HybridLearner(LinearLearner):
+    settings: HybridSettings
     observes = True
 
     @property
@@ -23,7 +26,6 @@ class HybridLearner(LinearLearner):
         return super().prompt_mode if self.settings.visual_tokens else None
 
     def prepare(self) -> None:
-        self.settings = self.study.hybrid
         self.patch_layers = min(self.settings.patch_layers, self.backbone.image.layers)
         anchors = class_anchors(self.backbone, self.codebook, self.study.classes)
         self.anchors = self.settings.anchor_weight * self.widened(anchors)
@@ -92,8 +94,7 @@ class HybridLearner(LinearLearner):
 
     def finish(self, state: LocalState, received: Received) -> tuple[Tensors, Report]:
         self._settle(state.prompts)
-        digest = self.codebook.digest if self.codebook else None
-        return state.prompts, Report(codebook_digest=digest)
+        return super().finish(state, received)
 
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
         anchors = class_anchors(self.backbone, self.codebook, classes)
@@ -112,3 +113,14 @@ class HybridLearner(LinearLearner):
         if self._settled is not None:
             prompts["bias"].sub_((prompts["offsets"] - self._settled) @ self._centre)
         self._settled = prompts["offsets"].detach().clone()
+
+
+class LocalLearner(HybridLearner):
+    """`hybrid` at a site that takes nothing from the others."""
+
+    def begin(self, kept: LocalState | None, received: Received) -> LocalState:
+        own = replace(received, prompts=self.personal_prompts(kept, received))
+        return super().begin(None, own)
+
+    def personal_prompts(self, kept: LocalState | None, received: Received) -> Tensors:
+        return kept.prompts if kept else self.first_prompts()

@@ -12,13 +12,14 @@ from fedprompt.client.learners.base import (
     Received,
     Tensors,
 )
+from fedprompt.common.methods.promptfl import PromptFLSettings
 
 
 class PromptFLLearner(Learner):
+    settings: PromptFLSettings
     prompt_mode = None
 
     def prepare(self) -> None:
-        self.settings = self.study.promptfl
         self.sentences = self.class_sentences(self.study.classes, self.settings.text_tokens)
 
     def first_prompts(self) -> Tensors:

@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fedprompt.client.learners.base import Classifier, Learner, LocalState, Received, Tensors
+from fedprompt.common.methods.vpt import VPTSettings
 
 
 class VPTLearner(Learner):
+    settings: VPTSettings
+
     def prepare(self) -> None:
         self.text = self.zero_shot_text(self.study.classes)
 
     def first_prompts(self) -> Tensors:
-        settings = self.study.vpt
+        settings = self.settings
         return {
             "visual": self.first_visual_prompts(1, settings.visual_depth, settings.visual_tokens)
         }

@@ -54,11 +54,6 @@ def read_mapping(path: Path, what: str) -> dict[str, Any]:
     return content
 
 
-def as_toml(value: Any) -> str:
-    """JSON's strings, numbers and lists are TOML's too, but for one character."""
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     content: dict[str, Any] = {}
     for key, value in pairs:

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import tomlkit
 from pydantic import BaseModel, ConfigDict
 
 from fedprompt.common.errors import InputError, listing, suggestion
 from fedprompt.common.files.storage import write_atomically
-from fedprompt.common.files.user_files import as_toml, read_mapping
+from fedprompt.common.files.user_files import read_mapping
 from fedprompt.common.language.names import folded, one_meant
 from fedprompt.common.settings.wording import USUAL_SENTENCE, WordingSettings
 
@@ -44,14 +45,12 @@ class Codebook(BaseModel):
         content = {"format": FORMAT, "source": self.source}
         if path.suffix.lower() == ".json":
             whole = content | {"classes": self.descriptions}
-            lines = [json.dumps(whole, indent=1, ensure_ascii=False)]
+            text = json.dumps(whole, indent=1, ensure_ascii=False) + "\n"
         else:
-            lines = [f"{key} = {as_toml(value)}" for key, value in content.items()]
-            lines += ["", "[classes]"]
-            for name, texts in self.descriptions.items():
-                lines += [f"{as_toml(name)} = [", *(f"    {as_toml(t)}," for t in texts), "]"]
+            lists = {k: tomlkit.item(list(v)).multiline(True) for k, v in self.descriptions.items()}
+            text = tomlkit.dumps(content | {"classes": lists})
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, "\n".join([*lines, ""]).encode())
+        write_atomically(path, text.encode())
 
     @classmethod
     def from_templates(

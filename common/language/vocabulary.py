@@ -14,7 +14,7 @@ from fedprompt.common.language.codebook import (
 from fedprompt.common.language.medical_terms import BLOOD_CELLS, CODES
 from fedprompt.common.language.names import folded, one_meant
 from fedprompt.common.settings.loading import amend
-from fedprompt.common.settings.study import Study
+from fedprompt.common.settings.study import SHARED_CODEBOOK, Study
 from fedprompt.common.settings.wording import USUAL_SENTENCE
 
 CODES_NOTE = "In the prompts,"
@@ -50,7 +50,7 @@ def settled(study: Study) -> Vocabulary:
     is_ours_to_choose = study.codebook == AUTO and study.wording.sentence == USUAL_SENTENCE
     chosen = fitting if is_ours_to_choose and identifies_modality(fitting) else None
     if chosen:
-        asking = study.codebook_key if study.fedmap.codebook != AUTO else "fedmap.codebook"
+        asking = SHARED_CODEBOOK if study.value(SHARED_CODEBOOK) == AUTO else study.codebook_key
         note = (
             f"The built-in codebook {chosen!r} describes these classes, and is used. It is "
             f"model-written. For plain templates, set {asking}=none."
@@ -79,8 +79,7 @@ def words_for_codes(classes: Collection[str]) -> dict[str, str]:
 
 
 def _in_place_of_auto(study: Study, codebook: str | None) -> Study:
-    keys = {"fedmap.codebook": study.fedmap.codebook, "hybrid.codebook": study.hybrid.codebook}
-    return amend(study, {key: codebook for key, value in keys.items() if value == AUTO})
+    return amend(study, {key: codebook for key, value in study.codebooks.items() if value == AUTO})
 
 
 def codebook_of(study: Study) -> Codebook:

@@ -1,9 +1,11 @@
-"""What each method starts from on each backbone, before the user's own settings apply."""
+"""What a study starts from, before its method's own defaults and the user's settings apply."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from fedprompt.common.language.codebook import AUTO
-from fedprompt.common.settings.methods import REFERENCES, UNTRAINED, section_of
+from fedprompt.common.methods.spec import Method
+from fedprompt.common.settings.study import SHARED_CODEBOOK
 
 # Dotted keys, as `--set` takes them.
 Values = dict[str, Any]
@@ -11,99 +13,19 @@ Values = dict[str, Any]
 # A comparison keeps the edition of the defaults that it began with.
 EDITION = 2
 
-# The first edition's for CLIP. The rest of the papers' settings are the schema's.
-_PAPERS: dict[str, Values] = {
-    "promptfl": {"rounds": 50},
-    "fedmgp": {"rounds": 10, "training.epochs": 2, "training.batch_size": 8},
-    "capt": {"rounds": 100},
-    "fedmap": {"rounds": 50},
-    "vpt": {"rounds": 50},
-    "hybrid": {
-        "rounds": 20,
-        "training.optimizer": "adam",
-        "training.schedule": "cosine",
-        "training.batch_size": 16,
-    },
-}
-
+# These and the methods' own were chosen on validation data; `docs/results.md` says how.
 _ADAM: Values = {
     "backbone.prompt_mode": "read-only",
     "training.optimizer": "adam",
     "training.schedule": "cosine",
     "training.batch_size": 16,
 }
-
-# These tables were chosen on validation data; `docs/results.md` says how.
-_ALL_ON_CLIP: Values = {
+_CLIP: Values = {
     "rounds": 20,
     "training.batch_size": 32,
     "training.max_batches": 12,
     "training.centring": 0.9,
 }
-_CLIP: dict[str, Values] = {
-    "promptfl": {"training.learning_rate": 0.003, "promptfl.text_depth": "all"},
-    "fedmgp": {
-        "training.learning_rate": 0.005,
-        "fedmgp.visual_depth": "all",
-        "fedmgp.paired": True,
-        "fedmgp.temperature": 0.05,
-    },
-    "capt": {"training.learning_rate": 0.004, "capt.visual_depth": "all", "capt.longest_period": 2},
-    "fedmap": {"training.learning_rate": 0.002, "fedmap.visual_tokens": 16},
-    "vpt": {"training.learning_rate": 0.002, "vpt.visual_tokens": 16},
-    "hybrid": {
-        "training.learning_rate": 0.002,
-        "training.centring": 0,
-        "training.max_batches": None,
-    },
-}
-_VIT_MINILM: dict[str, Values] = {
-    "promptfl": {
-        "rounds": 30,
-        "training.learning_rate": 0.04,
-        "training.server_momentum": 0.7,
-        "promptfl.text_tokens": 8,
-        "promptfl.text_depth": "all",
-    },
-    "fedmgp": {
-        "rounds": 30,
-        "training.learning_rate": 0.04,
-        "training.visual_rate_factor": 0.125,
-        "training.server_momentum": 0.7,
-        "fedmgp.text_tokens": 4,
-        "fedmgp.text_depth": "all",
-        "fedmgp.visual_depth": "all",
-        "fedmgp.paired": True,
-        "fedmgp.temperature": 0.05,
-    },
-    "capt": {
-        "rounds": 30,
-        "training.learning_rate": 0.005,
-        "training.server_momentum": 0.5,
-        "capt.visual_depth": "all",
-        "capt.longest_period": 2,
-    },
-    "fedmap": {
-        "rounds": 30,
-        "training.learning_rate": 0.004,
-        "training.server_momentum": 0.7,
-        "fedmap.visual_tokens": 2,
-        "fedmap.tsa_weight": 1.0,
-    },
-    "vpt": {
-        "rounds": 30,
-        "training.learning_rate": 0.004,
-        "training.server_momentum": 0.7,
-        "vpt.visual_tokens": 2,
-    },
-    "hybrid": {
-        "rounds": 20,
-        "training.learning_rate": 0.003,
-        "hybrid.anchor_weight": 0.0,
-    },
-}
-
-
 # Every step costs privacy, so there are fewer. Server momentum overshoots in so few rounds.
 _PRIVATE: Values = {
     "rounds": 10,
@@ -113,47 +35,38 @@ _PRIVATE: Values = {
     "training.centring": 0,
     "training.max_batches": None,
 }
-# About an image's gradient norm at the first prompts. Far below it, the accuracy suffers even
-# without noise.
-_VIT_MINILM_CLIP_NORMS = {
-    "promptfl": 10,
-    "fedmgp": 75,
-    "capt": 350,
-    "fedmap": 100,
-    "vpt": 100,
-    "hybrid": 100,
-}
 
 
-def defaults(method: str, backbone: str, is_private: bool, edition: int = EDITION) -> Values:
-    method = section_of(method)
+def defaults(method: Method, backbone: str, is_private: bool, edition: int = EDITION) -> Values:
     values = _plain(method, backbone, edition) | (_PRIVATE if is_private else {})
-    if is_private and backbone == "vit-minilm":
-        values["privacy.clip_norm"] = _VIT_MINILM_CLIP_NORMS[method]
+    if is_private and backbone == "vit-minilm" and method.defaults.vit_minilm_clip_norm:
+        values["privacy.clip_norm"] = method.defaults.vit_minilm_clip_norm
     if edition == 1:
         return values
-    values |= {"wording.known_codes": True, "fedmap.codebook": AUTO, "fedmgp.l2_form": "euclidean"}
-    if not is_private and method not in ("hybrid", *UNTRAINED):
+    values |= {"wording.known_codes": True, SHARED_CODEBOOK: AUTO}
+    if method.trains and not is_private and not method.key("prior_weight"):
         values["training.prior_weight"] = 1.0
-    return values
+    return values | _dotted(method, method.defaults.everywhere)
 
 
-def fixed(method: str) -> Values:
+def fixed(method: Method) -> Values:
     """What a reference has no use for, so that one study file serves all methods."""
-    if method not in REFERENCES:
-        return {}
     unused: Values = {"training.server_momentum": 0, "robust.max_norm": None}
-    return unused | ({"rounds": 1} if method in UNTRAINED else {})
+    return (unused if method.reference else {}) | ({} if method.trains else {"rounds": 1})
 
 
-def _plain(method: str, backbone: str, edition: int) -> Values:
+def _plain(method: Method, backbone: str, edition: int) -> Values:
     if backbone == "vit-minilm":
         common = {"backbone.image_size": 96, "training.server_momentum_steps": 4}
-        return _ADAM | common | _VIT_MINILM.get(method, {})
+        return _ADAM | common | _dotted(method, method.defaults.vit_minilm)
     if backbone == "tiny":
         return _ADAM | {"rounds": 5, "training.learning_rate": 0.01}
     if edition == 1:
-        return dict(_PAPERS.get(method, {}))
-    if method in UNTRAINED:
+        return _dotted(method, method.defaults.first_edition)
+    if not method.trains:
         return {"backbone.prompt_mode": "read-only"}
-    return _ADAM | _ALL_ON_CLIP | _CLIP[method]
+    return _ADAM | _CLIP | _dotted(method, method.defaults.clip)
+
+
+def _dotted(method: Method, values: Mapping[str, Any]) -> Values:
+    return {method.key(key) or key: value for key, value in values.items()}

@@ -3,6 +3,7 @@
 import reprlib
 import tomllib
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,33 +13,40 @@ from pydantic.fields import FieldInfo
 from fedprompt.common.errors import InputError, suggestion
 from fedprompt.common.files.user_files import read_mapping
 from fedprompt.common.language.codebook import AUTO, shipped_name
+from fedprompt.common.methods import registry
+from fedprompt.common.methods.spec import Method
 from fedprompt.common.settings.data import PUBLIC
 from fedprompt.common.settings.defaults import EDITION, Values, defaults, fixed
 from fedprompt.common.settings.limits import STORED
-from fedprompt.common.settings.methods import UNTRAINED, section_of
 from fedprompt.common.settings.protection import POLICY_PRESETS
 from fedprompt.common.settings.section import Section, choices
-from fedprompt.common.settings.study import CODEBOOK_KEYS, DEFAULT_METHOD, Study
+from fedprompt.common.settings.study import DEFAULT_METHOD, Study, codebook_keys, method_sections
 from fedprompt.common.settings.variants import own_values, variant_name
 
-_SECTIONS = {
-    name: field.annotation
-    for name, field in Study.model_fields.items()
-    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
-}
-FIELDS: dict[str, FieldInfo] = {
-    **{name: field for name, field in Study.model_fields.items() if name not in _SECTIONS},
-    **{
-        f"{section}.{name}": field
-        for section, schema in _SECTIONS.items()
-        for name, field in schema.model_fields.items()
-    },
-}
 _ONLY = "only"
 _LONGEST_SHOWN = 300
 _ALWAYS_NAMES = ("data.path", "data.sheet", "data.image_folder")
-_FILES = (*CODEBOOK_KEYS, "partition.policy")
 _BUILT_IN_BACKBONES = ("tiny", "vit-minilm")
+
+
+@cache
+def fields() -> dict[str, FieldInfo]:
+    """Every setting, by its dotted key."""
+    plain = {name: field for name, field in Study.model_fields.items() if name not in _sections()}
+    return plain | {
+        f"{section}.{name}": field
+        for section, schema in _sections().items()
+        for name, field in schema.model_fields.items()
+    }
+
+
+@cache
+def _sections() -> dict[str, type[Section]]:
+    return {
+        name: field.annotation
+        for name, field in Study.model_fields.items()
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+    } | method_sections()
 
 
 def given_values(
@@ -83,28 +91,32 @@ def _file_values(nested: Mapping[str, Any], folder: Path) -> Values:
     values = flatten(nested)
     for key, value in values.items():
         if isinstance(value, str) and key not in _ALWAYS_NAMES and _unsets(key, value):
-            is_file = key in _FILES and (folder / value.strip()).is_file()
-            values[key] = value if is_file else FIELDS[key].default
+            is_file = (
+                key in (*codebook_keys(), "partition.policy") and (folder / value.strip()).is_file()
+            )
+            values[key] = value if is_file else fields()[key].default
     return checked_values(values, folder)
 
 
 def _unsets(key: str, text: str) -> bool:
-    return text.strip().lower() == "none" and FIELDS[key].default in (None, ()) and key != "classes"
+    return (
+        text.strip().lower() == "none" and fields()[key].default in (None, ()) and key != "classes"
+    )
 
 
 def resolve(values: Values, edition: int = EDITION) -> Study:
     """The study that `values` make on top of the defaults for their method and backbone."""
     deciding = ("method", "backbone.model", "privacy.epsilon")
     chosen = _validate({key: values[key] for key in deciding if key in values})
-    if chosen.method in UNTRAINED and chosen.is_private:
+    if not chosen.spec.trains and chosen.is_private:
         raise InputError(f"{chosen.method} has no training that privacy.epsilon could protect.")
-    usual = defaults(chosen.method, chosen.backbone.model, chosen.is_private, edition)
+    usual = defaults(chosen.spec, chosen.backbone.model, chosen.is_private, edition)
     if "training.server_momentum" in values:  # One that the user chose is not faded.
         usual.pop("training.server_momentum_steps", None)
     if "training.batch_size" in values:  # Nor do their batches grow.
         usual.pop("training.max_batches", None)
-    study = _validate(usual | _for_method(values, chosen.method))
-    if study.is_private and study.training.prior_weight and study.section != "hybrid":
+    study = _validate(usual | _for_method(values, chosen.spec))
+    if study.is_private and study.training.prior_weight and not study.spec.key("prior_weight"):
         raise InputError(
             "training.prior_weight would let a site's exact counts shape its prompts, which "
             "privacy.epsilon does not cover. Set it to 0, or use hybrid, which has noised counts."
@@ -121,7 +133,8 @@ def resolve(values: Values, edition: int = EDITION) -> Study:
 
 def amend(study: Study, values: Values) -> Study:
     """A stored study that is older than a limit, and beyond it, is not held to the limits."""
-    amended = flatten(study.model_dump()) | _for_method(values, study.method)
+    changes = _for_method(values, study.spec)
+    amended = flatten(study.model_dump()) | changes
     try:
         require_within_limits(study)
     except InputError:
@@ -134,10 +147,10 @@ def require_within_limits(study: Study) -> None:
     _validate(flatten(study.model_dump()))
 
 
-def _for_method(values: Values, method: str) -> Values:
-    """`hybrid` has a key of its own for the loss for long tails, which the common one sets too."""
-    if section_of(method) == "hybrid" and "training.prior_weight" in values:
-        values = {"hybrid.prior_weight": values["training.prior_weight"]} | values
+def _for_method(values: Values, method: Method) -> Values:
+    """A method may have its own key for the loss for long tails, which the common one sets too."""
+    if (own := method.key("prior_weight")) and "training.prior_weight" in values:
+        values = {own: values["training.prior_weight"]} | values
     return values | fixed(method)
 
 
@@ -148,7 +161,7 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
         raise InputError(f"--set takes KEY=VALUE, such as training.epochs=2, not {assignment!r}.")
     key = _known_key(key)
     if _unsets(key, text):
-        return key, FIELDS[key].default
+        return key, fields()[key].default
     # A sentence may begin with its {}.
     if text.startswith(("[", '"', "'") if key == "wording.sentence" else ("[", "{", '"', "'")):
         try:
@@ -165,7 +178,7 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> Values:
     values: Values = {}
     for name, value in nested.items():
         key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and spelled(key) in _SECTIONS:
+        if isinstance(value, Mapping) and spelled(key) in _sections():
             found = flatten(value, f"{key}.")
         else:
             found = {_known_key(key): value}
@@ -181,20 +194,20 @@ def spelled(key: str) -> str:
 
 def _known_key(typed: str) -> str:
     key = spelled(typed)
-    if key in FIELDS:
+    if key in fields():
         return key
-    if key in _SECTIONS:
-        example = next(iter(_SECTIONS[key].model_fields))
+    if key in _sections():
+        example = next(iter(_sections()[key].model_fields))
         raise InputError(f"{typed!r} is a section. Set one of its keys, such as '{key}.{example}'.")
     if key.startswith("data.aliases."):
         raise InputError("Give all aliases at once, such as data.aliases=mel=melanoma,nv=nevus.")
     if key.startswith("wording.names."):
         raise InputError("Give all names at once, such as wording.names=mel=melanoma,nv=mole.")
-    elsewhere = [known for known in FIELDS if known.split(".")[-1] == key.split(".")[-1]]
+    elsewhere = [known for known in fields() if known.split(".")[-1] == key.split(".")[-1]]
     if elsewhere:
         hint = f" Did you mean {' or '.join(map(repr, elsewhere))}?"
     else:
-        hint = suggestion(key, [*FIELDS, *_SECTIONS])
+        hint = suggestion(key, [*fields(), *_sections()])
     raise InputError(
         f"Unknown setting {typed!r}.{hint or ' See docs/settings.md for all of them.'}"
     )
@@ -202,7 +215,7 @@ def _known_key(typed: str) -> str:
 
 def _located(values: Values, folder: Path) -> Values:
     located = dict(values)
-    for key in ("data.path", *CODEBOOK_KEYS):
+    for key in ("data.path", *codebook_keys()):
         if isinstance(values.get(key), str | Path) and (typed := str(values[key]).strip()):
             is_data = key == "data.path"
             located[key] = data_path(typed, folder) if is_data else _absolute(typed, folder, key)
@@ -244,6 +257,7 @@ def _absolute(typed: str, folder: Path, key: str) -> str:
 
 
 def _validate(values: Values, context: object = None) -> Study:
+    registry.method(registry.spelled_method(values.get("method", DEFAULT_METHOD)))
     nested: dict[str, Any] = {}
     for key, value in values.items():
         section, _, name = key.rpartition(".")
@@ -257,11 +271,11 @@ def _validate(values: Values, context: object = None) -> Study:
 def _explain(error: ValidationError, values: Values) -> str:
     problem = error.errors()[0]
     place = [str(part) for part in problem["loc"]]
-    key = place[0] if place[0] in FIELDS else ".".join(place[:2])
+    key = place[0] if place[0] in fields() else ".".join(place[:2])
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    if key not in FIELDS:
+    if key not in fields():
         return f"Bad settings in [{key}]: {reason}."
-    value, words = values.get(key), choices(FIELDS[key].annotation)
+    value, words = values.get(key), choices(fields()[key].annotation)
     if key == "format":
         return f"The study has format {value!r}; this release reads format 1. Upgrade fedprompt."
     if problem["type"] == "literal_error":

@@ -4,6 +4,8 @@ A site refuses a key that it does not know. So these are sent only where they ma
 and a study in which none does can have sites of the first release.
 """
 
+from functools import cache
+
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.study import Study
 
@@ -22,7 +24,6 @@ _UNSENT = (
     "partition.split_anew",
     "wording.known_codes",
 )
-_FIRST_RELEASE = Study()
 
 
 def _applies(study: Study) -> dict[str, bool]:
@@ -34,16 +35,17 @@ def _applies(study: Study) -> dict[str, bool]:
         "training.max_batches": not study.is_private,
         "training.augmentation": study.training.views > 1,
         "promptfl.text_start": study.method == "promptfl",
-        "fedmgp.l2_form": study.method == "fedmgp" and study.fedmgp.diversity == "l2",
+        "fedmgp.l2_form": study.method == "fedmgp" and study.value("fedmgp.diversity") == "l2",
     }
 
 
 def novelties(study: Study) -> Values:
     """The keys that a site must know for this study, each with the first release's value."""
+    first = _first_release()
     return {
-        key: _value(_FIRST_RELEASE, key)
+        key: first.value(key)
         for key, applies in _applies(study).items()
-        if applies and _value(study, key) != _value(_FIRST_RELEASE, key)
+        if applies and study.value(key) != first.value(key)
     }
 
 
@@ -53,6 +55,6 @@ def unsent(study: Study) -> list[str]:
     return keys if any(key.startswith("wording.") for key in needed) else [*keys, "wording"]
 
 
-def _value(study: Study, key: str) -> object:
-    section, _, name = key.partition(".")
-    return getattr(getattr(study, section), name)
+@cache
+def _first_release() -> Study:
+    return Study()

@@ -5,13 +5,23 @@ from is in `defaults.py`.
 """
 
 import math
-import re
 import unicodedata
-from typing import Annotated, Literal
+from functools import cache
+from operator import attrgetter
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from fedprompt.common.language.names import FOLDER_NAME_RULE, folded, is_folder_name, one_meant
+from fedprompt.common.methods import registry
+from fedprompt.common.methods.spec import BASE_TO_NOVEL, Method
 from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import DataSettings, PartitionSettings
 from fedprompt.common.settings.limits import (
@@ -26,24 +36,15 @@ from fedprompt.common.settings.limits import (
     Text,
     TextOrEmpty,
 )
-from fedprompt.common.settings.methods import (
-    CAPTSettings,
-    FedMAPSettings,
-    FedMGPSettings,
-    HybridSettings,
-    Method,
-    ProbeSettings,
-    PromptFLSettings,
-    VPTSettings,
-    section_of,
-)
 from fedprompt.common.settings.protection import PrivacySettings, RobustSettings
 from fedprompt.common.settings.section import Section
 from fedprompt.common.settings.wording import WordingSettings
+from fedprompt.common.statistics.task import Task
 
 DEFAULT_BACKBONE = "ViT-B-16:openai"
-DEFAULT_METHOD: Method = "fedmap"
-CODEBOOK_KEYS = ("fedmap.codebook", "hybrid.codebook")
+DEFAULT_METHOD = "fedmap"
+# It serves every method that reads a codebook and is given none of its own.
+SHARED_CODEBOOK = "fedmap.codebook"
 # A batch is held in memory whole.
 _MOST_BATCH_GROWTH = 4
 
@@ -87,9 +88,13 @@ class TrainingSettings(Section):
 
 
 class Study(Section):
+    """Each method's section is a further attribute, by the method's name."""
+
+    model_config = ConfigDict(extra="allow")
+
     format: int = Field(default=1, ge=1, le=1)
     name: TextOrEmpty = "study"
-    method: Method = DEFAULT_METHOD
+    method: str = Field(default=DEFAULT_METHOD, pattern=f"^{registry.NAME}$")
     rounds: Rounds = 10
     seed: Seed = 0
     classes: Annotated[tuple[TextOrEmpty, ...], ENTRIES] = ()
@@ -109,13 +114,21 @@ class Study(Section):
     privacy: PrivacySettings = PrivacySettings()
     robust: RobustSettings = RobustSettings()
 
-    promptfl: PromptFLSettings = PromptFLSettings()
-    fedmgp: FedMGPSettings = FedMGPSettings()
-    capt: CAPTSettings = CAPTSettings()
-    fedmap: FedMAPSettings = FedMAPSettings()
-    hybrid: HybridSettings = HybridSettings()
-    vpt: VPTSettings = VPTSettings()
-    probe: ProbeSettings = ProbeSettings()
+    @model_validator(mode="before")
+    @classmethod
+    def _with_methods_sections(cls, values: Any, info: ValidationInfo) -> Any:
+        """That of a method which is not installed stays as it came, so that a site can decline."""
+        if not isinstance(values, dict):
+            return values
+        name = registry.spelled_method(values.get("method", DEFAULT_METHOD))
+        known = registry.installed().get(name)
+        plain = {
+            k: v for k, v in values.items() if k in cls.model_fields or (k == name and not known)
+        }
+        given = {key: value for key, value in values.items() if key not in plain}
+        kept = (*registry.FIRST_RELEASE, known.section if known else name)
+        sections = _sections_schema().model_validate(given, context=info.context)
+        return plain | {"method": name} | {key: each for key, each in sections if key in kept}
 
     @field_validator("name")
     @classmethod
@@ -123,11 +136,6 @@ class Study(Section):
         if not is_folder_name(name):
             raise ValueError(FOLDER_NAME_RULE)
         return unicodedata.normalize("NFC", name)
-
-    @field_validator("method", mode="before")
-    @classmethod
-    def _without_dashes(cls, method: object) -> object:
-        return "zeroshot" if re.fullmatch(r"zero[-_ ]shot", str(method).strip().lower()) else method
 
     @field_validator("classes")
     @classmethod
@@ -152,28 +160,52 @@ class Study(Section):
         return self.seed if self.partition.split_seed is None else self.partition.split_seed
 
     @property
-    def needs_label_counts(self) -> bool:
-        """Whether the method itself does. The others use them only to name the tail classes."""
-        return self.method == "capt" or (self.section == "hybrid" and self.is_private)
+    def spec(self) -> Method:
+        """Raises `InputError` if the method is not installed."""
+        return registry.method(self.method)
 
     @property
     def section(self) -> str:
-        return section_of(self.method)
+        return self.spec.section if self.method in registry.installed() else self.method
+
+    @property
+    def method_settings(self) -> Any:
+        return getattr(self, self.spec.section, None)
+
+    @property
+    def phases(self) -> tuple[str, ...]:
+        return self.spec.phases + ((BASE_TO_NOVEL,) if self.partition.novel_classes else ())
+
+    @property
+    def task(self) -> Task:
+        return Task(self.classes)
+
+    @property
+    def needs_label_counts(self) -> bool:
+        when = self.spec.needs_label_counts
+        return when == "always" or (when == "under privacy" and self.is_private)
 
     @property
     def prior_weight(self) -> float:
-        """Of the log of a site's class counts in the loss."""
-        return (self.hybrid if self.section == "hybrid" else self.training).prior_weight
+        """Of the log of a site's class counts in the loss. A method may have a key of its own."""
+        return float(self.value(self.spec.key("prior_weight") or "training.prior_weight"))
 
     @property
     def codebook_key(self) -> str | None:
         """The setting that names the codebook, if the method has one."""
-        return key if (key := f"{self.section}.codebook") in CODEBOOK_KEYS else None
+        return self.spec.key("codebook")
 
     @property
     def codebook(self) -> str | None:
-        """FedMAP's serves the other methods too, unless they have their own."""
-        return (self.section == "hybrid" and self.hybrid.codebook) or self.fedmap.codebook
+        return self.codebooks.get(self.codebook_key or "") or self.codebooks[SHARED_CODEBOOK]
+
+    @property
+    def codebooks(self) -> dict[str, str | None]:
+        """Every setting that can name one."""
+        return {key: self.value(key) for key in codebook_keys() if hasattr(self, key.split(".")[0])}
+
+    def value(self, key: str) -> Any:
+        return attrgetter(key)(self)
 
     @property
     def all_classes(self) -> tuple[str, ...]:
@@ -195,12 +227,27 @@ class Study(Section):
 
     def shareable(self) -> "Study":
         """The study without what concerns only the machine that runs it, such as file paths."""
+        sections = (key.partition(".")[0] for key in self.codebooks)
         return self.model_copy(
             update={
                 "data": self.data.at_site(DataSettings()),
-                "fedmap": self.fedmap.model_copy(update={"codebook": None}),
-                "hybrid": self.hybrid.model_copy(update={"codebook": None}),
                 "partition": PartitionSettings(),
                 "compute": ComputeSettings(),
+                **{s: self.value(s).model_copy(update={"codebook": None}) for s in sections},
             }
         )
+
+
+def method_sections() -> dict[str, type[Section]]:
+    methods = registry.installed().values()
+    return {each.section: each.settings for each in methods if each.settings.model_fields}
+
+
+def codebook_keys() -> list[str]:
+    return sorted({key for each in registry.installed().values() if (key := each.key("codebook"))})
+
+
+@cache
+def _sections_schema() -> type[Section]:
+    fields: dict[str, Any] = {name: (each, each()) for name, each in method_sections().items()}
+    return create_model("MethodSections", __base__=Section, **fields)

@@ -1,12 +1,11 @@
-"""The name of a method, or of a variant such as `fedmap-no-tsa`, which has settings of its own."""
+"""The name of a method, or of a variant such as `METHOD-fast`, which has settings of its own."""
 
 import re
 from collections.abc import Mapping
 
 from fedprompt.common.errors import InputError, suggestion
+from fedprompt.common.methods import registry
 from fedprompt.common.settings.defaults import Values
-from fedprompt.common.settings.methods import Method, section_of
-from fedprompt.common.settings.section import choices
 
 _LABEL = re.compile(r"[a-z0-9.-]{0,49}[a-z0-9]")
 
@@ -17,7 +16,7 @@ def method_of(variant: str) -> str:
 
 def lineage(variant: str) -> list[str]:
     """Whose own settings it gets, the weakest first."""
-    return [section_of(method_of(variant)), method_of(variant), variant]
+    return [registry.method(method_of(variant)).section, method_of(variant), variant]
 
 
 def own_values(variant: str, only: Mapping[str, Values]) -> Values:
@@ -26,7 +25,7 @@ def own_values(variant: str, only: Mapping[str, Values]) -> Values:
 
 def variant_name(typed: str) -> str:
     """One spelling for each, which is fit for a folder."""
-    name, methods = typed.strip().lower().replace("_", "-"), choices(Method)
+    name, methods = typed.strip().lower().replace("_", "-"), registry.installed()
     if name.replace("-", "") in methods:  # as in zero-shot
         return name.replace("-", "")
     if method_of(name) not in methods:

@@ -1,8 +1,9 @@
 """Everything that crosses between coordinator and site: a checked body, and float32 tensors."""
 
 import hashlib
+from collections.abc import Mapping
 from enum import StrEnum
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
@@ -12,6 +13,7 @@ from fedprompt.common.files.storage import Arrays
 from fedprompt.common.language.codebook import Codebook
 from fedprompt.common.settings.novelties import unsent
 from fedprompt.common.settings.study import Study
+from fedprompt.common.statistics.summands import Confusion
 
 PROTOCOL = 2
 # Both sides hold every message to these, going out and coming in.
@@ -21,6 +23,7 @@ MOST_TENSORS = 16
 Part = Literal["train", "validation", "test"]
 PARTS: tuple[Part, ...] = ("train", "validation", "test")
 ModelKind = Literal["global", "personal", "zero_shot"]
+MODEL_KINDS: tuple[ModelKind, ...] = ("global", "personal", "zero_shot")
 
 Count = Annotated[int, Field(ge=0, le=10**9)]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -45,8 +48,9 @@ class Failure(StrEnum):
 
 
 class Rule(StrEnum):
-    """Why a site declines: a key of its policy, or that the study's own epsilon is spent."""
+    """Why a site declines: a key of its policy, a method that it lacks, or a spent epsilon."""
 
+    NOT_INSTALLED = "not_installed"
     METHODS = "methods"
     BACKBONES = "backbones"
     MAX_VALUES = "max_values"
@@ -124,6 +128,7 @@ class TrainReply(Body):
 
 
 class EvaluateRequest(RoundRequest):
+    # Our coordinator never asks for training images, nor for other classes than the study's.
     part: Part
     classes: tuple[str, ...]
     models: tuple[ModelKind, ...]
@@ -135,8 +140,16 @@ class EvaluateReply(Body):
     confusions: dict[ModelKind, list[tuple[Count, Count, Count]]] | None
     scores: dict[ModelKind, Annotated[dict[Label, Score], Field(max_length=16)]] = {}
 
-    def counts(self, kind: ModelKind) -> list[tuple[int, int, int]]:
-        return (self.confusions or {}).get(kind, [])
+    @classmethod
+    def of(cls, server_round: int, statistics: Mapping[ModelKind, Confusion]) -> Self:
+        return cls(round=server_round, confusions={k: each.cells for k, each in statistics.items()})
+
+    @property
+    def is_withheld(self) -> bool:
+        return self.confusions is None
+
+    def statistic(self, kind: ModelKind) -> Confusion:
+        return Confusion((self.confusions or {}).get(kind, []))
 
 
 class FailureReply(Body):

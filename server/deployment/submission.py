@@ -8,7 +8,6 @@ from fedprompt.common.errors import InputError, RunError, listing, suggestion
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import require_within_limits, resolve
-from fedprompt.common.settings.methods import REFERENCES
 from fedprompt.common.settings.study import Study
 from fedprompt.common.wire.kits import ServerKit
 from fedprompt.server import records
@@ -140,10 +139,10 @@ def stop(kit: ServerKit, study: str | None) -> str:
 
 
 def _check(study: Study, kit: ServerKit, values: Values) -> None:
-    if study.method in REFERENCES:
+    if study.spec.reference:
         raise InputError(
-            f"{study.method} is a reference for simulations and cannot be deployed: "
-            f"it {'pools' if study.method == 'probe' else 'federates none of'} the sites' data."
+            f"{study.method} is a reference for simulations and cannot be deployed. "
+            + study.spec.reference
         )
     if "name" not in values:
         raise InputError("The study needs a `name`, which becomes the name of its run folder.")

@@ -4,9 +4,16 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import httpx
+from tenacity import (
+    RetryCallState,
+    Retrying,
+    retry_if_exception_type,
+    stop_after_attempt,
+    wait_exponential,
+)
 
 from fedprompt.common.errors import InputError, RunError, first_line
 from fedprompt.common.observer import Observer
@@ -51,21 +58,23 @@ class Chat:
         self, question: str, read: Callable[[str], _Answer], observer: Observer
     ) -> tuple[_Answer, str]:
         """What `read` makes of the reply, and the model's name as the endpoint gives it."""
-        attempt = 0
-        while True:
-            try:
-                text, model = self._reply(question)
-                return read(text), model
-            except BadReplyError as error:
-                attempt += 1
-                if attempt > self.retries:
-                    tries = f" in {attempt} tries" if self.retries else ""
-                    raise RunError(
-                        f"No usable reply from {self._host()}{tries}: {error}."
-                    ) from error
-                observer.note(f"Asking again: {error}.")
-                pause = max(error.pause, _FIRST_PAUSE_SECONDS * 2 ** min(attempt - 1, 10))
-                time.sleep(min(pause, _LONGEST_PAUSE_SECONDS))
+
+        def answer() -> tuple[_Answer, str]:
+            text, model = self._reply(question)
+            return read(text), model
+
+        retrying = Retrying(
+            retry=retry_if_exception_type(BadReplyError),
+            stop=stop_after_attempt(1 + self.retries),
+            wait=_pause,
+            before_sleep=lambda state: observer.note(f"Asking again: {_problem(state)}."),
+            reraise=True,
+        )
+        try:
+            return retrying(answer)
+        except BadReplyError as error:
+            tries = f" in {1 + self.retries} tries" if self.retries else ""
+            raise RunError(f"No usable reply from {self._host()}{tries}: {error}.") from error
 
     def _reply(self, question: str) -> tuple[str, str]:
         response, content = self._post(question)
@@ -132,3 +141,12 @@ class Chat:
     def _host(self) -> str:
         """Without any password or key that the address holds."""
         return self._url().netloc.decode()
+
+
+def _problem(state: RetryCallState) -> BadReplyError:
+    return cast(BadReplyError, state.outcome and state.outcome.exception())
+
+
+def _pause(state: RetryCallState) -> float:
+    doubled = wait_exponential(_FIRST_PAUSE_SECONDS)(state)
+    return min(max(doubled, _problem(state).pause), _LONGEST_PAUSE_SECONDS)

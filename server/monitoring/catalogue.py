@@ -1,4 +1,7 @@
-"""Every metric and its meaning. A name that ends in `_total` is a counter, any other a gauge."""
+"""The metrics of every study. A name that ends in `_total` is a counter, any other a gauge."""
+
+from fedprompt.common.methods import registry
+from fedprompt.server.diagnostics.base import diagnostics_of
 
 PREFIX = "fedprompt_"
 
@@ -47,15 +50,13 @@ METRICS = {
     "site_validation_score_ratio": "The latest scores on the site's validation images.",
     "site_updates_clipped_total": "The site's updates that were clipped so far.",
     "site_privacy_epsilon": "The site's privacy loss so far.",
-    "fedmgp_draws_total": "How often sites have drawn a prompt group to send.",
-    "fedmgp_similarity": "Mean cosine between the sites' groups and the global ones.",
-    "fedmgp_draw_entropy": "Mean entropy of the sites' first draw, in nats.",
-    "capt_period_rounds": "Rounds from one merge of all clusters to the next.",
-    "capt_merges_total": "Rounds that merged all clusters.",
-    "capt_cluster_sites": "Sites in a cluster.",
-    "capt_site_cluster": "The number of the site's cluster.",
-    "fedmap_effective_rank": "Mean effective rank of the sites' image features.",
-    "fedmap_misalignment": "Mean gap between the geometry of image features and of the codebook.",
-    "fedmap_site_effective_rank": "Effective rank of the site's image features.",
-    "fedmap_site_misalignment": "The site's gap between the two geometries.",
 }
+
+
+def all_metrics() -> dict[str, str]:
+    """With those of each installed method, whose name comes first in theirs."""
+    return METRICS | {
+        f"{name}_{metric}": meaning
+        for name, method in registry.installed().items()
+        for metric, meaning in diagnostics_of(method).metrics().items()
+    }

@@ -10,10 +10,10 @@ from prometheus_client.registry import Collector
 
 from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.observer import Observer
+from fedprompt.server.diagnostics.base import Sample
 from fedprompt.server.history import MISSHAPEN, History
 from fedprompt.server.monitoring.activity import STATES, Activity
-from fedprompt.server.monitoring.catalogue import METRICS, PREFIX
-from fedprompt.server.monitoring.methods import Sample
+from fedprompt.server.monitoring.catalogue import PREFIX, all_metrics
 from fedprompt.server.monitoring.samples import samples
 from fedprompt.server.run_folder import RunFolder
 
@@ -31,7 +31,7 @@ class RunsCollector(Collector):
         self._one_scrape_at_a_time = threading.Lock()
 
     def collect(self) -> list[Metric]:
-        families = {name: _family(name) for name in METRICS}
+        families = {name: _family(name, text) for name, text in all_metrics().items()}
         with self._one_scrape_at_a_time:
             paths = list(_run_folders(self._runs, _DEEPEST))
             self._cache = {path: self._cache[path] for path in paths if path in self._cache}
@@ -62,9 +62,9 @@ class RunsCollector(Collector):
         return self._cache[path][1]
 
 
-def _family(name: str) -> Metric:
+def _family(name: str, meaning: str) -> Metric:
     kind = "counter" if name.endswith("_total") else "gauge"
-    return Metric(PREFIX + name.removesuffix("_total"), METRICS[name], kind)
+    return Metric(PREFIX + name.removesuffix("_total"), meaning, kind)
 
 
 def _run_folders(path: Path, depth: int) -> Iterator[Path]:

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
 
-from fedprompt.common.metrics import HEADLINE, TIERS
+from fedprompt.common.methods import registry
+from fedprompt.common.statistics.scores import HEADLINE, TIERS
+from fedprompt.server.diagnostics.base import Sample, diagnostics_of
 from fedprompt.server.history import History, Record, SiteHistory, models_of, site_means
 from fedprompt.server.monitoring.activity import Activity
-from fedprompt.server.monitoring.methods import METHODS, Sample
 from fedprompt.strategies.screening import Refusal
 
 MOST_SITES = 50
@@ -39,8 +40,10 @@ def samples(history: History, activity: Activity) -> Iterator[Sample]:
         yield from _round(history.rounds[-1], history.last_validated["validation"])
         yield from _classes(history.last_validated["validation"])
         yield from _curve(history)
-        if method := METHODS.get(study.method):
-            yield from method(history, [name for name in shown if name in history.sites])
+        if method := registry.installed().get(study.method):
+            heard = [name for name in shown if name in history.sites]
+            for metric, labels, value in diagnostics_of(method).samples(history, heard):
+                yield f"{method.name}_{metric}", labels, value
     if history.summary:
         yield from _scores("test_score_ratio", _POOLED, models_of(history.summary))
         if history.summary.get("without_counts"):

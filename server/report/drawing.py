@@ -13,7 +13,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedprompt.server.history import History
-from fedprompt.server.report.formatting import METHOD_NAMES
 
 WIDTH = 9.0
 BLUE, ORANGE, GREY = "#1d5fa7", "#c8630a", "#69727d"
@@ -78,7 +77,7 @@ def label(name: str, longest: int = 26) -> str:
 
 def svg(figure: Figure, history: History) -> bytes:
     study = history.study
-    method = METHOD_NAMES.get(study.method, study.method)
+    method = study.spec.title
     stamp = f"{method} · backbone {history.backbone} · prompt mode {study.backbone.prompt_mode}"
     return stamped_svg(figure, stamp)
 

@@ -11,11 +11,6 @@ from fedprompt.server.report.tables import SiteRow
 from fedprompt.strategies.screening import DECLINED
 
 FEW_IMAGES = 20
-_REFERENCES = {
-    "zeroshot": "Nothing was trained, so all three models are the same.",
-    "local": "Each site trained alone, and the largest one's model stands in as the global model.",
-    "probe": "It pooled the sites' data, which hospitals could not do.",
-}
 
 
 def findings(results: Results, sites: Sequence[SiteRow]) -> Iterator[str]:
@@ -93,8 +88,8 @@ def cautions(history: History, results: Results) -> Iterator[str]:
         yield "The backbone “tiny” is untrained and exists for tests. Its scores mean nothing."
     if history.backbone == "vit-minilm":
         yield "The backbone “vit-minilm” is a stand-in for demonstrations, much weaker than CLIP."
-    if study.method in _REFERENCES:
-        yield f"This is a reference to compare with, and no federation. {_REFERENCES[study.method]}"
+    if study.spec.reference:
+        yield f"This is a reference to compare with, and no federation. {study.spec.reference}"
     if study.data.path:
         how = "by its own site column" if study.partition.scheme == "natural" else "artificially"
         yield f"This is a simulation: one data set was divided among the sites {how}."

@@ -6,18 +6,8 @@ import re
 from fedprompt.strategies.screening import DECLINED
 
 MISSING = "\N{EN DASH}"
-METHOD_NAMES = {
-    "promptfl": "PromptFL",
-    "fedmgp": "FedMGP",
-    "capt": "CAPT",
-    "fedmap": "FedMAP",
-    "hybrid": "Hybrid",
-    "vpt": "VPT",
-    "zeroshot": "Zero-shot",
-    "local": "Training alone",
-    "probe": "Pooled probe",
-}
 _REASONS = {
+    f"{DECLINED}not_installed": "declined, since the method is not installed there",
     "no-reply": "did not answer in time",
     "not-connected": "was not connected",
     "not-finite": "its training diverged",
@@ -36,7 +26,7 @@ _REASONS = {
 
 
 def reason(code: str) -> str:
-    if code.startswith(DECLINED):
+    if code.startswith(DECLINED) and code not in _REASONS:
         return f"declined under its rule {code.removeprefix(DECLINED)}"
     return _REASONS.get(code, f"failed with {code}")
 

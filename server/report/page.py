@@ -3,14 +3,14 @@
 import base64
 from collections.abc import Sequence
 from pathlib import Path
+from string import Template
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from fedprompt.common.settings.methods import REFERENCES
+from fedprompt.server.diagnostics.base import diagnostics_of
 from fedprompt.server.history import History
 from fedprompt.server.report import drawing, figures, formatting, tables
 from fedprompt.server.report.findings import cautions, findings
-from fedprompt.server.report.method_figures import PICTURES
 from fedprompt.server.report.recipe import study_file
 from fedprompt.server.report.results import Results
 from fedprompt.server.run_folder import timestamp
@@ -22,21 +22,24 @@ _MOST_ROWS, _LEADING_ROWS = 30, 12
 def render(history: History) -> str:
     study, results = history.study, Results.of(history)
     classes, sites = tables.class_rows(history, results), tables.site_rows(history, results)
-    picture = PICTURES.get(study.method) if history.rounds else None
+    diagnostics = diagnostics_of(study.spec)
+    details = history.rounds[-1]["method"] if history.rounds else {}
     with drawing.style():
         drawn = {
             "curves": figures.curves(history, results),
             "confusion": figures.confusion(study.classes, results),
             "sites": figures.site_spread(sites) if len(sites) > _MOST_ROWS else None,
-            "method": picture(history) if picture else None,
+            "method": diagnostics.picture(history) if history.rounds else None,
         }
         svgs = {name: figure and drawing.svg(figure, history) for name, figure in drawn.items()}
     template = environment().get_template("report.html")
     return template.render(
         history=history,
         study=study,
-        method=formatting.METHOD_NAMES.get(study.method, study.method),
-        is_reference=study.method in REFERENCES,
+        method=study.spec.title,
+        description=Template(study.spec.description).safe_substitute(details),
+        method_caption=diagnostics.caption(),
+        is_reference=bool(study.spec.reference),
         results=results,
         findings=list(findings(results, sites)),
         cautions=list(cautions(history, results)),

@@ -8,10 +8,9 @@ from typing import Any
 
 from fedprompt.common.errors import InputError, suggestion
 from fedprompt.common.files import storage
+from fedprompt.common.methods import registry
 from fedprompt.common.settings.defaults import EDITION, Values
 from fedprompt.common.settings.loading import checked_values, read_study_file, resolve
-from fedprompt.common.settings.methods import Method
-from fedprompt.common.settings.section import choices
 from fedprompt.common.settings.variants import lineage, method_of, own_values, variant_name
 from fedprompt.server.run_folder import RunFolder
 
@@ -85,7 +84,7 @@ class Design:
         only: dict[str, Values] = {}
         for name, values in (*self.only.items(), *only_in_file.items()):
             only.setdefault(name, {}).update({k: v for k, v in values.items() if k not in flags})
-        names = _names(methods, flags) or self.names or choices(Method)
+        names = _names(methods, flags) or self.names or list(registry.installed())
         for typed, value in settings.items():
             if ":" in typed:
                 name, _, key = typed.partition(":")
@@ -132,7 +131,7 @@ def _names(methods: Sequence[str] | None, flags: Values) -> list[str]:
         raise InputError("Give the methods with --methods alone, not with --method as well.")
     names = [variant_name(typed) for typed in methods if typed.strip()]
     if not names:
-        raise InputError("--methods names none. Give them as in --methods promptfl,hybrid.")
+        raise InputError("--methods names none. Join their names with commas.")
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f"--methods names {twice[0]} twice.")
     return names

@@ -11,7 +11,6 @@ from fedprompt.client.model.device import Device
 from fedprompt.common.errors import InputError, RunError, first_line
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import resolve
-from fedprompt.common.settings.methods import UNTRAINED
 from fedprompt.server.report.writing import reporting
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation import forecast, launch
@@ -19,7 +18,7 @@ from fedprompt.simulation.comparison.design import Design
 from fedprompt.simulation.partitioning.splits import has_splits, lists, site_names
 from fedprompt.simulation.preparation import Plan, Planner, resumed_info
 from fedprompt.simulation.runtime import engine, heartbeat, progress
-from fedprompt.simulation.runtime.resources import Resources
+from fedprompt.simulation.runtime.resources import Machine, Resources, resources_for
 
 # A run, and why it failed, if it did.
 Outcome = tuple[RunFolder, str | None]
@@ -88,11 +87,18 @@ def play(
     heaviest = max(studies, key=lambda study: study.backbone.prompt_mode == "full")
     shared = [out, *(path for study in studies for path in launch.shared_files(study))]
     sites = len(site_names(folders[0].path))
-    observer.working("starting Ray")
-    with engine.ray_for(heaviest, sites, out / "engine.log", shared) as resources:
-        if len(folders) >= resources.workers or all(s.method in UNTRAINED for s in studies):
-            yield from _side_by_side(folders, resources, observer)
-            return
+
+    def fills(resources: Resources) -> bool:
+        return len(folders) >= resources.workers or not any(s.spec.trains for s in studies)
+
+    compute = heaviest.compute
+    # Only a cluster must be joined to count its workers.
+    if compute.ray_address or fills(resources_for(heaviest, sites, [Machine.here(compute)])):
+        observer.working("starting Ray")
+        with engine.ray_for(heaviest, sites, out / "engine.log", shared) as resources:
+            if fills(resources):
+                yield from _side_by_side(folders, resources, observer)
+                return
     for folder in folders:
         yield folder, _play(folder, observer)
 

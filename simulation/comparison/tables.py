@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from fedprompt.common.methods import registry
 from fedprompt.common.settings.study import Study
 from fedprompt.common.settings.variants import method_of
 from fedprompt.server.report.formatting import MISSING, counted, in_order
@@ -51,11 +52,8 @@ def caption(rows: Sequence[Row], seeds: int, part: HeldOut) -> list[str]:
         "Backbone: " + _by_row({r.name: _model(r.runs[0].study) for r in rows if r.runs}),
         "Rounds: " + _by_row({r.name: str(r.runs[0].study.rounds) for r in rows if r.runs}),
     ]
-    names = {method_of(row.name) for row in rows}
-    if ALONE in names:
-        lines.append("Under local each site trains alone; the global model is the largest site's.")
-    if "probe" in names:
-        lines.append("The probe pools all sites' data, which no hospital could.")
+    methods = dict.fromkeys(method_of(row.name) for row in rows)
+    lines += [f"{name}: {why}" for name in methods if (why := registry.method(name).reference)]
     if len(runs) < seeds * len(rows):
         lines.append(f"Unfinished: {counted(seeds * len(rows) - len(runs), 'run')}.")
     if partial := [row.name for row in rows if any(run.is_partial for run in row.runs)]:

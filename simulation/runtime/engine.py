@@ -1,45 +1,30 @@
-"""Runs a ServerApp and a ClientApp on Flower's Ray engine, quietly."""
+"""Starts Ray for a simulation, or joins a cluster, quietly."""
 
 import logging
 import os
 import site
 import socket
 import tempfile
-import threading
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
-from queue import Queue
-from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import ray
-from flwr.app import Message
-from flwr.clientapp import ClientApp
-from flwr.server.superlink.fleet.vce import vce_api
-from flwr.serverapp import ServerApp
-from flwr.simulation import run_simulation
-from flwr.simulation.ray_transport import ray_actor
 from flwr.supercore import telemetry
-from flwr.supercore.date import now
-from flwr.superlink.grid.inmemory_grid import InMemoryGrid
 from ray._private import ray_constants
 
 from fedprompt.client.model import store
 from fedprompt.common.errors import InputError, RunError, first_line
 from fedprompt.common.outside_calls import SWITCHES
 from fedprompt.common.settings.study import Study
-from fedprompt.simulation.runtime import cluster, ray_backend
+from fedprompt.simulation.runtime import cluster
 from fedprompt.simulation.runtime.resources import Machine, Resources, resources_for
 
 # Ray puts sockets below its folder, and a socket's whole path must stay under about 100 bytes.
 _LONGEST_SCRATCH_PARENT = 20
 _OBJECT_STORE_BYTES = 2**29
-_DISPATCH_SECONDS = 0.02
 
 
 @contextmanager
@@ -65,47 +50,6 @@ def ray_for(
             raise RunError(f"The simulation failed: {first_line(error)}. See {log}.") from error
         finally:
             ray.shutdown()
-
-
-def run_apps(server: ServerApp, client: ClientApp, sites: int, resources: Resources) -> None:
-    """To be called within `ray_for`."""
-    claim: dict[str, Any] = {"num_cpus": resources.threads, "num_gpus": resources.gpu_share}
-    fitting = ray_actor.pool_size_from_resources
-    # Flower would take all of a cluster.
-    limited = patch.object(
-        ray_actor, "pool_size_from_resources", lambda c: min(fitting(c), resources.workers)
-    )
-    # Each worker is fed by a thread of this pool, whose default size is at most 32.
-    fed = patch.object(
-        vce_api, "ThreadPoolExecutor", partial(ThreadPoolExecutor, resources.workers)
-    )
-    with limited, fed, ray_backend.interruptible():
-        run_simulation(server, client, sites, backend_config={"client_resources": claim})
-
-
-@contextmanager
-def linear_delivery() -> Iterator[None]:
-    """Flower's own polling searches all messages for each node, which takes quadratic time."""
-    pull = InMemoryGrid.pull_messages
-
-    def pull_answered(grid: Any, message_ids: Iterable[str]) -> Iterable[Message]:
-        answered, live = grid.state.message_ins_id_to_message_res_id, grid.state.message_ins_store
-        return pull(grid, [each for each in message_ids if each in answered or each not in live])
-
-    with (
-        patch.object(vce_api, "add_messages_to_queue", _dispatch),
-        patch.object(InMemoryGrid, "pull_messages", pull_answered),
-    ):
-        yield
-
-
-def _dispatch(state: Any, queue: Queue[Message], nodes: object, stop: threading.Event) -> None:
-    while not stop.wait(_DISPATCH_SECONDS if queue.empty() else 5 * _DISPATCH_SECONDS):
-        with state.lock:
-            for message in state.message_ins_store.values():
-                if not message.metadata.delivered_at:
-                    message.metadata.delivered_at = now().isoformat()
-                    queue.put(message)
 
 
 def _scratch() -> tempfile.TemporaryDirectory[str]:
@@ -134,7 +78,7 @@ def _start(scratch: Path, resources: Resources) -> None:
     if user_base := site.getuserbase():
         inherited["PYTHONUSERBASE"] = user_base
     ray_constants.ENABLE_RAY_CLUSTER = False
-    with patch.dict(os.environ, inherited), warnings.catch_warnings(action="ignore"):
+    with _environment(inherited), warnings.catch_warnings(action="ignore"):
         try:
             ray.init(
                 address="local",
@@ -148,6 +92,19 @@ def _start(scratch: Path, resources: Resources) -> None:
             )
         except Exception as error:  # Its own deadline, met on a busy machine, raises just that.
             raise RuntimeError(f"Ray did not start: {first_line(error)}") from error
+
+
+@contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    """Ray's processes take theirs from this one."""
+    before = dict(os.environ)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _join(study: Study, sites: int, shared: Sequence[Path]) -> Resources:

@@ -1,7 +1,4 @@
-"""Runs a ServerApp and its sites' ClientApp in this process, one message after another.
-
-It stands in for Flower's engine where whole runs go side by side, and so uses internal names too.
-"""
+"""The grid of a simulation. By itself it plays the sites in this process, one after another."""
 
 import itertools
 from collections.abc import Iterable
@@ -13,12 +10,43 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.supercore.task_identity import TaskIdentity
 
 _SERVER = 1
-_FIRST_NODE = 2
 
 
-def run_apps(server: ServerApp, client: ClientApp, sites: int) -> None:
-    give_messages_an_identity()
-    server(cast(Grid, _Grid(client, sites)), context(_SERVER, 0))
+class SimulationGrid:
+    """As much of Flower's grid as `Exchange` uses."""
+
+    def __init__(self, client: ClientApp, sites: int) -> None:
+        give_messages_an_identity()
+        self.client = client
+        # The number of the site that each node plays.
+        self.partitions = {_SERVER + 1 + number: number for number in range(sites)}
+        self.waiting: list[Message] = []
+        self._ids = map(str, itertools.count())
+
+    def serve(self, server: ServerApp) -> None:
+        server(cast(Grid, self), context(_SERVER, 0))
+
+    def get_node_ids(self) -> Iterable[int]:
+        return self.partitions
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        pushed = list(messages)
+        for message in pushed:
+            message.metadata.__dict__["_message_id"] = next(self._ids)
+        self.waiting += pushed
+        return [message.metadata.message_id for message in pushed]
+
+    def pull_messages(self, ids: Iterable[str]) -> list[Message]:
+        """A simulation waits for every reply, so all that are ready are wanted."""
+        requests, self.waiting = self.waiting, []
+        return [self.answer(request) for request in requests]
+
+    def answer(self, request: Message) -> Message:
+        return self.client(request, self.context_for(request))
+
+    def context_for(self, request: Message) -> Context:
+        """A new one each time: a site keeps its state in its folder."""
+        return context(node := request.metadata.dst_node_id, self.partitions[node])
 
 
 def give_messages_an_identity() -> None:
@@ -27,29 +55,3 @@ def give_messages_an_identity() -> None:
 
 def context(node: int, partition: int) -> Context:
     return Context(1, node, {"partition-id": partition}, RecordDict(), {})
-
-
-class _Grid:
-    """As much of Flower's grid as a simulation's `Exchange` uses."""
-
-    def __init__(self, client: ClientApp, sites: int) -> None:
-        self._client, self._sites = client, sites
-        self._waiting: dict[str, Message] = {}
-        self._ids = map(str, itertools.count())
-
-    def get_node_ids(self) -> Iterable[int]:
-        return range(_FIRST_NODE, _FIRST_NODE + self._sites)
-
-    def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        pushed = dict(zip(self._ids, messages, strict=False))
-        self._waiting |= pushed
-        return list(pushed)
-
-    def pull_messages(self, ids: Iterable[str]) -> list[Message]:
-        return [self._answer(each) for each in ids]
-
-    def _answer(self, message_id: str) -> Message:
-        message = self._waiting.pop(message_id)
-        message.metadata.__dict__["_message_id"] = message_id
-        node = message.metadata.dst_node_id
-        return self._client(message, context(node, node - _FIRST_NODE))

@@ -84,6 +84,7 @@ class Watch:
                     else f"No worker has taken up its work in {PATIENCE_SECONDS} s: other jobs "
                     "hold the cluster's cores or GPUs, or the worker's process is stopped."
                 )
+        self._unchanged = Counter({task: self._unchanged[task] for task in beats})
         self._looked, self._beats = time.monotonic(), beats
 
 

@@ -1,15 +1,18 @@
 """CAPT (Hou et al., 2025): class tokens and general tokens, each averaged in its own clusters."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from fedprompt.common.files.storage import Arrays, prefixed, under
-from fedprompt.strategies.base import PromptStrategy
+from fedprompt.common.methods.capt import CAPTSettings
+from fedprompt.common.statistics.summands import Bucket, Buckets, Weighted
+from fedprompt.strategies.base import PromptStrategy, Vectors
 from fedprompt.strategies.capt.bandit import Bandit, periods_for
 from fedprompt.strategies.capt.clustering import heterogeneity_clusters, similarity_clusters
+from fedprompt.strategies.results import Evaluation
 from fedprompt.strategies.screening import Update
 
 _CLASS_TOKENS = "class_tokens"
@@ -29,40 +32,33 @@ class _Progress:
 
 
 class CAPT(PromptStrategy):
+    settings: CAPTSettings
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.progress = _Progress()
         self.bandit = Bandit()
         # By "clustering/number": the clusters that have moved on from the global model.
         self.cluster_values: dict[str, Arrays] = {}
-        self._prior: list[float] = []
-        self._is_global = True
-        self._rounds_merged = 0
 
-    def begin_round(self, server_round: int) -> None:
-        settings, progress = self.study.capt, self.progress
+    def begin_round(self, server_round: int) -> Vectors:
+        progress = self.progress
         if self.roster.members.keys() != progress.clusters.get("similarity", {}).keys():
             self._redraw()
         if server_round == progress.last_global_round + 1:
             progress.period = self._next_period()
-        self._is_global = (
-            server_round >= progress.last_global_round + progress.period
-            or server_round == self.study.rounds
-        )
-        smoothed = np.array(self.roster.class_totals()) + settings.prior_smoothing
-        self._prior = (smoothed / smoothed.sum()).tolist()
+        smoothed = np.array(self.roster.class_totals()) + self.settings.prior_smoothing
+        return {"prior": (smoothed / smoothed.sum()).tolist()}
 
-    def instruct(self, server_round: int, site: str) -> tuple[Arrays, dict[str, list[float]]]:
-        return self._held_for(site), {"prior": self._prior}
+    def instruct(self, server_round: int, site: str) -> tuple[Arrays, Vectors]:
+        return self._held_for(site), {}
 
     def combine(self, server_round: int, updates: Sequence[Update]) -> Arrays | None:
         progress = self.progress
         sent = {update.site: update.arrays for update in updates}
-        if self._is_global:
+        if self._is_global(server_round):
             # A site that trained earlier in this period is represented by its clusters' values.
             earlier = {site: self._held_for(site) for site in progress.contributors}
-            self._rounds_merged = server_round - progress.last_global_round
-            progress.last_global_round = server_round
             progress.contributors, progress.newcomers, self.cluster_values = [], [], {}
             return self._average(earlier | sent, self.model)
         self._average_clusters(sent)
@@ -71,22 +67,25 @@ class CAPT(PromptStrategy):
         return None
 
     def wants_validation(self, server_round: int) -> bool:
-        is_reward = server_round == self.progress.last_global_round
-        uses_bandit = self.study.capt.period == "bandit" and not self.study.is_private
-        return (is_reward and uses_bandit) or super().wants_validation(server_round)
+        uses_bandit = self.settings.period == "bandit" and not self.study.is_private
+        is_reward = uses_bandit and self._is_global(server_round)
+        return is_reward or super().wants_validation(server_round)
 
-    def validated(self, server_round: int, macro_f1: float | None) -> None:
+    def end_round(self, server_round: int, validation: Evaluation | None) -> None:
         progress = self.progress
-        if server_round != progress.last_global_round or self.study.is_private:
+        if not self._is_global(server_round):
             return
-        if server_round and macro_f1 is not None and progress.last_macro_f1 is not None:
-            gain = (macro_f1 - progress.last_macro_f1) / self._rounds_merged
-            self.bandit.reward(progress.period, gain)
+        merged, progress.last_global_round = server_round - progress.last_global_round, server_round
+        if validation is None or self.study.is_private:
+            return
+        macro_f1 = self.study.task.scores(validation.pooled["global"])["macro_f1"]
+        if merged and macro_f1 is not None and progress.last_macro_f1 is not None:
+            self.bandit.reward(progress.period, (macro_f1 - progress.last_macro_f1) / merged)
         progress.last_macro_f1 = macro_f1
 
-    def describe(self, updates: Sequence[Update]) -> dict[str, Any]:
+    def describe(self, server_round: int, updates: Sequence[Update]) -> dict[str, Any]:
         return {
-            "global_round": self._is_global,
+            "global_round": self._is_global(server_round),
             "period": self.progress.period,
             "clusters": self.progress.clusters,
         }
@@ -103,8 +102,12 @@ class CAPT(PromptStrategy):
         clusters = {name.rpartition("/")[0] for name in arrays}
         self.cluster_values = {cluster: under(cluster, arrays) for cluster in clusters}
 
+    def _is_global(self, server_round: int) -> bool:
+        due = self.progress.last_global_round + self.progress.period
+        return server_round >= due or server_round in (0, self.study.rounds)
+
     def _next_period(self) -> int:
-        settings = self.study.capt
+        settings = self.settings
         if settings.period != "bandit":
             return settings.period
         # The bandit's reward is an exact score, through which images would steer the model.
@@ -128,7 +131,7 @@ class CAPT(PromptStrategy):
         histograms = [self.roster.members[site].label_counts for site in sites]
         progress.clusters = {}
         for name, cluster in _CLUSTERINGS.items():
-            numbers = cluster(histograms, getattr(self.study.capt, f"{name}_clusters"))
+            numbers = cluster(histograms, getattr(self.settings, f"{name}_clusters"))
             progress.clusters[name] = dict(zip(sites, numbers, strict=True))
         self.cluster_values = {}
         self._average_clusters(carried)
@@ -146,21 +149,16 @@ class CAPT(PromptStrategy):
                 reference = self.cluster_values.get(cluster, start)
                 self.cluster_values[cluster] = self._average(members, reference)
 
-    def _average(self, values: dict[str, Arrays], reference: Arrays) -> Arrays:
-        """Class c's tokens by each site's count of c, and all else by its size."""
-        sites = sorted(values)
-        counts = np.array([self.roster.members[site].label_counts for site in sites])
-        result = {}
-        for name, held in reference.items():
-            sent = [values[site][name] for site in sites]
-            if name != _CLASS_TOKENS:
-                result[name] = self.reduce(sent, counts.sum(axis=1).tolist(), held)
-                continue
-            result[name] = held.copy()
-            for label in np.flatnonzero(counts.sum(axis=0)):
-                holders = np.flatnonzero(counts[:, label])
-                rows = [sent[index][label] for index in holders]
-                result[name][label] = self.reduce(
-                    rows, counts[holders, label].tolist(), held[label]
-                )
-        return result
+    def _average(self, values: dict[str, Arrays], held: Arrays) -> Arrays:
+        shares = (self._shares(site, values[site], held) for site in sorted(values))
+        return self.aggregator.averaged(shares, held)
+
+    def _shares(self, site: str, arrays: Arrays, names: Collection[str]) -> Buckets:
+        """Class c's tokens weigh the site's count of c, and all else its size."""
+        counts = self.roster.members[site].label_counts
+        shares = {Bucket(name): Weighted(arrays[name], sum(counts)) for name in names}
+        if shares.pop(Bucket(_CLASS_TOKENS), None):
+            for label in np.flatnonzero(counts).tolist():
+                own = arrays[_CLASS_TOKENS][label]
+                shares[Bucket(_CLASS_TOKENS, label)] = Weighted(own, counts[label])
+        return shares

@@ -7,8 +7,8 @@ from fedprompt.client.learners.base import Batch, LocalState, Received
 from fedprompt.client.learners.fedmgp import group_count, group_distance
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.device import Device
+from fedprompt.common.methods.fedmgp import FedMGPSettings
 from fedprompt.common.settings.loading import given_values, resolve
-from fedprompt.common.settings.methods import FedMGPSettings
 from learning import first_round, make_learner, samples_of, trained
 from models import load
 from studies import EXAMPLES, study

@@ -6,6 +6,7 @@ from fedprompt.client import disclosure
 from fedprompt.client.deployment.state import SiteState
 from fedprompt.client.policy import POLICY_NAME, PRESETS, Policy, read_policy
 from fedprompt.common.errors import InputError
+from fedprompt.common.statistics.summands import Confusion
 from fedprompt.common.wire.messages import EvaluateRequest, Rule
 from learning import samples_of
 from sites import Visit
@@ -77,8 +78,8 @@ def test_no_confusion_count_under_the_smallest_leaves(counts):
     chosen = study("fedmap")
     question = {"part": "test", "classes": chosen.classes, "models": ("global",)}
     request = EvaluateRequest(study_id="a" * 32, study=chosen, round=1, base_round=0, **question)
-    reply = disclosure.evaluation(request, {"global": cells}, PRESETS["strict"])
-    assert reply.counts("global") == (cells if min(counts, default=5) >= 5 else [])
+    reply = disclosure.evaluation(request, {"global": Confusion(cells)}, PRESETS["strict"])
+    assert reply.statistic("global").cells == (cells if min(counts, default=5) >= 5 else [])
     assert bool(reply.scores) == (reply.confusions is None and sum(counts) >= 5)
 
 

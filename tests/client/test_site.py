@@ -1,15 +1,26 @@
 import numpy as np
 import pytest
+import torch
 from flwr.app import Message
 
+from fedprompt import api
 from fedprompt.client import site as site_module
 from fedprompt.client.app import client_app
+from fedprompt.client.learners.vpt import VPTLearner
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.site import Site
-from fedprompt.common.wire.messages import FailureReply, HelloRequest, TrainRequest, pack, unpack
+from fedprompt.common.wire.messages import (
+    FailureReply,
+    HelloRequest,
+    Report,
+    TrainRequest,
+    pack,
+    unpack,
+)
+from fedprompt.simulation.runtime.grid import context, give_messages_an_identity
 from learning import samples_of
-from local_grid import context, give_messages_an_identity
-from studies import assert_same_prompts, study
+from sites import Visit
+from studies import Federation, assert_same_prompts, study
 
 HEADING = {"study_id": "a" * 32, "study": study("fedmgp")}
 NOISE = {"text": [0.0, 1, 2, 3, 4], "visual": [4.0, 3, 2, 1, 0]}
@@ -68,3 +79,24 @@ def test_only_a_code_leaves_a_failing_site(make_site):
 def test_a_site_trains_on_nothing_but_the_studys_prompts(make_site, arrays):
     with pytest.raises(site_module.SiteError, match="bad-request"):
         make_site().train(TrainRequest(**HEADING, round=1, base_round=0, vectors=NOISE), arrays)
+
+
+@pytest.mark.parametrize("name", ["visual", "features"])
+def test_no_tensor_leaves_but_the_prompts(tiny, pictures, tmp_path, monkeypatch, name):
+    def finish(self, state, received):
+        return state.prompts | {name: torch.zeros(5, 3)}, Report()
+
+    monkeypatch.setattr(VPTLearner, "finish", finish)
+    site = Visit(tiny, tmp_path, samples_of(pictures, every=10), study("vpt"))
+    assert site.train() == "declined:methods"
+    assert api.audit(tmp_path).studies[0].tensor_values == 0
+
+
+def test_one_learner_serves_a_whole_study(pictures, tmp_path, monkeypatch):
+    federation, made, prepare = (
+        Federation(tmp_path / "run", pictures, "vpt"),
+        [],
+        VPTLearner.prepare,
+    )
+    monkeypatch.setattr(VPTLearner, "prepare", lambda self: made.append(prepare(self)))
+    assert (len(federation.run().folder.rounds()), len(made)) == (3, 1)

@@ -12,7 +12,7 @@ from fedprompt.client.app import LOG_NAME
 from fedprompt.common.errors import InputError
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.settings.limits import STORED
-from fedprompt.common.settings.loading import FIELDS, amend, require_within_limits, resolve
+from fedprompt.common.settings.loading import amend, fields, require_within_limits, resolve
 from fedprompt.common.settings.study import Study
 from learning import samples_of
 from sites import Visit
@@ -42,12 +42,14 @@ def test_every_number_text_and_list_of_a_study_is_bounded():
         pairs: tuple[tuple[str, int | None], ...]
 
     assert list(leaves(Careless)) == [(tuple, None), (str, None), (int, None)]
-    assert [key for key, field in FIELDS.items() for _, most in leaves(field) if most is None] == []
+    assert [
+        key for key, field in fields().items() for _, most in leaves(field) if most is None
+    ] == []
 
 
 NUMBERS = [
     (key, bound)
-    for key, field in FIELDS.items()
+    for key, field in fields().items()
     for kind, bound in leaves(field)
     if kind in (int, float) and key not in ("format", "data.window")
 ]

@@ -2,19 +2,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedprompt.common import metrics
 from fedprompt.common.files.csv_cells import as_text
+from fedprompt.common.statistics.scores import TIERS, tiers
+from fedprompt.common.statistics.summands import Confusion
+from fedprompt.common.statistics.task import Task
 
 PAIRS = st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), max_size=20)
 
 
 def counted(pairs):
-    return metrics.confusion([true for true, _ in pairs], [guess for _, guess in pairs])
+    return Confusion.of([true for true, _ in pairs], [guess for _, guess in pairs])
 
 
 def test_scores_by_hand():
     counts = [(0, 0, 6), (0, 1, 2), (1, 1, 1), (1, 2, 1)]
-    scores = metrics.scores(counts, "abc", ["head", "tail", "tail"])
+    scores = Task("abc").scores(Confusion(counts), [98, 1, 1])
     assert (scores["accuracy"], scores["balanced_accuracy"]) == (0.7, 0.625)
     assert scores["macro_f1"] == pytest.approx((12 / 14 + 2 / 5) / 2)
     assert (scores["head"], scores["mid"], scores["tail"]) == (0.75, None, 0.5)
@@ -22,23 +24,23 @@ def test_scores_by_hand():
 
 
 def test_no_images_give_no_score():
-    assert metrics.scores([], "ab", ["head", "head"])["accuracy"] is None
+    assert Task("ab").scores(Confusion([]))["accuracy"] is None
 
 
 def test_tiers():
-    assert metrics.tiers([5, 50, 12, 25, 8]) == ["tail", "head", "mid", "head", "mid"]
-    assert metrics.tiers([99, 1]) == ["head", "tail"]
+    assert tiers([5, 50, 12, 25, 8]) == ["tail", "head", "mid", "head", "mid"]
+    assert tiers([99, 1]) == ["head", "tail"]
 
 
 @pytest.mark.parametrize(("classes", "sizes"), [(10, [2, 3, 5]), (100, [29, 31, 40])])
 def test_tiers_are_those_of_capts_authors_on_long_tailed_cifar(classes, sizes):
     counts = [int(50000 / classes * 100 ** (-rank / (classes - 1))) for rank in range(classes)]
-    assert [metrics.tiers(counts).count(tier) for tier in metrics.TIERS] == sizes
+    assert [tiers(counts).count(tier) for tier in TIERS] == sizes
 
 
 @given(PAIRS, PAIRS)
 def test_pooling_sites_equals_scoring_their_images_together(first, second):
-    assert metrics.pool([counted(first), counted(second)]) == counted(first + second)
+    assert Confusion.total([counted(first), counted(second)]) == counted(first + second)
 
 
 def test_a_spreadsheet_runs_no_cell_as_a_formula():

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.loading import (
-    FIELDS,
     amend,
+    fields,
     given_values,
     parse_assignment,
     resolve,
@@ -111,7 +111,7 @@ def test_a_mistake_is_named(tmp_path, text, message):
 def test_none_in_a_file_clears_a_setting(tmp_path, key, value):
     file = tmp_path / "study.toml"
     file.write_text(f'{key} = {value}\n[only.capt]\n{key} = "None"\n')
-    cleared = resolve({"method": "capt", key: FIELDS[key].default})
+    cleared = resolve({"method": "capt", key: fields()[key].default})
     assert resolve(given_values(file, {"method": "capt"})) == cleared
     assert resolve(given_values(file, {})) != resolve({})
 
@@ -144,7 +144,8 @@ def test_assignments_take_bare_words_and_toml():
 
 
 @given(
-    st.sampled_from(sorted(FIELDS)), st.text(max_size=12) | st.sampled_from(["[1]", "[{a=1}]", "2"])
+    st.sampled_from(sorted(fields())),
+    st.text(max_size=12) | st.sampled_from(["[1]", "[{a=1}]", "2"]),
 )
 def test_any_assignment_gives_a_study_that_can_be_stored_or_a_message(key, text):
     with suppress(InputError):
@@ -161,7 +162,7 @@ def test_aliases_are_a_table_or_pairs(tmp_path):
 
 def test_the_docs_list_every_setting():
     text = (ROOT / "docs/settings.md").read_text()
-    assert [key for key in FIELDS if f"`{key}`" not in text] == []
+    assert [key for key in fields() if f"`{key}`" not in text] == []
 
 
 def test_a_table_under_only_is_for_that_method(tmp_path):

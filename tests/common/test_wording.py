@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from commands import fedprompt
 from fedprompt import api
-from fedprompt.client.learners.registry import LEARNERS
+from fedprompt.client.learners.base import new_learner
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.common.errors import InputError
 from fedprompt.common.language.vocabulary import settled
@@ -35,7 +35,7 @@ def coded(tmp_path_factory):
 def test_codes_give_the_logits_of_their_words(tiny, pictures, method):
     def logits(classes, **settings):
         found = vocabulary(method, classes, {"fedmap.codebook": None} | settings)
-        learner = LEARNERS[method](found.study, ImageEncoder(tiny), found.codebook)
+        learner = new_learner(found.study, ImageEncoder(tiny), found.codebook)
         assert found.study.classes == classes
         prompted = learner.classifier(learner.first_prompts(), classes)(samples_of(pictures)[:2])
         return torch.cat([prompted.flatten(), learner.zero_shot_text(classes).flatten()])

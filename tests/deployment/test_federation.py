@@ -32,8 +32,8 @@ SMALL = {"partition.max_train_images": 40, "partition.max_evaluation_images": 20
 # A site that does what a file in its working folder says, each time that it has trained.
 MISBEHAVING = """
 import pathlib, time
-from fedprompt.client import site
-original = site.train
+from fedprompt.client import training
+original = training.train
 def train(learner, state, received, *rest):
     loss = original(learner, state, received, *rest)
     if pathlib.Path(f"nan-{received.round}").exists():
@@ -42,7 +42,7 @@ def train(learner, state, received, *rest):
         pathlib.Path("holding").touch()
         time.sleep(0.1)
     return loss
-site.train = train
+training.train = train
 """
 
 

@@ -14,7 +14,7 @@ import yaml
 from commands import FEDPROMPT, wait_until
 from compose import ROOT
 from fedprompt.common.wire.kits import LOOPBACK
-from fedprompt.server.monitoring.catalogue import METRICS, PREFIX
+from fedprompt.server.monitoring.catalogue import PREFIX, all_metrics
 from fedprompt.server.run_folder import RunFolder
 from ports import free_port
 from records import edited
@@ -137,7 +137,7 @@ def test_prometheus_holds_the_values_of_the_records(prometheus, runs):
 def test_promtool_accepts_the_metrics_and_all_of_the_catalogue_is_served(prometheus):
     text = prometheus.client.get(prometheus.exporter).text
     promtool("check", "metrics", input=text)
-    assert set(re.findall(rf"^{PREFIX}(\w+)", text, re.MULTILINE)) == METRICS.keys()
+    assert set(re.findall(rf"^{PREFIX}(\w+)", text, re.MULTILINE)) == all_metrics().keys()
 
 
 @needs_prometheus
@@ -165,8 +165,13 @@ def test_the_alerts_panel_shows_that_monitoring_is_down(tmp_path):
 
 
 def test_the_alerts_use_and_the_docs_list_the_catalogues_metrics():
-    assert set(re.findall(rf"{PREFIX}(\w+)", (CONFIG / "alerts.yml").read_text())) <= METRICS.keys()
-    assert METRICS.keys() <= set(re.findall(r"`(\w+)`", (ROOT / "docs/monitoring.md").read_text()))
+    assert (
+        set(re.findall(rf"{PREFIX}(\w+)", (CONFIG / "alerts.yml").read_text()))
+        <= all_metrics().keys()
+    )
+    assert all_metrics().keys() <= set(
+        re.findall(r"`(\w+)`", (ROOT / "docs/monitoring.md").read_text())
+    )
 
 
 def test_the_stored_dashboard_is_what_its_source_makes():

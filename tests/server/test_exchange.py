@@ -20,7 +20,7 @@ from fedprompt.common.wire.messages import (
 )
 from fedprompt.server.app import server_app
 from fedprompt.server.exchange import Exchange
-from local_grid import context, give_messages_an_identity
+from fedprompt.simulation.runtime.grid import context, give_messages_an_identity
 from rounds import floats
 from studies import Federation, assert_same_prompts
 

@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import threading
 import time
 import traceback
 from pathlib import Path
@@ -15,8 +14,9 @@ from flwr.serverapp import ServerApp
 
 from fedprompt.common.settings.loading import resolve
 from fedprompt.simulation.runtime import engine
+from fedprompt.simulation.runtime.ray_grid import RayGrid
 
-server, client, over, driver = ServerApp(), ClientApp(), threading.Event(), os.getpid()
+server, client, driver = ServerApp(), ClientApp(), os.getpid()
 shutdown = ray.shutdown
 
 
@@ -25,7 +25,8 @@ def ask_twice(grid, context):
     while not (nodes := list(grid.get_node_ids())):
         time.sleep(0.05)
     grid.push_messages([Message(RecordDict(), nodes[0], "train") for _ in range(2)])
-    over.wait()
+    while True:
+        grid.pull_messages([])
 
 
 @client.train()
@@ -46,9 +47,7 @@ if __name__ == "__main__":
     ray.shutdown = watched_shutdown
     study = resolve({"backbone.model": "tiny", "compute.workers": 1, "compute.threads": 1})
     try:
-        with engine.ray_for(study, 1, Path(sys.argv[1])) as resources, engine.linear_delivery():
-            engine.run_apps(server, client, 1, resources)
+        with engine.ray_for(study, 1, Path(sys.argv[1])) as resources:
+            RayGrid(client, 1, resources).serve(server)
     except KeyboardInterrupt:
         print("interrupted")
-    finally:
-        over.set()

@@ -1,19 +1,17 @@
 """Each study file in examples/ runs a round on `tiny`, on made-up images of its own classes."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from fedprompt.common.language.codebook import AUTO, open_codebook
 from fedprompt.common.settings.loading import given_values, resolve
 from pictures import write_class_folders
-from studies import Federation
+from studies import EXAMPLES, Federation
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+STUDIES = sorted(path for path in EXAMPLES.rglob("*.toml") if path.name != "pyproject.toml")
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.rglob("*.toml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", STUDIES, ids=lambda path: path.stem)
 def test_an_example_runs_a_round(tmp_path, path):
     values = given_values(path, {})
     study = resolve(values)

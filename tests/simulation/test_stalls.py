@@ -4,7 +4,6 @@ import os
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from unittest.mock import Mock
 
@@ -13,7 +12,6 @@ import pytest
 import ray
 from flwr.app import Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.server.superlink.fleet.vce import vce_api
 from flwr.serverapp import ServerApp
 
 from commands import is_gone, wait_until
@@ -24,7 +22,7 @@ from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation.comparison import running
 from fedprompt.simulation.runtime import engine, heartbeat
 from fedprompt.simulation.runtime.heartbeat import StalledError
-from fedprompt.simulation.runtime.resources import Resources
+from fedprompt.simulation.runtime.ray_grid import RayGrid
 from studies import study
 
 ONE_WORKER = study("fedmap", {"compute.workers": 1, "compute.threads": 1})
@@ -61,7 +59,7 @@ def test_long_work_goes_on_and_a_stopped_worker_ends_the_run(monkeypatch, tmp_pa
         pytest.raises(StalledError, match="done nothing for 6 s"),
         engine.ray_for(ONE_WORKER, 1, tmp_path / "log") as resources,
     ):
-        engine.run_apps(server, client, 1, resources)
+        RayGrid(client, 1, resources).serve(server)
     assert len(replies) == 2
     pid = int((tmp_path / "pid").read_text())
     wait_until(lambda: not psutil.pid_exists(pid) or is_gone(psutil.Process(pid)), 30)
@@ -110,12 +108,23 @@ def test_a_task_may_queue_behind_one_that_works(monkeypatch):
             watch.require_progress([0])
 
 
-def test_each_of_many_workers_has_a_thread_to_feed_it(monkeypatch):
-    def meet(*arguments, **options):
-        together = threading.Barrier(40, timeout=10)
-        with vce_api.ThreadPoolExecutor() as pool:
-            list(pool.map(lambda _: together.wait(), range(40)))
+def test_all_workers_are_fed_at_once_and_a_dead_one_is_an_error(tmp_path):
+    client, chosen = ClientApp(), study("fedmap", {"compute.workers": 2, "compute.threads": 1})
 
-    monkeypatch.setattr(engine, "run_simulation", meet)
-    engine.run_apps(ServerApp(), ClientApp(), 40, Resources(40, 1))
-    assert vce_api.ThreadPoolExecutor is ThreadPoolExecutor
+    @client.train()
+    def meet(message, context):
+        (tmp_path / f"{context.node_id}.here").touch()
+        while len(list(tmp_path.glob("*.here"))) < 2:
+            time.sleep(0.05)
+        return Message(RecordDict(), reply_to=message)
+
+    client.evaluate()(lambda message, context: os._exit(1))
+    with engine.ray_for(chosen, 2, tmp_path / "log") as resources:
+        exchange = Exchange(RayGrid(client, 2, resources), Observer(), threading.Event())
+
+        def ask(kind):
+            return exchange(kind, [Message(RecordDict(), n, kind) for n in exchange.nodes()], 0)
+
+        assert len(ask("train")) == 2
+        with pytest.raises(RunError, match="worker process has died"):
+            ask("evaluate")

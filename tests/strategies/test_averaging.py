@@ -1,13 +1,27 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+from flwr.app import Message
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fedprompt.common.language.codebook import Codebook
-from fedprompt.common.wire.messages import Report
-from fedprompt.strategies.reduction import weighted_mean
+from fedprompt.common.statistics.summands import Bucket, Confusion, Weighted
+from fedprompt.common.wire.messages import (
+    EvaluateReply,
+    EvaluateRequest,
+    Report,
+    TrainReply,
+    TrainRequest,
+    holds,
+    pack,
+    to_record,
+    unpack,
+)
+from fedprompt.strategies.aggregation.plain import Aggregator
 from pictures import CLASSES
-from rounds import floats, make_strategy, play
+from rounds import FINGERPRINT, floats, make_strategy, play
 from studies import study
 
 SITES = {"a": [1, 0, 0, 0], "b": [1, 1, 1, 0]}
@@ -17,9 +31,9 @@ VALUES = st.floats(-(2.0**127), 2.0**127, width=32)
 @given(st.lists(st.tuples(VALUES, st.integers(1, 10**9)), min_size=1, max_size=8))
 def test_a_mean_lies_among_its_values_whatever_the_scale_of_the_weights(pairs):
     values, weights = [floats([value]) for value, _ in pairs], [weight for _, weight in pairs]
-    mean = weighted_mean(values, weights, floats([0]))
+    mean = Aggregator().mean(list(map(Weighted, values, weights)))
     assert min(values) <= mean <= max(values)
-    assert mean == weighted_mean(values, [4 * weight for weight in weights], floats([0]))
+    assert mean == Aggregator().mean(list(map(Weighted, values, [4 * w for w in weights])))
 
 
 def test_promptfl_averages_by_sample_count():
@@ -28,12 +42,27 @@ def test_promptfl_averages_by_sample_count():
     assert strategy.model["text"].tolist() == [1, 6]
 
 
-def test_the_given_reduce_does_the_averaging():
-    strategy = make_strategy(
-        study("promptfl"), SITES, {"text": [100]}, reduce=lambda v, w, held: max(v) + held
-    )
+def test_the_given_aggregator_does_the_averaging():
+    class Largest(Aggregator):
+        def mean(self, shares):
+            return max(share.value for share in shares)
+
+    strategy = make_strategy(study("promptfl"), SITES, {"text": [100]}, aggregator=Largest())
     play(strategy, 1, {"a": {"text": [4]}, "b": {"text": [1]}})
-    assert strategy.model["text"].tolist() == [104]
+    assert strategy.model["text"].tolist() == [4]
+
+
+@given(st.lists(st.dictionaries(st.integers(0, 3), st.integers(0, 9)), max_size=5))
+def test_each_bucket_has_its_own_weights_and_one_without_any_stays(weights):
+    sent = [
+        {Bucket("x", row): Weighted(floats(site), weight) for row, weight in own.items()}
+        for site, own in enumerate(weights)
+    ]
+    held = {"x": floats([-1] * 4)}
+    for row, mean in enumerate(Aggregator().averaged(sent, held)["x"]):
+        own = [each.get(row, 0) for each in weights]
+        assert mean == pytest.approx(np.average(range(len(own)), weights=own) if any(own) else -1)
+    assert held["x"].tolist() == [-1] * 4
 
 
 @pytest.mark.parametrize(
@@ -53,8 +82,8 @@ def test_the_given_reduce_does_the_averaging():
 )
 def test_a_bad_update_is_left_out(answer, reason):
     strategy = make_strategy(study("promptfl"), SITES, {"text": [0, 0]})
-    play(strategy, 1, {"a": {"text": [2, 3]}, "b": answer})
-    assert strategy.training.refused == {"b": reason}
+    training = play(strategy, 1, {"a": {"text": [2, 3]}, "b": answer})
+    assert training.refused == {"b": reason}
     assert strategy.model["text"].tolist() == [2, 3]
     assert [member.accepted_round for member in strategy.roster.members.values()] == [1, 0]
 
@@ -74,9 +103,10 @@ def test_fedmap_refuses_an_update_from_another_codebook():
         site: ({"visual": [value]}, {"report": Report(codebook_digest=codebook.digest)})
         for site, value, codebook in (("a", 2, ours), ("b", 50, other))
     }
-    received = play(strategy, 1, answers)
+    training = play(strategy, 1, answers)
+    received = training.received
     assert received["b"][0].codebook == ours
-    assert strategy.training.refused == {"b": "wrong-codebook"}
+    assert training.refused == {"b": "wrong-codebook"}
     assert strategy.model["visual"].tolist() == [2]
 
 
@@ -95,3 +125,22 @@ def test_server_momentum_fades_where_sites_take_more_steps(epochs, expected):
     play(strategy, 1, {"a": {"text": [4]}})
     play(strategy, 2, {"a": {"text": [5]}})
     assert strategy.model["text"].tolist() == [expected]
+
+
+def test_flowers_own_loop_can_drive_a_strategy():
+    def send_and_receive(messages, timeout):
+        for request in messages:
+            if holds(request.content, TrainRequest):
+                asked, arrays = unpack(request.content, TrainRequest)
+                reply = TrainReply(round=asked.round, fingerprint=FINGERPRINT, examples=1, loss=1)
+                yield Message(pack(reply, {"text": arrays["text"] + 1}), reply_to=request)
+            else:
+                number = unpack(request.content, EvaluateRequest)[0].round
+                reply = EvaluateReply.of(number, {"global": Confusion.of([0, 1], [0, 0])})
+                yield Message(pack(reply), reply_to=request)
+
+    strategy = make_strategy(study("promptfl"), SITES, {"text": [0]})
+    grid = SimpleNamespace(send_and_receive=send_and_receive)
+    result = strategy.start(grid, to_record(strategy.model), num_rounds=2)
+    assert result.arrays["text"].numpy().tolist() == [2]
+    assert result.evaluate_metrics_clientapp[2]["accuracy"] == 0.5

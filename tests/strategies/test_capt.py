@@ -3,8 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedprompt.common.statistics.summands import Confusion
 from fedprompt.strategies.capt.bandit import PERIODS, Bandit, periods_for
 from fedprompt.strategies.capt.clustering import heterogeneity_clusters, similarity_clusters
+from fedprompt.strategies.results import Evaluation
 from rounds import make_strategy, play
 from studies import study
 
@@ -61,7 +63,7 @@ def test_long_periods_are_left_out_of_short_studies():
 
 def test_class_tokens_are_weighted_by_class_counts_and_kept_where_nobody_has_the_class():
     strategy = capt(1)
-    received = play(strategy, 1, {"a": sent(4), "b": sent(8), "c": sent(0), "d": sent(12)})
+    received = play(strategy, 1, {"a": sent(4), "b": sent(8), "c": sent(0), "d": sent(12)}).received
     assert strategy.model["class_tokens"][:, 0].tolist() == [5, 8, 9, -4]
     assert strategy.model["general"][0] == pytest.approx((36 + 32 + 72) / 21)
     assert received["a"][0].vectors["prior"] == pytest.approx(np.array([13, 2, 9, 1]) / 25)
@@ -69,20 +71,23 @@ def test_class_tokens_are_weighted_by_class_counts_and_kept_where_nobody_has_the
 
 def test_between_global_rounds_a_site_gets_its_own_clusters_values():
     strategy = capt(3)
-    play(strategy, 1, {"a": sent(4), "c": sent(15)})
+    training = play(strategy, 1, {"a": sent(4), "c": sent(15)})
     assert strategy.model["general"].tolist() == [0]
-    clusters = strategy.training.details["clusters"]
+    clusters = training.details["clusters"]
     assert groups(list(clusters["similarity"].values())) == [[0, 1], [2, 3]]
     assert groups(list(clusters["heterogeneity"].values())) == [[0, 2], [1, 3]]
 
-    received = play(strategy, 2, {"a": sent(4), "b": sent(4)})
+    training = play(strategy, 2, {"a": sent(4), "b": sent(4)})
+    received = training.received
     assert received["a"][1]["general"].tolist() == [6]
     assert received["b"][1]["general"].tolist() == [0]
     assert received["b"][1]["class_tokens"][:, 0].tolist() == [4, -2, -3, -4]
 
-    play(strategy, 3, {"d": sent(7)})
+    training = play(strategy, 3, {"d": sent(7)})
     assert strategy.model["class_tokens"][:, 0].tolist() == [4, 4, 9, -4]
-    assert play(strategy, 4, {"a": sent(0)})["a"][1]["general"] == strategy.model["general"]
+    assert (
+        play(strategy, 4, {"a": sent(0)}).received["a"][1]["general"] == strategy.model["general"]
+    )
 
 
 def test_the_last_round_is_global():
@@ -94,20 +99,28 @@ def test_the_last_round_is_global():
 
 def test_a_newcomer_redraws_the_clusters_and_starts_from_the_global_values():
     strategy = capt(5, sites={site: SITES[site] for site in "acd"})
-    play(strategy, 1, dict.fromkeys("acd", sent(7)))
+    training = play(strategy, 1, dict.fromkeys("acd", sent(7)))
     strategy.roster.admit("b", 99, tuple(SITES["b"]))
-    received = play(strategy, 2, {"a": sent(1), "b": sent(1)})
+    training = play(strategy, 2, {"a": sent(1), "b": sent(1)})
+    received = training.received
     assert [received[site][1]["class_tokens"][0, 0] for site in "ab"] == [7, -1]
-    assert len(set(strategy.training.details["clusters"]["similarity"].values())) == 2
+    assert len(set(training.details["clusters"]["similarity"].values())) == 2
 
 
 def test_the_bandit_sets_the_period_from_the_validation_gain_per_round():
-    strategy, periods, score = capt("bandit", rounds=12), [], 0.1
-    strategy.validated(0, score)
+    strategy, periods, right = capt("bandit", rounds=12), [], 10
+
+    def validation(training=None):
+        """Of two classes with 100 images each, so the macro-F1 is `right` in percent."""
+        nonlocal right
+        if training:
+            periods.append(training.details["period"])
+            right += {1: 1, 2: 5, 3: 2}[periods[-1]]
+        cells = [(a, b, right if a == b else 100 - right) for a in (0, 1) for b in (0, 1)]
+        return Evaluation(pooled={"global": Confusion(cells)})
+
+    strategy.end_round(0, validation())
     for number in range(1, 9):
-        play(strategy, number, {"a": sent(1)})
-        periods.append(strategy.training.details["period"])
-        score += {1: 0.01, 2: 0.05, 3: 0.02}[periods[-1]]
-        strategy.validated(number, score)
+        play(strategy, number, {"a": sent(1)}, validation)
     assert periods == [1, 2, 2, 3, 3, 3, 2, 2]
     assert [gain for _, gain in strategy.bandit.history] == pytest.approx([0.01, 0.05, 0.02, 0.05])

@@ -6,7 +6,7 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import chisquare
 
-from fedprompt.common.draws import draw
+from fedprompt.common.methods.fedmgp import draw
 from fedprompt.common.wire.messages import Report
 from rounds import make_strategy, play
 from studies import study
@@ -53,10 +53,11 @@ def test_the_other_selections():
 def test_slots_are_averaged_apart_by_sample_count():
     strategy = strategy_with()
     answers = {"a": honest(strategy, "a", [[4], [0]]), "b": honest(strategy, "b", [[0], [8]])}
-    received = play(strategy, 1, answers)
+    training = play(strategy, 1, answers)
+    received = training.received
     assert strategy.model["text"].tolist() == [[1], [6]]
     assert received["a"][0].vectors != received["b"][0].vectors
-    details = strategy.training.details["text"]
+    details = training.details["text"]
     assert sum(details["draws"]) == 4
     assert 1.4 < details["entropy"] < np.log(5)
 
@@ -72,5 +73,5 @@ def test_slots_are_averaged_apart_by_sample_count():
 )
 def test_a_draw_that_the_noise_does_not_give_is_refused(changes):
     strategy = strategy_with()
-    play(strategy, 1, {"a": honest(strategy, "a", [[1], [1]], **changes)})
-    assert strategy.training.refused == {"a": "wrong-draw"}
+    training = play(strategy, 1, {"a": honest(strategy, "a", [[1], [1]], **changes)})
+    assert training.refused == {"a": "wrong-draw"}

@@ -3,11 +3,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedprompt.common.draws import draw
+from fedprompt.common.methods.fedmgp import draw
 from fedprompt.common.settings.protection import RobustSettings
+from fedprompt.common.statistics.summands import Bucket, Weighted
 from fedprompt.common.wire.messages import Report, digests
-from fedprompt.strategies.reduction import weighted_mean
-from fedprompt.strategies.robust import capped, clipped, reducer
+from fedprompt.strategies.aggregation.plain import Aggregator
+from fedprompt.strategies.aggregation.robust import RobustAggregator, capped, clipped
 from rounds import floats, make_strategy, play
 from studies import study
 
@@ -16,9 +17,11 @@ WEIGHTS = st.lists(st.integers(1, 10**9), min_size=1, max_size=12)
 SITES = dict.fromkeys("abc", (1, 1, 0, 0))
 
 
-def reduced(values, weights=None, **settings):
-    reduce = reducer(RobustSettings(**settings))
-    return reduce([floats([v]) for v in values], weights or [1] * len(values), floats([-7]))[0]
+def reduced(values, weights=None, aggregator=None, **settings):
+    pairs = zip(values, weights or [1] * len(values), strict=True)
+    sent = [{Bucket("x"): Weighted(floats([value]), weight)} for value, weight in pairs]
+    aggregator = aggregator or RobustAggregator(RobustSettings(**settings))
+    return aggregator.averaged(sent, {"x": floats([-7])})["x"][0]
 
 
 def test_small_cases_by_hand():
@@ -46,8 +49,7 @@ def test_two_of_ten_cannot_take_it_outside_the_others_values(average, honest, ho
 @given(st.lists(st.tuples(VALUES, st.integers(0, 10**9)), min_size=1, max_size=8))
 def test_by_default_it_is_the_weighted_mean_bit_for_bit(pairs):
     values, weights = [value for value, _ in pairs], [weight for _, weight in pairs]
-    expected = weighted_mean([floats([value]) for value in values], weights, floats([-7]))
-    assert reduced(values, weights) == expected[0]
+    assert reduced(values, weights) == reduced(values, weights, Aggregator())
 
 
 @given(WEIGHTS, st.floats(0.01, 1))
@@ -73,10 +75,10 @@ def test_clipping_bounds_the_step_and_keeps_its_direction(values, bound):
 @pytest.mark.parametrize(("bound", "expected"), [(6, 12), ("auto", 11)])
 def test_a_round_names_whom_it_clipped_and_records_what_arrived(bound, expected):
     strategy = make_strategy(study("promptfl", {"robust.max_norm": bound}), SITES, {"text": [10]})
-    play(strategy, 1, {"a": {"text": [16]}, "b": {"text": [16]}, "c": {"text": [-3e38]}})
+    training = play(strategy, 1, {"a": {"text": [16]}, "b": {"text": [16]}, "c": {"text": [-3e38]}})
     assert strategy.model["text"].tolist() == [expected]
-    assert strategy.training.clipped == ["c"]
-    assert strategy.training.digests["c"] == digests({"text": floats([-3e38])})
+    assert training.clipped == ["c"]
+    assert digests(training.updates[2].arrays) == digests({"text": floats([-3e38])})
 
 
 def test_fedmgp_takes_the_median_slot_by_slot():

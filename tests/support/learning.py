@@ -5,8 +5,7 @@ from collections import Counter
 import torch
 
 from fedprompt.client.data.loading import open_dataset
-from fedprompt.client.learners.base import Batch, Received
-from fedprompt.client.learners.registry import LEARNERS
+from fedprompt.client.learners.base import Batch, Received, new_learner
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.training import train
 from fedprompt.common.language.codebook import Codebook
@@ -14,7 +13,7 @@ from fedprompt.common.language.codebook import Codebook
 
 def make_learner(backbone, study):
     codebook = Codebook.from_templates(study.classes)
-    return LEARNERS[study.method](study, ImageEncoder(backbone), codebook)
+    return new_learner(study, ImageEncoder(backbone), codebook)
 
 
 def samples_of(pictures, classes=None, every=1):

@@ -5,7 +5,9 @@ import shutil
 
 import numpy as np
 
-from fedprompt.common import metrics
+from fedprompt.common.statistics.scores import HEADLINE
+from fedprompt.common.statistics.summands import Confusion
+from fedprompt.common.statistics.task import Task
 from fedprompt.server.run_folder import RunFolder
 
 HOSTILE = ("=SUM(A1)", '<script>"</script><u>', "$5 or $\\frac{", "黒色腫\n{{ 7 * 7 }}\x1b.")
@@ -62,7 +64,7 @@ def renamed(study, rounds, summary):
 
 
 def without_any_counts(study, rounds, summary):
-    nothing = metrics.scores([], study["classes"], [""] * len(study["classes"]))
+    nothing = Task(study["classes"]).scores(Confusion([]))
     withheld = {"without_counts": sorted(summary["sites"])}
     for record in rounds:
         record["validation"] |= nothing | withheld | {"personal": nothing}
@@ -73,7 +75,7 @@ def without_any_counts(study, rounds, summary):
 def with_counts_in_round_2(study, rounds, summary):
     """One site's counts happen to be large enough in one round, and on the test images."""
     cells = [(0, 0, 5), (1, 1, 5)]
-    scores = metrics.scores(cells, study["classes"], [""] * len(study["classes"]))
+    scores = Task(study["classes"]).scores(Confusion(cells))
     for pooled in (rounds[1]["validation"], summary):
         pooled |= scores | {"without_counts": pooled["without_counts"][1:]}
     summary["confusion"] = cells
@@ -96,12 +98,12 @@ def enlarged(site_count, class_count, round_count):
                 truth = random.choice(class_count, 24, p=prior / prior.sum())
                 near = (truth + random.integers(1, 6, 24)) % class_count
                 guesses = np.where(random.random(24) < skill * ease[truth], truth, near)
-                parts.append(metrics.confusion(truth.tolist(), guesses.tolist()))
-                scores = metrics.scores(parts[-1], classes, [""] * class_count)
-                own[name][kind] = {key: scores[key] for key in ("images", *metrics.HEADLINE)}
-            counts = metrics.pool(parts)
-            pooled[kind] = metrics.scores(counts, classes, metrics.tiers(train_counts))
-            pooled[kind]["confusion"] = counts
+                parts.append(Confusion.of(truth.tolist(), guesses.tolist()))
+                scores = Task(classes).scores(parts[-1])
+                own[name][kind] = {key: scores[key] for key in ("images", *HEADLINE)}
+            counts = Confusion.total(parts)
+            pooled[kind] = Task(classes).scores(counts, train_counts)
+            pooled[kind]["confusion"] = counts.cells
         return pooled.pop("global") | pooled, own
 
     def change(study, rounds, summary):

@@ -1,5 +1,8 @@
 """Plays the sites' side of a round by hand, for a strategy alone."""
 
+from pkgutil import resolve_name
+from types import SimpleNamespace
+
 import numpy as np
 from flwr.app import ConfigRecord, Message
 
@@ -11,9 +14,8 @@ from fedprompt.common.wire.messages import (
     to_record,
     unpack,
 )
-from fedprompt.strategies.registry import STRATEGIES
+from fedprompt.simulation.runtime.grid import give_messages_an_identity
 from fedprompt.strategies.roster import Roster
-from local_grid import give_messages_an_identity
 
 FINGERPRINT = "f" * 64
 
@@ -27,16 +29,19 @@ def make_strategy(study, histograms, model, **options):
     roster = Roster(fingerprint=FINGERPRINT)
     for node, (site, counts) in enumerate(histograms.items(), start=10):
         roster.admit(site, node, tuple(counts))
-    strategy = STRATEGIES[study.method](study, "0" * 32, roster, **options)
+    strategy = resolve_name(study.spec.strategy)(study, "0" * 32, roster, **options)
     strategy.model = {name: floats(values) for name, values in model.items()}
     return strategy
 
 
-def play(strategy, number, answers):
-    """`answers` gives each site's tensors, or (tensors, other fields). Returns what each got."""
+def play(strategy, number, answers, validation=None):
+    """`answers` gives each site's tensors, or (tensors, other fields).
+
+    Returns the result, with what each site has `received`.
+    """
     config = ConfigRecord({"sites": list(answers)})
     requests = strategy.configure_train(number, to_record(strategy.model), config, None)
-    received, replies = {}, []
+    received, replies = {}, {}
     for (site, answer), request in zip(answers.items(), requests, strict=True):
         received[site] = unpack(request.content, TrainRequest)
         arrays, fields = answer if isinstance(answer, tuple) else (answer, {})
@@ -48,6 +53,7 @@ def play(strategy, number, answers):
             "report": Report(),
         }
         content = pack(TrainReply(**usual | fields), {k: floats(v) for k, v in arrays.items()})
-        replies.append(Message(content, reply_to=request))
-    strategy.aggregate_train(number, replies)
-    return received
+        replies[site] = Message(content, reply_to=request)
+    training = strategy.trained(number, replies)
+    strategy.end_round(number, validation and validation(training))
+    return SimpleNamespace(**vars(training), received=received)

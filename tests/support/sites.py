@@ -20,9 +20,9 @@ from fedprompt.common.wire.messages import (
     TrainRequest,
     pack,
 )
+from fedprompt.simulation.runtime.grid import context, give_messages_an_identity
 from fedprompt.strategies.screening import RefusedError, opened
 from learning import make_learner
-from local_grid import context, give_messages_an_identity
 
 VECTORS = {"prior": [0.25] * 4, "text": [0.0, 1, 2, 3, 4], "visual": [4.0, 3, 2, 1, 0]}
 

@@ -11,10 +11,9 @@ from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import given_values, resolve
 from fedprompt.server.app import server_app
 from fedprompt.server.run_folder import RunFolder
-from fedprompt.simulation.outside_rounds import around_the_rounds
 from fedprompt.simulation.preparation import plan_new
 from fedprompt.simulation.sites import SimulatedSites
-from local_grid import LocalGrid, context
+from local_grid import LocalGrid
 from pictures import CLASSES
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -42,9 +41,7 @@ class Federation:
         self.grid = LocalGrid(client_app(sites), len(self.plan.sites), seed)
 
     def run(self, observer=None):
-        app = server_app(self.folder, observer or Observer(), threading.Event())
-        with around_the_rounds(self.folder, Observer()):
-            app(self.grid, context(1, 0))
+        self.grid.serve(server_app(self.folder, observer or Observer(), threading.Event()))
         return self
 
     @property

@@ -1,37 +1,21 @@
-"""A simulated site's part in the references: `local`, `zeroshot` and `probe`."""
+"""A simulated site's part in the references that train no prompts."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from fedprompt.client.learners.base import Classifier, LocalState, Received, Tensors
-from fedprompt.client.learners.hybrid import HybridLearner
 from fedprompt.client.learners.linear import LinearLearner
 from fedprompt.common.wire.messages import Report
-
-
-class LocalLearner(HybridLearner):
-    """`hybrid` at a site that takes nothing from the others."""
-
-    def begin(self, kept: LocalState | None, received: Received) -> LocalState:
-        own = replace(received, prompts=self.personal_prompts(kept, received))
-        return super().begin(None, own)
-
-    def personal_prompts(self, kept: LocalState | None, received: Received) -> Tensors:
-        return kept.prompts if kept else self.first_prompts()
 
 
 class FixedLearner(LinearLearner):
     """A linear classifier on the frozen features, which a site only scores."""
 
     prompt_mode = None
-    trains = False
 
     def prepare(self) -> None:
-        if self.study.method == "probe":
-            self.patch_layers = min(self.study.probe.patch_layers, self.backbone.image.layers)
         self.text = self.widened(self.zero_shot_text(self.study.classes))
 
     def first_prompts(self) -> Tensors:
@@ -59,3 +43,9 @@ class FixedLearner(LinearLearner):
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
         text = self.zero_shot_text(classes)
         return self.linear_classifier(prompts["weights"], prompts, classes, text)
+
+
+class ProbeLearner(FixedLearner):
+    def prepare(self) -> None:
+        self.patch_layers = min(self.settings.patch_layers, self.backbone.image.layers)
+        super().prepare()

@@ -2,36 +2,44 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from statistics import median
 from typing import Literal
 
 import numpy as np
-from flwr.serverapp.strategy.fedtrimmedavg import trim_mean
+from scipy.stats import trim_mean
 
 from fedprompt.common.files.storage import Array, Arrays
 from fedprompt.common.settings.protection import RobustSettings
-from fedprompt.strategies.reduction import Reduce, weighted_mean
+from fedprompt.common.statistics.summands import Weighted
+from fedprompt.strategies.aggregation.plain import Aggregator
 
 # An `auto` bound, in medians of the round's norms.
 _AUTO_BOUND = 1.5
 
 
-def reducer(settings: RobustSettings) -> Reduce:
-    def reduce(values: Sequence[Array], weights: Sequence[float], reference: Array) -> Array:
+@dataclass(frozen=True)
+class RobustAggregator(Aggregator):
+    """It must see each site's own share."""
+
+    settings: RobustSettings
+
+    def mean(self, shares: Sequence[Weighted]) -> Array:
+        settings, (values, weights) = self.settings, zip(*shares, strict=True)
         if settings.average == "mean":
-            return weighted_mean(values, capped(weights, settings.max_weight), reference)
+            return super().mean(list(map(Weighted, values, capped(weights, settings.max_weight))))
         # One site, one vote: a weight is only what a site claims.
-        votes = [value for value, weight in zip(values, weights, strict=True) if weight]
-        if not votes:
-            return reference
-        cut = (len(votes) - 1) // 2  # All but the middle one or two: the median.
+        cut = (len(values) - 1) // 2  # All but the middle one or two: the median.
         if settings.average == "trimmed-mean":
-            cut = min(cut, math.ceil(round(settings.trim * len(votes), 9)))
-        # Flower takes a share, and rounds it down to a number of values.
-        middle = trim_mean(np.array(votes, dtype=np.float64), (cut + 0.25) / len(votes))
+            cut = min(cut, math.ceil(round(settings.trim * len(values), 9)))
+        # SciPy takes a share, and rounds it down to a number of values.
+        middle = trim_mean(np.array(values, dtype=np.float64), (cut + 0.25) / len(values))
         return np.asarray(middle, dtype=np.float32)
 
-    return reduce
+
+def aggregator_for(settings: RobustSettings) -> Aggregator:
+    is_plain = settings.average == "mean" and settings.max_weight == 1
+    return Aggregator() if is_plain else RobustAggregator(settings)
 
 
 def capped(weights: Sequence[float], most: float) -> Sequence[float]:

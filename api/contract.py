@@ -1,0 +1,89 @@
+"""The test that every installed method must pass. It needs pytest.
+
+from fedprompt.api.contract import test_method_keeps_the_contract
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from fedprompt import api
+from fedprompt.common.files.model_file import ModelFile
+from fedprompt.common.methods import registry
+from fedprompt.common.settings.loading import given_values, resolve
+from fedprompt.server.monitoring.collector import RunsCollector
+from fedprompt.server.run_folder import RunFolder
+from fedprompt.simulation import launch
+from fedprompt.simulation.preparation import plan_new
+
+_CLASSES = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
+# Under a policy the sites keep audit logs.
+_STUDY = {"backbone.model": "tiny", "rounds": 2, "partition.policy": "default"}
+_PARTITION = {"clients": 2, "scheme": "iid"}
+
+
+class _Interruption(api.Observer):
+    def round_finished(self, record: dict[str, Any]) -> None:
+        raise InterruptedError
+
+
+@pytest.mark.filterwarnings("ignore:Optimal order")
+@pytest.mark.parametrize("name", registry.installed())
+def test_method_keeps_the_contract(
+    name: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("FEDPROMPT_HOME", str(tmp_path / "home"))
+    settings = _STUDY | {"method": name, "data.path": _pictures(tmp_path / "data")}
+    run = _played(_planned(tmp_path / "run", settings))
+    assert run.summary, "it finishes"
+    assert not run.summary["refused_updates"], "its strategy accepts its learner's updates"
+    assert not run.summary["missing"], "every site scores its model"
+
+    resumed = _planned(tmp_path / "resumed", settings)
+    with pytest.raises(InterruptedError):
+        launch.in_this_process(resumed, _Interruption(), 1)
+    whole, pieced = (ModelFile.read(r.path / "model.safetensors") for r in (run, _played(resumed)))
+    np.testing.assert_equal(pieced.prompts, whole.prompts, "resuming changes nothing")
+
+    (audited,) = api.audit(run.path / "sites/site-1").studies
+    assert audited.messages["TrainReply"] == len(run.rounds), "all that left is in the audit log"
+
+    images = tmp_path / "data/red"
+    for site in (None, "site-1"):
+        model = run.model(site)
+        exported = api.load_model(model.export(tmp_path / f"{site}.safetensors"))
+        assert list(exported.predict(images)) == list(model.predict(images)), "it can be exported"
+
+    assert run.study.spec.title in run.report().read_text(), "it has a report"
+    gauges = {metric.name for metric in RunsCollector(run.path, api.Observer()).collect()}
+    own = {f"fedprompt_{name}_{measure}" for measure in run.study.spec.measures}
+    assert own | {"fedprompt_rounds_planned"} <= gauges, "it has gauges"
+
+    if run.study.spec.trains:
+        private = _played(_planned(tmp_path / "private", settings | {"privacy.epsilon": 8}))
+        assert private.summary and 0 < private.summary["epsilon"] <= 8, "it keeps to a budget"
+
+
+def _planned(out: Path, settings: dict[str, Any]) -> RunFolder:
+    study = resolve(given_values(None, settings | {"partition": _PARTITION}))
+    out.mkdir()
+    plan_new(study, api.Observer()).write(RunFolder(out))
+    return RunFolder(out)
+
+
+def _played(folder: RunFolder) -> api.Run:
+    launch.in_this_process(folder, api.Observer(), 1)
+    return api.load_run(folder.path)
+
+
+def _pictures(root: Path) -> Path:
+    random = np.random.default_rng(0)
+    for name, colour in _CLASSES.items():
+        (root / name).mkdir(parents=True)
+        for number in range(16):
+            pixels = random.normal(colour, 20, (32, 32, 3)).clip(0, 255).astype(np.uint8)
+            Image.fromarray(pixels).save(root / name / f"{number}.png")
+    return root

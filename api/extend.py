@@ -1,0 +1,54 @@
+"""All that another package needs to add a method. `docs/extending.md` shows how.
+
+The names at a site need PyTorch, which a coordinator lacks, so they are imported at first use.
+"""
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+from fedprompt.common.methods.spec import Count, Defaults, Depth, Measure, Method
+from fedprompt.common.methods.vpt import VPT, VPTSettings
+from fedprompt.common.settings.limits import NonNegative, Positive
+from fedprompt.common.settings.section import Section
+from fedprompt.common.statistics.summands import Bucket, Buckets, Weighted
+from fedprompt.common.wire.messages import Report
+from fedprompt.server.diagnostics.base import Diagnostics
+from fedprompt.strategies.base import PromptStrategy
+from fedprompt.strategies.screening import Update
+
+if TYPE_CHECKING:
+    from fedprompt.client.learners.base import Classifier, Learner, LocalState, Received, Tensors
+    from fedprompt.client.learners.vpt import VPTLearner
+
+__all__ = [
+    "VPT",
+    "Bucket",
+    "Buckets",
+    "Classifier",
+    "Count",
+    "Defaults",
+    "Depth",
+    "Diagnostics",
+    "Learner",
+    "LocalState",
+    "Measure",
+    "Method",
+    "NonNegative",
+    "Positive",
+    "PromptStrategy",
+    "Received",
+    "Report",
+    "Section",
+    "Tensors",
+    "Update",
+    "VPTLearner",
+    "VPTSettings",
+    "Weighted",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"{__name__} has no {name}")
+    module = "vpt" if name == "VPTLearner" else "base"
+    return resolve_name(f"fedprompt.client.learners.{module}:{name}")

@@ -1,0 +1,157 @@
+"""A site's answer to each kind of request. `client/app.py` admits, checks and records them."""
+
+import hashlib
+from functools import partial
+
+from fedprompt.client import disclosure, inference, training
+from fedprompt.client.admission import Admitted
+from fedprompt.client.learners.base import (
+    Learner,
+    LocalState,
+    Received,
+    Tensors,
+    to_arrays,
+)
+from fedprompt.client.site import SiteError, failing_as, kept_state
+from fedprompt.client.snapshots import Snapshot, Snapshots, model_path
+from fedprompt.common.files.model_file import ModelFile
+from fedprompt.common.files.storage import Arrays
+from fedprompt.common.settings.loading import amend
+from fedprompt.common.wire.messages import (
+    EvaluateReply,
+    EvaluateRequest,
+    Failure,
+    Hello,
+    HelloRequest,
+    RoundRequest,
+    TrainReply,
+    TrainRequest,
+)
+
+# These may change when a study is resumed, and make no difference to a site's training.
+_NOT_IN_DIGEST = {"study": {"min_sites", "round_timeout", "join_timeout"}}
+
+
+def hello(admitted: Admitted, request: HelloRequest, arrays: Arrays) -> tuple[Hello, Arrays]:
+    site, learner, budget = admitted.site, admitted.learner, admitted.budget
+    counts = admitted.label_counts
+    with failing_as(Failure.STATE):
+        told = disclosure.label_counts(counts, request.study, site.policy, budget)
+    reply = Hello(
+        site=site.name,
+        fingerprint=learner.backbone.fingerprint,
+        classes=request.study.classes,
+        train_images=sum(counts),
+        label_counts=told,
+        rounds_kept=Snapshots(site.state_folder, request.study_id).rounds(),
+        epsilon=budget.account.epsilon if budget else None,
+    )
+    return reply, to_arrays(learner.first_prompts()) if request.send_first_prompts else {}
+
+
+def train(admitted: Admitted, request: TrainRequest, arrays: Arrays) -> tuple[TrainReply, Arrays]:
+    site, learner, budget = admitted.site, admitted.learner, admitted.budget
+    snapshots = Snapshots(site.state_folder, request.study_id)
+    digest = _digest(request, arrays)
+    with failing_as(Failure.STATE):
+        stored = snapshots.answered(digest, request.round, request.base_round)
+    if stored:
+        return stored.reply, stored.upload
+
+    samples = admitted.parts["train"]
+    received = _received(admitted, request, arrays)
+    charge = budget.plan(request.round, len(samples)) if budget else None
+    state = learner.begin(_kept(admitted, request), received)
+    advanced = partial(site.observer.advanced, f"round {request.round}, training")
+    loss = training.train(learner, state, received, samples, site.name, charge, advanced)
+    with failing_as(Failure.STATE):
+        spent = budget.spend(charge) if budget and charge else None
+    prompts, report = learner.finish(state, received)
+    reply = TrainReply(
+        round=request.round,
+        fingerprint=learner.backbone.fingerprint,
+        examples=len(samples),
+        loss=loss,
+        report=report.model_copy(update={"scores": {}}) if budget else report,
+        epsilon=spent,
+    )
+    upload = to_arrays(prompts)
+    snapshot = Snapshot(to_arrays(state.prompts), to_arrays(state.memory), digest, reply, upload)
+    with failing_as(Failure.STATE):
+        snapshots.write(snapshot, request.base_round)
+    if learner.study.spec.trains:
+        outcome = f"loss {loss:.3f}" if spent is None else f"epsilon {spent:.3g} so far"
+        site.observer.note(f"{request.study.name}: trained round {request.round}, {outcome}.")
+    return reply, upload
+
+
+def evaluate(
+    admitted: Admitted, request: EvaluateRequest, arrays: Arrays
+) -> tuple[EvaluateReply, Arrays]:
+    site, learner, budget = admitted.site, admitted.learner, admitted.budget
+    if budget and request.part == "train":
+        problem = ValueError("a private study may not score its training images")
+        raise SiteError(Failure.BAD_REQUEST) from problem
+    samples = admitted.parts[request.part]
+    received = _received(admitted, request, arrays)
+    classifiers = []
+    for kind in request.models:
+        if kind == "zero_shot":
+            classifier = inference.zero_shot(learner, request.classes)
+        elif kind == "personal":
+            prompts = learner.personal_prompts(_kept(admitted, request), received)
+            classifier = learner.classifier(prompts, request.classes)
+            _keep_models(admitted, request, arrays, to_arrays(prompts))
+        else:
+            classifier = learner.classifier(received.prompts, request.classes)
+        classifiers.append(classifier)
+    advanced = partial(site.observer.advanced, f"round {request.round}, scoring")
+    found = inference.statistics(learner, classifiers, samples, request.classes, advanced)
+    statistics = dict(zip(request.models, found, strict=True))
+    return disclosure.evaluation(request, statistics, site.policy), {}
+
+
+def _received(admitted: Admitted, request: RoundRequest, arrays: Arrays) -> Received:
+    counts = () if request.study.is_private else admitted.label_counts
+    vectors = request.vectors if isinstance(request, TrainRequest) else {}
+    return Received(_checked(arrays, admitted.learner), counts, request.round, vectors)
+
+
+def _keep_models(
+    admitted: Admitted, request: EvaluateRequest, shared: Arrays, personal: Arrays
+) -> None:
+    site, learner = admitted.site, admitted.learner
+    if not site.keeps_models:
+        return
+    study = amend(request.study, {"backbone.fingerprint": learner.backbone.fingerprint})
+    with failing_as(Failure.STATE):
+        snapshots = Snapshots(site.state_folder, request.study_id)
+        snapshots.folder.mkdir(mode=0o700, exist_ok=True)
+        for is_personal, prompts in ((True, personal), (False, shared)):
+            model = ModelFile(prompts, study, request.codebook, request.round)
+            model.write(model_path(snapshots.folder, is_personal))
+
+
+def _kept(admitted: Admitted, request: RoundRequest) -> LocalState | None:
+    with failing_as(Failure.STATE):
+        return kept_state(
+            admitted.site.state_folder, request.study_id, request.base_round, admitted.learner
+        )
+
+
+def _checked(arrays: Arrays, learner: Learner) -> Tensors:
+    """The coordinator's tensors, if they are the prompts of this study and nothing else."""
+    with failing_as(Failure.BAD_REQUEST):
+        prompts = learner.tensors(arrays)
+        if {name: array.shape for name, array in arrays.items()} != learner.shapes:
+            raise ValueError("the coordinator's tensors are not this study's prompts")
+        if not all(value.isfinite().all() for value in prompts.values()):
+            raise ValueError("the coordinator's prompts are not finite")
+        return prompts
+
+
+def _digest(request: TrainRequest, arrays: Arrays) -> str:
+    digest = hashlib.sha256(request.model_dump_json(exclude=_NOT_IN_DIGEST).encode())
+    for name in sorted(arrays):
+        digest.update(arrays[name].tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,45 @@
+"""CAPT (Hou et al., 2025). The schema's values are the paper's."""
+
+from typing import Literal
+
+from fedprompt.common.methods.spec import Count, CountOrZero, Defaults, Depth, Method
+from fedprompt.common.settings.limits import Cap, Positive
+from fedprompt.common.settings.section import Section
+
+
+class CAPTSettings(Section):
+    general_tokens: Count = 1
+    class_tokens: CountOrZero = 3
+    visual_depth: Depth = 1
+    mapper_rank: Count | Literal["dense"] = 8
+    similarity_clusters: Cap = 4
+    heterogeneity_clusters: Cap = 4
+    prior_smoothing: Positive = 1.0
+    period: Cap | Literal["bandit"] = "bandit"
+    longest_period: Cap = 10
+
+
+CAPT = Method(
+    name="capt",
+    title="CAPT",
+    description="CAPT is made for rare classes. Each class has prompts of its own, which are "
+    "averaged among sites with a similar mix of classes. A general prompt is averaged among sites "
+    "that fill each other's gaps.",
+    learner="fedprompt.client.learners.capt:CAPTLearner",
+    strategy="fedprompt.strategies.capt.strategy:CAPT",
+    diagnostics="fedprompt.server.diagnostics.capt:Clusters",
+    needs_label_counts="always",
+    settings=CAPTSettings,
+    defaults=Defaults(
+        clip={"training.learning_rate": 0.004, "visual_depth": "all", "longest_period": 2},
+        vit_minilm={
+            "training.learning_rate": 0.005,
+            "training.server_momentum": 0.5,
+            "visual_depth": "all",
+            "longest_period": 2,
+            "rounds": 30,
+        },
+        vit_minilm_clip_norm=350,
+        first_edition={"rounds": 100},
+    ),
+)

@@ -1,0 +1,49 @@
+"""FedMAP (Wei et al., ICML 2026). The schema's values are the paper's."""
+
+from pydantic import Field
+
+from fedprompt.common.methods.spec import Count, Defaults, Depth, Measure, Method
+from fedprompt.common.settings.limits import NonNegative, TextOrEmpty
+from fedprompt.common.settings.section import Section
+
+
+class FedMAPSettings(Section):
+    codebook: TextOrEmpty | None = None
+    visual_tokens: Count = 1
+    visual_depth: Depth = "all"
+    tsa_weight: NonNegative = 10.0
+    prototype_momentum: float = Field(default=0.9, ge=0, lt=1)
+
+
+FEDMAP = Method(
+    name="fedmap",
+    title="FedMAP",
+    description="FedMAP gives every site the same written descriptions of the classes, the "
+    "codebook. The prompts draw each image's features towards its class's description, which keeps "
+    "sites with different equipment in step.",
+    learner="fedprompt.client.learners.fedmap:FedMAPLearner",
+    measures={
+        "effective_rank": Measure(
+            "Effective rank",
+            "how many directions a site's image features use; a fall towards 1 means that all "
+            "images look the same to the model",
+        ),
+        "misalignment": Measure(
+            "Misalignment",
+            "how far the relations between classes differ from the codebook's; lower is better",
+        ),
+    },
+    settings=FedMAPSettings,
+    defaults=Defaults(
+        clip={"training.learning_rate": 0.002, "visual_tokens": 16},
+        vit_minilm={
+            "training.learning_rate": 0.004,
+            "training.server_momentum": 0.7,
+            "visual_tokens": 2,
+            "tsa_weight": 1.0,
+            "rounds": 30,
+        },
+        vit_minilm_clip_norm=100,
+        first_edition={"rounds": 50},
+    ),
+)

@@ -1,0 +1,126 @@
+"""FedMGP (Bo et al., NeurIPS 2025). The schema's values are the paper's.
+
+Its draw is here too, since a site makes it and the coordinator repeats it as a check.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import model_validator
+
+from fedprompt.common.methods.spec import (
+    Count,
+    CountOrZero,
+    Defaults,
+    Depth,
+    Method,
+)
+from fedprompt.common.settings.limits import NonNegative, Positive
+from fedprompt.common.settings.section import Section
+
+Vectors = Mapping[str, Sequence[float]]
+
+_AUTO_GROUPS = 5
+
+
+class FedMGPSettings(Section):
+    groups: Count | Literal["auto"] = 5
+    shared_groups: Count = 2
+    text_tokens: Count = 2
+    text_depth: Depth = 1
+    text_noise: NonNegative = 0.01
+    visual_tokens: CountOrZero = 2
+    visual_depth: Depth = 1
+    diversity: Literal["l1", "l2", "cosine", "none"] = "l1"
+    # The authors' form is the Euclidean one. The first release had the other.
+    l2_form: Literal["mean-square", "euclidean"] = "mean-square"
+    diversity_weight: NonNegative = 1.0
+    diversity_sign: Literal["apart", "together"] = "apart"
+    selection: Literal["similarity", "top", "random", "all"] = "similarity"
+    temperature: Positive = 1.0
+    paired: bool = False
+
+    @property
+    def most_groups(self) -> int:
+        return max(_AUTO_GROUPS, self.shared_groups) if self.groups == "auto" else self.groups
+
+    @property
+    def slots(self) -> int:
+        """The number of global groups."""
+        return self.most_groups if self.selection == "all" else self.shared_groups
+
+    @property
+    def modalities(self) -> tuple[str, ...]:
+        return ("text", "visual") if self.visual_tokens else ("text",)
+
+    @model_validator(mode="after")
+    def _enough_groups(self) -> Self:
+        if self.slots > self.most_groups:
+            raise ValueError(f"shared_groups ({self.slots}) exceeds groups ({self.groups})")
+        return self
+
+
+FEDMGP = Method(
+    name="fedmgp",
+    title="FedMGP",
+    description="In FedMGP each site keeps several groups of prompts. Each round it sends some of "
+    "them, drawn so as to favour those that resemble the global ones. The others stay at the site "
+    "and fit its own images.",
+    learner="fedprompt.client.learners.fedmgp:FedMGPLearner",
+    strategy="fedprompt.strategies.fedmgp:FedMGP",
+    diagnostics="fedprompt.server.diagnostics.fedmgp:Draws",
+    settings=FedMGPSettings,
+    defaults=Defaults(
+        clip={
+            "training.learning_rate": 0.005,
+            "visual_depth": "all",
+            "paired": True,
+            "temperature": 0.05,
+        },
+        vit_minilm={
+            "training.learning_rate": 0.04,
+            "training.visual_rate_factor": 0.125,
+            "training.server_momentum": 0.7,
+            "text_tokens": 4,
+            "text_depth": "all",
+            "visual_depth": "all",
+            "paired": True,
+            "temperature": 0.05,
+            "rounds": 30,
+        },
+        vit_minilm_clip_norm=75,
+        everywhere={"l2_form": "euclidean"},
+        first_edition={"rounds": 10, "training.epochs": 2, "training.batch_size": 8},
+    ),
+)
+
+
+def draw_logits(settings: FedMGPSettings, scores: Vectors) -> dict[str, NDArray[np.float64]]:
+    """For each modality, the logits of the distribution over a site's groups."""
+    logits = {name: np.asarray(scores[name]) / settings.temperature for name in settings.modalities}
+    if settings.selection == "random":
+        return {name: np.zeros_like(values) for name, values in logits.items()}
+    if settings.paired:
+        mean: NDArray[np.float64] = np.mean(list(logits.values()), axis=0)
+        return dict.fromkeys(logits, mean)
+    return logits
+
+
+def draw(settings: FedMGPSettings, scores: Vectors, noise: Vectors) -> dict[str, list[int]]:
+    """The group for each slot.
+
+    The highest of logits plus Gumbel noise are a draw without replacement from the softmax.
+    """
+    drawn = {}
+    for name, logits in draw_logits(settings, scores).items():
+        gumbel = np.asarray(noise["text" if settings.paired else name])[: len(logits)]
+        if settings.selection == "all":
+            order = np.arange(len(logits))
+        elif settings.selection == "top":
+            order = np.lexsort((-gumbel, -logits))  # The noise only breaks ties, as in round 1.
+        else:
+            order = np.argsort(-(logits + gumbel), kind="stable")
+        drawn[name] = order[: settings.slots].tolist()
+    return drawn

@@ -1,0 +1,58 @@
+"""Our own recipe, and `local`, which is the same at each site alone."""
+
+from dataclasses import replace
+
+from fedprompt.common.methods.spec import CountOrZero, Defaults, Depth, Method
+from fedprompt.common.settings.limits import NonNegative, Positive, TextOrEmpty
+from fedprompt.common.settings.section import Section
+
+
+class HybridSettings(Section):
+    codebook: TextOrEmpty | None = None
+    visual_tokens: CountOrZero = 2
+    visual_depth: Depth = "all"
+    anchor_weight: NonNegative = 1.0
+    patch_layers: CountOrZero = 3
+    offset_rate: Positive = 65.0
+    centred: bool = True
+    prior_weight: NonNegative = 1.0
+
+
+HYBRID = Method(
+    name="hybrid",
+    title="Hybrid",
+    description="The hybrid recipe also learns a vector of weights for each class. Each site "
+    "allows for its own mix of classes as it trains, so that rare ones are not drowned out, and "
+    "the coordinator averages after every round.",
+    also_sends="With the prompts go each class's weights, which say more about its images.",
+    learner="fedprompt.client.learners.hybrid:HybridLearner",
+    strategy="fedprompt.strategies.hybrid:Hybrid",
+    needs_label_counts="under privacy",
+    settings=HybridSettings,
+    defaults=Defaults(
+        clip={
+            "training.learning_rate": 0.002,
+            "training.centring": 0,
+            "training.max_batches": None,
+        },
+        vit_minilm={"training.learning_rate": 0.003, "anchor_weight": 0.0, "rounds": 20},
+        vit_minilm_clip_norm=100,
+        first_edition={
+            "rounds": 20,
+            "training.optimizer": "adam",
+            "training.schedule": "cosine",
+            "training.batch_size": 16,
+        },
+    ),
+)
+LOCAL = replace(
+    HYBRID,
+    name="local",
+    title="Training alone",
+    description="Each site followed the hybrid recipe alone, and its personal model is the result.",
+    reference="Each site trains alone, and the largest one's model stands in as the global model.",
+    also_sends="",
+    learner="fedprompt.client.learners.hybrid:LocalLearner",
+    strategy="fedprompt.strategies.hybrid:Local",
+    section_of="hybrid",
+)

@@ -1,0 +1,81 @@
+"""One object says all that the rest of the product needs to know of a method."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from fedprompt.common.settings.limits import Layers
+from fedprompt.common.settings.section import Section
+
+# How many layers, counted from the input, get prompts of their own.
+Depth = Layers | Literal["all"]
+Count = Annotated[int, Field(gt=0, le=256)]
+CountOrZero = Annotated[int, Field(ge=0, le=256)]
+
+# A phase is a function of the study's `Session`. It does what the run folder shows to be left.
+FIRST_PROMPTS = "fedprompt.server.phases.first_prompts:run"
+ROUNDS = "fedprompt.server.phases.rounds:run"
+TEST = "fedprompt.server.phases.scoring:test"
+BASE_TO_NOVEL = "fedprompt.simulation.base_to_novel:run"
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """On top of those of every method. Keys are dotted, but for the method's own settings."""
+
+    # On any backbone but `vit-minilm` and `tiny`.
+    clip: Mapping[str, Any] = field(default_factory=dict)
+    vit_minilm: Mapping[str, Any] = field(default_factory=dict)
+    # About an image's gradient norm at the first prompts. Far below it, a private study's accuracy
+    # suffers even without noise.
+    vit_minilm_clip_norm: float | None = None
+    everywhere: Mapping[str, Any] = field(default_factory=dict)
+    # In place of `clip` and `everywhere`, for a comparison that began with the first release.
+    first_edition: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Measure(NamedTuple):
+    """A number that sites report each round. It gets gauges, and a curve in the report."""
+
+    title: str
+    # Finishes the sentence "TITLE is ...".
+    meaning: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """`docs/extending.md` explains each field. Code is named as `MODULE:NAME`."""
+
+    name: str
+    title: str
+    description: str
+    learner: str
+    strategy: str = "fedprompt.strategies.base:PromptStrategy"
+    phases: tuple[str, ...] = (FIRST_PROMPTS, ROUNDS, TEST)
+
+    settings: type[Section] = Section
+    # The method whose section of a study this one reads, if not its own.
+    section_of: str = ""
+    defaults: Defaults = field(default_factory=Defaults)
+
+    # Whether the method itself does. The others use them only to name the tail classes.
+    needs_label_counts: Literal["never", "under privacy", "always"] = "never"
+    # If not, its model is there before round 1, which only counts the sites in.
+    trains: bool = True
+    # Why it is no federation. Only a simulation runs such a method, to compare with.
+    reference: str = ""
+    # What leaves a site besides prompts and counts, as a sentence.
+    also_sends: str = ""
+
+    measures: Mapping[str, Measure] = field(default_factory=dict)
+    diagnostics: str = "fedprompt.server.diagnostics.base:Diagnostics"
+
+    @property
+    def section(self) -> str:
+        return self.section_of or self.name
+
+    def key(self, setting: str) -> str | None:
+        """The dotted key of a setting of its own, if it has one of that name."""
+        return f"{self.section}.{setting}" if setting in self.settings.model_fields else None

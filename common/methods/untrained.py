@@ -1,0 +1,36 @@
+"""The references that train no prompts: zero-shot, and the pooled probe."""
+
+from dataclasses import replace
+from typing import Literal
+
+from fedprompt.common.methods.spec import ROUNDS, TEST, CountOrZero, Method
+from fedprompt.common.settings.limits import Positive
+from fedprompt.common.settings.section import Section
+
+
+class ProbeSettings(Section):
+    penalty: Positive | Literal["auto"] = "auto"
+    patch_layers: CountOrZero = 0
+
+
+ZEROSHOT = Method(
+    name="zeroshot",
+    title="Zero-shot",
+    description="An image gets the class whose name it matches best.",
+    reference="Nothing is trained, so all three models are the same.",
+    learner="fedprompt.client.learners.untrained:FixedLearner",
+    strategy="fedprompt.strategies.untrained:Unchanged",
+    trains=False,
+)
+PROBE = replace(
+    ZEROSHOT,
+    name="probe",
+    title="Pooled probe",
+    description="One linear classifier was fitted to the backbone's features of all sites' "
+    "training images, with every class weighing the same, and with a penalty of $penalty on its "
+    "weights.",
+    reference="It pools the sites' data, which hospitals could not do.",
+    learner="fedprompt.client.learners.untrained:ProbeLearner",
+    phases=("fedprompt.simulation.probe:run", ROUNDS, TEST),
+    settings=ProbeSettings,
+)

@@ -1,0 +1,1 @@
+"""What sites report in a form that adds up, and the scores that follow from the sums."""

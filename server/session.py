@@ -1,0 +1,103 @@
+"""A study at the coordinator, from a start or a restart on: what its phases work with."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pkgutil import resolve_name
+from typing import Any
+
+from flwr.app import Message
+
+from fedprompt.common.errors import RunError, listing
+from fedprompt.server.exchange import Exchange
+from fedprompt.server.handshake import Handshake
+from fedprompt.server.run_folder import Checkpoint, RunFolder
+from fedprompt.strategies.base import PromptStrategy, Replies
+from fedprompt.strategies.roster import Roster
+from fedprompt.strategies.screening import Refusal
+
+# A study that goes on waits so long for its sites. One that is down must not hold up the rest.
+_RETURN_SECONDS = 15
+
+
+class TooFewSitesError(RunError):
+    def __init__(self, what: str, left_out: Mapping[str, str]) -> None:
+        super().__init__(f"{what} {_reasons(left_out)}")
+        self.left_out = left_out
+
+
+class Session:
+    def __init__(self, folder: RunFolder, exchange: Exchange) -> None:
+        self.folder, self.exchange, self.observer = folder, exchange, exchange.observer
+        self.info = folder.info()
+        self.study = self.info.study
+        checkpoint = folder.checkpoint()
+        # The last round that is committed. Round 0 is the model before any training.
+        self.completed = checkpoint.round if checkpoint else None
+        self.roster = Roster.from_state(checkpoint.roster) if checkpoint else Roster()
+        self.handshake = Handshake(self.info, self.roster, exchange, is_opening=not checkpoint)
+        self.strategy = self._strategy()
+        if checkpoint:
+            self.strategy.model, self.strategy.velocity = checkpoint.model, checkpoint.velocity
+            self.strategy.load_state(checkpoint.strategy_arrays, checkpoint.strategy_values)
+            folder.publish(self.info, checkpoint)
+
+    def convene(self) -> None:
+        """Waits for enough sites, and settles the study with those that are there."""
+        if self.completed is None:
+            self.handshake.wait_for(self.exchange.expected_sites(), self.study.join_timeout)
+        else:
+            patience = min(self.study.join_timeout, _RETURN_SECONDS)
+            self.handshake.wait_for(self.roster.members, patience)
+        self._gather_sites()
+        self.handshake.is_opening = False
+        if self.handshake.info != self.info:
+            self.info, self.study = self.handshake.info, self.handshake.info.study
+            self.folder.write_info(self.info)
+            self.strategy = self._strategy()
+
+    def ask(self, task: str, sites: Sequence[str], requests: Iterable[Message]) -> Replies:
+        replies = self.exchange(task, requests, self.study.round_timeout)
+        by_node = {reply.metadata.src_node_id: reply for reply in replies}
+        return {site: by_node.get(self.roster.nodes[site]) for site in sites}
+
+    def commit(self, number: int, record: dict[str, Any] | None = None) -> None:
+        strategy, roster = self.strategy, self.roster.state()
+        checkpoint = Checkpoint(
+            number, strategy.model, strategy.velocity, roster, *strategy.state(), record
+        )
+        self.folder.commit(self.info, checkpoint)
+        self.completed = number
+
+    def largest_first(self, sites: Iterable[str]) -> list[str]:
+        """So that a simulation's workers finish together. The order changes no result."""
+        return sorted(sites, key=lambda site: -self.roster.members[site].train_images)
+
+    def left_out(self, refused: Mapping[str, str]) -> dict[str, str]:
+        """`refused`, with the sites that were not admitted or are not connected."""
+        absent = dict.fromkeys(self.handshake.absent(), Refusal.NOT_CONNECTED.value)
+        return {**self.handshake.refused, **refused, **absent}
+
+    def _strategy(self) -> PromptStrategy:
+        kind: type[PromptStrategy] = resolve_name(self.study.spec.strategy)
+        return kind(self.study, self.info.id, self.roster, self.info.codebook)
+
+    def _gather_sites(self) -> None:
+        handshake, needed = self.handshake, self.study.min_sites
+
+        def could_suffice() -> bool:
+            return len(self.roster.nodes) + len(handshake.absent()) >= needed
+
+        for _ in handshake.attempts(self.study.round_timeout, could_suffice):
+            if len(self.roster.nodes) >= needed:
+                return
+        problem = f"{len(self.roster.nodes)} sites joined, and the study needs {needed}."
+        raise TooFewSitesError(problem, self.left_out({}))
+
+
+def _reasons(refused: Mapping[str, str]) -> str:
+    by_reason: dict[str, list[str]] = {}
+    for site, reason in sorted(refused.items()):
+        by_reason.setdefault(reason, []).append(site)
+    text = " ".join(f"Left out as {why}: {listing(sites, 3)}." for why, sites in by_reason.items())
+    if "not-finite" in by_reason:
+        text += " Training diverged; try a lower training.learning_rate."
+    return text

@@ -1,0 +1,1 @@
+"""Adds up what the sites send. Strategies never do that by themselves."""

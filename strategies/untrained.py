@@ -1,0 +1,28 @@
+"""For a model that is there before round 1, and only needs scoring."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fedprompt.common.files.storage import Arrays
+from fedprompt.strategies.base import PromptStrategy
+from fedprompt.strategies.screening import Update
+
+
+class Unchanged(PromptStrategy):
+    # How the model was made, as far as the checkpoint of round 0 says.
+    _made: dict[str, Any] | None = None
+
+    def describe(self, server_round: int, updates: Sequence[Update]) -> dict[str, Any]:
+        return self.state()[1]
+
+    def state(self) -> tuple[Arrays, dict[str, Any]]:
+        return {}, self._made or {}
+
+    def load_state(self, arrays: Arrays, values: dict[str, Any]) -> None:
+        self._made = values
+
+    def expected(self) -> Arrays:
+        return {}
+
+    def combine(self, server_round: int, updates: Sequence[Update]) -> Arrays | None:
+        return None
