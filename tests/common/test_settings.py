@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedprompt.common.errors import InputError
+from fedprompt.common.methods import registry
 from fedprompt.common.settings.loading import (
     amend,
     fields,
@@ -13,8 +14,6 @@ from fedprompt.common.settings.loading import (
     parse_assignment,
     resolve,
 )
-from fedprompt.common.settings.methods import Method
-from fedprompt.common.settings.section import choices
 
 ROOT = Path(__file__).parents[2]
 STUDY = """name = "lésions"
@@ -41,7 +40,9 @@ def test_flags_override_the_file_and_the_file_overrides_the_defaults(tmp_path):
 
 
 def test_clip_starts_from_cached_prompts_and_a_stored_comparison_from_the_papers_settings():
-    assert {resolve({"method": m}).backbone.prompt_mode for m in choices(Method)} == {"read-only"}
+    assert {resolve({"method": m}).backbone.prompt_mode for m in registry.installed()} == {
+        "read-only"
+    }
     study = resolve({"method": "fedmgp"}, edition=1)
     assert (study.backbone.model, study.backbone.prompt_mode) == ("ViT-B-16:openai", "full")
     training = study.training
