@@ -9,7 +9,7 @@ from typing import Any
 
 from fedprompt.client.audit.log import AuditLog
 from fedprompt.client.privacy.ledger import Ledger
-from fedprompt.client.privacy.reconciling import studies_lacking_charges
+from fedprompt.client.privacy.reconciling import release_counts, studies_lacking_charges
 from fedprompt.common.errors import InputError, RunError
 
 
@@ -68,9 +68,9 @@ def audit(state: str | Path, *, expect: str | None = None) -> Audit:
     if awaited is not None:
         raise RunError(f"The audit log {log.path} has no line with the hash {expect}.")
     # The log is read first: a running site charges its ledger before it writes the line.
-    entries = [entry for entry in log.surviving() if entry["direction"] == "out"]
+    releases = release_counts(log.surviving())
     ledger = Ledger.read(folder)
-    if lacking := studies_lacking_charges(ledger, entries):
+    if lacking := studies_lacking_charges(ledger, releases):
         raise RunError(
             f"The privacy ledger in {folder} has lost charges of the study {lacking[0]}: more has "
             "left than it accounts for. To rebuild it, stop the site and run: "

@@ -7,7 +7,7 @@ from pathlib import Path
 from fedprompt.client.audit.log import AuditLog, Repair
 from fedprompt.client.policy import Policy
 from fedprompt.client.privacy.ledger import LEDGER_NAME, Ledger
-from fedprompt.client.privacy.reconciling import rebuilt, studies_lacking_charges
+from fedprompt.client.privacy.reconciling import rebuilt, release_counts, studies_lacking_charges
 from fedprompt.common.errors import DamagedError, InputError, RunError
 from fedprompt.common.files import storage
 from fedprompt.common.observer import Observer
@@ -62,7 +62,7 @@ class Records:
     def _may_lack_charges(self, ledger: Ledger) -> bool:
         return (
             len(ledger.charges()) < self._charges
-            or bool(studies_lacking_charges(ledger, self._log.surviving()))
+            or bool(studies_lacking_charges(ledger, release_counts(self._log.surviving())))
             or not (self._ledger_path.exists() or self._shows_everything())
         )
 

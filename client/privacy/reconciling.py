@@ -16,9 +16,13 @@ Entry = dict[str, Any]
 _REQUESTS = {kind.__name__: kind for kind in (HelloRequest, TrainRequest)}
 
 
-def studies_lacking_charges(ledger: Ledger, entries: Iterable[Entry]) -> list[str]:
+def release_counts(entries: Iterable[Entry]) -> Counter[tuple[str, str]]:
+    """By each study's id and name."""
+    return Counter((reply["study_id"], reply["study"]) for _, reply in _releases(entries))
+
+
+def studies_lacking_charges(ledger: Ledger, releases: Counter[tuple[str, str]]) -> list[str]:
     """The names of the studies of which more has left than the ledger accounts for."""
-    releases = Counter((reply["study_id"], reply["study"]) for _, reply in _releases(entries))
     return [
         name
         for (study, name), count in releases.items()

@@ -94,7 +94,7 @@ class Study(Section):
 
     format: int = Field(default=1, ge=1, le=1)
     name: TextOrEmpty = "study"
-    method: str = Field(default=DEFAULT_METHOD, pattern=f"^{registry.NAME}$")
+    method: str = Field(default=DEFAULT_METHOD, max_length=40, pattern=f"^{registry.NAME}$")
     rounds: Rounds = 10
     seed: Seed = 0
     classes: Annotated[tuple[TextOrEmpty, ...], ENTRIES] = ()

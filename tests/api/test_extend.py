@@ -93,9 +93,9 @@ def test_without_the_package_a_site_declines_and_a_run_says_what_it_needs(
 
 
 def test_a_policy_may_name_a_method_that_is_not_installed(tmp_path):
-    (path := tmp_path / "policy.toml").write_text('methods = ["FedProx", "fedmpa", "capt"]')
+    (path := tmp_path / "policy.toml").write_text('methods = ["FedProx", "fedmapp", "capt"]')
     policy = read_policy(path)
-    assert policy.methods == ("fedprox", "fedmpa", "capt")
+    assert policy.methods == ("fedprox", "fedmapp", "capt")
     assert ["Did you mean 'fedmap'?" in note for note in policy.notes()] == [False, True]
 
 

@@ -113,7 +113,7 @@ def test_a_private_round_cannot_grow_from_one_without_privacy(visit):
 
 def test_a_private_study_cannot_score_the_training_images(visit):
     assert visit().evaluate("train") == "bad-request"
-    assert visit().evaluate("test")[0].counts("global")
+    assert visit().evaluate("test")[0].statistic("global").cells
 
 
 def test_fedmgps_number_of_groups_does_not_follow_from_the_labels(visit):

@@ -48,7 +48,9 @@ def test_each_rule_declines_every_kind_of_request(visit, rule, declining, agreei
 
 def test_every_rule_is_tested_above():
     keys = set(Policy.model_fields) - {"format"}
-    assert {rule for rule, *_ in RULES} == keys == set(Rule) - {Rule.STUDY_EPSILON}
+    assert (
+        {rule for rule, *_ in RULES} == keys == set(Rule) - {Rule.STUDY_EPSILON, Rule.NOT_INSTALLED}
+    )
 
 
 def test_a_stored_reply_does_not_pass_a_policy_that_came_later(visit):
@@ -61,14 +63,16 @@ def test_a_method_that_can_do_without_counts_gets_scores_alone(visit, rules):
     open_site, closed = visit(study("fedmap")), visit(study("fedmap"), **rules)
     assert open_site.hello()[0].label_counts == (3, 3, 3, 3)
     assert closed.hello()[0].label_counts is None
-    right = sum(n for true, guess, n in open_site.evaluate()[0].counts("global") if true == guess)
+    right = sum(
+        n for true, guess, n in open_site.evaluate()[0].statistic("global").cells if true == guess
+    )
     reply = closed.evaluate()[0]
     assert (reply.confusions, reply.scores["global"]["accuracy"]) == (None, round(right / 12, 2))
 
 
 @pytest.mark.parametrize(("rule", "value"), [("label_counts", False), ("min_count", 2)])
 def test_a_site_that_guards_its_counts_does_not_score_its_training_images(visit, rule, value):
-    assert visit(study("fedmap")).evaluate("train")[0].counts("global")
+    assert visit(study("fedmap")).evaluate("train")[0].statistic("global").cells
     assert visit(study("fedmap"), **{rule: value}).evaluate("train") == f"declined:{rule}"
 
 
@@ -110,7 +114,7 @@ def test_a_policy_may_be_typed_loosely(tmp_path):
     [
         ("max_epsilom = 3", "Did you mean 'max_epsilon'"),
         ('methods = "capt"', "list in square brackets"),
-        ('methods = ["fedavg"]', "the methods are promptfl"),
+        ('methods = ["fed avg"]', "the methods installed here are promptfl"),
         ("min_count = 0", "min_count = 0: it should be greater than 0"),
         ("min_count = true", "not a true-or-false"),
         ("max_epsilon = inf", "finite"),

@@ -4,7 +4,9 @@ import torch
 from flwr.app import Message
 
 from fedprompt import api
+from fedprompt.client import answers
 from fedprompt.client import site as site_module
+from fedprompt.client.admission import admit
 from fedprompt.client.app import client_app
 from fedprompt.client.learners.vpt import VPTLearner
 from fedprompt.client.model.image_encoder import ImageEncoder
@@ -34,10 +36,17 @@ def make_site(tiny, pictures, tmp_path):
     )
 
 
+def answer(site, how, request, arrays):
+    return how(admit(site, request), request, arrays)
+
+
 def train(site, number, base):
-    prompts = site.hello(HelloRequest(**HEADING, send_first_prompts=True), {})[1]
-    return site.train(
-        TrainRequest(**HEADING, round=number, base_round=base, vectors=NOISE), prompts
+    prompts = answer(site, answers.hello, HelloRequest(**HEADING, send_first_prompts=True), {})[1]
+    return answer(
+        site,
+        answers.train,
+        TrainRequest(**HEADING, round=number, base_round=base, vectors=NOISE),
+        prompts,
     )
 
 
@@ -78,7 +87,12 @@ def test_only_a_code_leaves_a_failing_site(make_site):
 @pytest.mark.parametrize("arrays", [{}, {"text": np.zeros((2, 1, 2, 999), np.float32)}])
 def test_a_site_trains_on_nothing_but_the_studys_prompts(make_site, arrays):
     with pytest.raises(site_module.SiteError, match="bad-request"):
-        make_site().train(TrainRequest(**HEADING, round=1, base_round=0, vectors=NOISE), arrays)
+        answer(
+            make_site(),
+            answers.train,
+            TrainRequest(**HEADING, round=1, base_round=0, vectors=NOISE),
+            arrays,
+        )
 
 
 @pytest.mark.parametrize("name", ["visual", "features"])
