@@ -74,7 +74,8 @@ FEDMGP = Method(
     settings=FedMGPSettings,
     defaults=Defaults(
         clip={
-            "training.learning_rate": 0.005,
+            "training.learning_rate": 0.002,
+            "text_depth": "all",
             "visual_depth": "all",
             "paired": True,
             "temperature": 0.05,

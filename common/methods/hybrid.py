@@ -32,6 +32,7 @@ HYBRID = Method(
     defaults=Defaults(
         clip={
             "training.learning_rate": 0.002,
+            "training.batch_size": 16,
             "training.centring": 0,
             "training.max_batches": None,
         },

@@ -52,7 +52,7 @@ def train(site, number, base):
 
 def test_a_repeated_request_gets_the_stored_reply(make_site, monkeypatch):
     reply, upload = train(make_site(), 1, 0)
-    monkeypatch.setattr(site_module, "train", lambda *_: pytest.fail("trained again"))
+    monkeypatch.setattr(answers.training, "train", lambda *_: pytest.fail("trained again"))
     again, upload_again = train(make_site(), 1, 0)
     assert again == reply
     assert_same_prompts(upload, upload_again)
