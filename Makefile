@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A file's tests share their fixtures, so they stay in one process.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 SOURCE := api cli client common server simulation strategies
 
-.PHONY: setup demo test lint dashboard rehearse
+.PHONY: setup demo test test-all lint dashboard rehearse
 
 setup: .venv/.installed
 
@@ -15,9 +17,11 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/fedprompt demo $(ARGS)
 
-# Two processes: the deployment tests mostly wait on Flower's polling.
 test: setup
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) tests/integration tests/unit $(ARGS)
+
+test-all: test
+	$(PYTEST) tests/system $(ARGS)
 
 # Real containers, with Docker or Podman. It needs nothing but Python's own library.
 rehearse:

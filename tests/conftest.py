@@ -12,6 +12,9 @@ from fedprompt.client.model.pull import pull
 from fedprompt.common.settings.study import BackboneSettings
 from packages import install_the_example
 from pictures import write_class_folders
+from records import edited, enlarged, troubled
+from sites import seed_the_noise
+from studies import PAPERS, Federation
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -65,3 +68,29 @@ def real_data(tmp_path_factory):
 def example_package(tmp_path_factory):
     """The folder that `examples/fedprox` is installed in."""
     return install_the_example(tmp_path_factory.mktemp("example"))
+
+
+@pytest.fixture(scope="session")
+def runs(tmp_path_factory, pictures):
+    """A real run of each method, and each once more with trouble edited in. Only to be read."""
+    root = tmp_path_factory.mktemp("runs")
+    for method in PAPERS:
+        Federation(root / method, pictures, method, {"name": "colours"}).run()
+        edited(root / method, root / "troubled" / method, troubled)
+    return root
+
+
+@pytest.fixture(scope="session")
+def strict_run(tmp_path_factory, pictures):
+    """A real one: two sites decline, and the others send no counts and are always clipped."""
+    settings = {"partition.policy": "strict", "privacy.epsilon": 8, "robust.max_norm": 1e-4}
+    with pytest.MonkeyPatch.context() as patch:
+        seed_the_noise(patch)
+        out = tmp_path_factory.mktemp("protected") / "strict"
+        return Federation(out, pictures, "fedmap", settings).run().folder.path
+
+
+@pytest.fixture(scope="session")
+def large_run(runs, tmp_path_factory):
+    target = tmp_path_factory.mktemp("large") / "large"
+    return edited(runs / "capt", target, enlarged(site_count=500, class_count=100, round_count=60))

@@ -5,15 +5,14 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import yaml
 
 from commands import FEDPROMPT, is_gone, wait_until
 from network import Network
+from studies import ROOT
 
-ROOT = Path(__file__).parents[2]
 SITES = ("site-1", "site-2", "site-3")
 
 

@@ -16,7 +16,9 @@ from fedprompt.simulation.sites import SimulatedSites
 from local_grid import LocalGrid
 from pictures import CLASSES
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples"
+STORED = Path(__file__).with_name("format-1")
 PAPERS = ("promptfl", "fedmgp", "capt", "fedmap")
 METHODS = (*PAPERS, "hybrid", "vpt")
 

@@ -1,0 +1,48 @@
+import pytest
+
+from commands import fedprompt
+from fedprompt import api
+from fedprompt.common.errors import InputError
+from fedprompt.common.observer import Observer
+from fedprompt.server.report import page as rendering
+from fedprompt.server.report.findings import findings
+from fedprompt.server.report.results import Results, Share
+from fedprompt.server.report.writing import reporting
+from fedprompt.server.run_folder import RunFolder
+from records import edited
+
+
+def test_the_interval_is_wilsons():
+    share = Share.of({"recall": 81 / 263, "images": 263}, "recall")
+    # (p + z²/2n ± z √(p(1 - p)/n + z²/4n²)) / (1 + z²/n), with z = 1.96
+    assert (share.right, round(share.low, 4), round(share.high, 4)) == (81, 0.2553, 0.3662)
+
+
+@pytest.mark.parametrize(
+    ("trained", "images", "verdict"),
+    [(0.7, 1000, "gained 20.0"), (0.7, 10, "not show a clear"), (0.3, 1000, "worse, by 20.0")],
+)
+def test_a_gain_is_claimed_only_where_the_images_bear_it_out(trained, images, verdict):
+    accuracies = {"global": trained, "zero_shot": 0.5}
+    models = {kind: {"accuracy": value, "images": images} for kind, value in accuracies.items()}
+    assert verdict in " ".join(findings(Results("test", models), []))
+
+
+def test_a_report_that_fails_does_not_fail_the_study(runs, monkeypatch):
+    notes, observer = [], Observer()
+    monkeypatch.setattr(observer, "note", notes.append)
+    monkeypatch.setattr(rendering, "render", lambda history: 1 / 0)
+    with reporting(RunFolder(runs / "capt"), observer):
+        pass
+    assert "The report was not written: division by zero" in notes[0]
+
+
+def test_the_command_writes_it_and_bad_input_is_refused(runs, tmp_path):
+    run = edited(runs / "promptfl", tmp_path / "run", lambda *records: None)
+    assert fedprompt("report", run).stdout == f"Wrote {run / 'report.html'}\n"
+    assert "What PromptFL did" in (run / "report.html").read_text()
+    with pytest.raises(InputError, match=r"must end in \.html"):
+        api.load_run(run).report(run / "run.json")
+    (run / "rounds.jsonl").write_text('{"round": 1}')
+    with pytest.raises(InputError, match="damaged"):
+        api.load_run(run).report()

@@ -1,0 +1,152 @@
+"""Real processes on loopback. They share one federation, and run in order."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from commands import FEDPROMPT, is_gone, wait_until
+from fedprompt import api
+from fedprompt.common.files.model_file import ModelFile
+from services import Services
+from studies import ROOT, assert_same_prompts
+
+FIRST_RELEASE = "3895cd9"
+IMPATIENT = """
+from fedprompt.server.deployment import coordinator
+coordinator._SILENT_SECONDS = 4
+"""
+STUDY = {"method": "fedmgp", "rounds": 25}
+
+
+@pytest.fixture(scope="module")
+def services(tmp_path_factory):
+    with Services(tmp_path_factory.mktemp("services")) as services:
+        services.start("server", IMPATIENT)
+        for site in services.sites:
+            services.start(site)
+        yield services
+        print(*map(services.log, services.processes))
+
+
+def prompts(run):
+    return ModelFile.read(run.path / "model.safetensors").prompts
+
+
+def after_more_rounds(run):
+    target = len(run.rounds) + 2
+    wait_until(lambda: len(run.rounds) >= target)
+
+
+def test_a_hung_process_and_damaged_files_change_nothing(services):
+    calm = services.submit("calm", wait=True, **STUDY)
+    run = services.submit("disturbed", **STUDY)
+    after_more_rounds(run)
+    (hung := services.worker()).suspend()
+    for name in ("checkpoint.safetensors", "rounds.jsonl", "progress.json"):
+        (run.path / name).write_bytes(b"\0" * 100)
+    assert services.progress("disturbed")["state"] == "unreadable"
+    wait_until(lambda: is_gone(hung), 30)
+    wait_until(lambda: services.progress("disturbed")["state"] == "finished")
+    assert "has stopped responding. Starting it again" in services.log("server")
+    assert len(list(run.path.glob("*.damaged-*"))) == 2
+    assert [record["round"] for record in run.rounds] == list(range(1, 26))
+    assert_same_prompts(prompts(run), prompts(calm))
+
+
+def test_a_site_whose_prompts_are_damaged_goes_on_as_a_new_one(services):
+    run = services.submit("forgetful", **STUDY)
+    after_more_rounds(run)
+    services.processes["site-1"].suspend()
+    for _ in range(5):  # A round under way may write a sound one.
+        if list(services.state("site-1").glob("*/round-*.damaged-*")):
+            break
+        for snapshot in services.state("site-1").glob("*/round-*.safetensors"):
+            snapshot.write_bytes(b"damaged")
+        services.processes["site-1"].resume()
+        after_more_rounds(run)
+        services.processes["site-1"].suspend()
+    services.processes["site-1"].resume()
+    run = services.submit("forgetful", wait=True, **STUDY)
+    assert {record["accepted"] for record in run.rounds} == {2}
+    assert list(services.state("site-1").glob("*/round-*.damaged-*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("model.safetensors", lambda path: path.write_bytes(b"damaged")),
+        ("model.safetensors", Path.unlink),
+        ("run.json", Path.unlink),
+        ("run.json", lambda path: path.write_text(path.read_text().replace("rounds", "roundz"))),
+    ],
+)
+def test_submitting_a_finished_study_mends_it(services, name, damage):
+    run = services.submit("brief", wait=True, rounds=1)
+    before, info = prompts(run), (run.path / "run.json").read_text()
+    damage(run.path / name)
+    assert_same_prompts(prompts(services.submit("brief", wait=True, rounds=1)), before)
+    assert (run.path / "run.json").read_text() == info
+
+
+def test_without_a_sound_spare_the_message_gives_the_way_on(services):
+    run = services.submit("lost", wait=True, rounds=1)
+    for path in run.path.rglob("checkpoint.safetensors"):
+        path.write_bytes(b"damaged")
+    with pytest.raises(api.InputError, match=r"checkpoint\.safetensors.*--set name=lost-2"):
+        services.submit("lost", rounds=1)
+
+
+def test_a_site_that_never_came_does_not_hold_up_a_study_that_goes_on(services):
+    services.submit("patient", wait=True, rounds=1, join_timeout=300)
+    api.provision(services.folder / "kits", sites=["absent"])
+    wait_until(lambda: "absent" in (services.runs / ".coordinator/sites.json").read_text())
+    run = services.submit("patient", rounds=2, join_timeout=300)
+    wait_until(lambda: len(run.rounds) == 2, 14)
+    api.revoke("absent", kit=services.kit)
+
+
+@pytest.fixture(scope="module")
+def first_release(tmp_path_factory):
+    """A value of PYTHONPATH."""
+    folder = tmp_path_factory.mktemp("release")
+    archive = ["git", "archive", "--prefix=fedprompt/", FIRST_RELEASE]
+    packed = subprocess.run(archive, cwd=ROOT, capture_output=True)
+    if packed.returncode:
+        pytest.skip("needs the repository's history")
+    subprocess.run(["tar", "-xC", folder], input=packed.stdout, check=True)
+    (folder / "fedprompt/__init__.py").touch()  # So that it hides the installed package.
+    return str(folder)
+
+
+def test_a_site_of_the_first_release_takes_part_and_hands_its_state_on(
+    services, first_release, tmp_path
+):
+    services.kill("site-2")
+    services.state("site-2").rename(tmp_path / "unused")
+    services.start("site-2", PYTHONPATH=first_release)
+    settings = {"method": "fedmgp", "join_timeout": 300, "training.schedule": "constant"}
+    run = services.submit("mixed", wait=True, rounds=1, **settings)
+    assert "An earlier release runs at site-2" in " ".join(services.progress("mixed")["notes"])
+    assert (services.state("site-2") / "supernode.log").exists()
+
+    services.kill("site-2")
+    services.start("site-2")
+    run = services.submit("mixed", wait=True, rounds=2, **settings)
+    assert [record["accepted"] for record in run.rounds] == [2, 2]
+    assert not any("lost its state" in note for note in services.progress("mixed")["notes"])
+    assert api.audit(services.state("site-2")).repairs == []
+
+
+def test_the_sites_serve_a_coordinator_of_the_first_release(services, first_release, tmp_path):
+    services.kill("server")
+    services.start("server", PYTHONPATH=first_release)
+    (study := tmp_path / "study.toml").write_text(
+        f'name = "old"\nrounds = 1\nmin_sites = 2\nclasses = {json.dumps(services.classes)}\n'
+        'backbone.model = "tiny"\n'
+    )
+    command = [FEDPROMPT, "submit", study, "--kit", services.kit, "--wait"]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": first_release}, check=True, timeout=300)
+    assert json.loads((services.runs / "old/rounds.jsonl").read_text())["accepted"] == 2
