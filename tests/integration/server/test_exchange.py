@@ -156,11 +156,12 @@ def test_every_step_waits_for_sites_that_it_cannot_do_without(tmp_path, pictures
     grid, pull = disturbed.grid, disturbed.grid.pull_messages
 
     def pull_or_vanish(ids):
+        replies = pull(ids)
         if len(grid.traffic) > lost and grid.pull_messages is pull_or_vanish:
             grid.offline, grid.pull_messages = {0, 1, 2, 3}, pull
             threading.Timer(1, grid.offline.clear).start()
             return []
-        return pull(ids)
+        return replies
 
     grid.pull_messages = pull_or_vanish
     (record,) = run_with_keys(disturbed)
