@@ -1,5 +1,7 @@
 """The entry point: gathers the commands, and turns errors into messages and exit codes."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -58,6 +60,7 @@ def _options(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Or exiting takes a second, to collect PyTorch's modules.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack the letters of a name.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

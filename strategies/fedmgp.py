@@ -5,8 +5,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
-from scipy.stats import entropy
+from scipy.special import entr, softmax
 
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.methods.fedmgp import FedMGPSettings, draw, draw_logits
@@ -57,7 +56,7 @@ class FedMGP(PromptStrategy):
             details[name] = {
                 "draws": np.bincount(drawn, minlength=settings.most_groups).tolist(),
                 "similarity": fmean(fmean(site[name]) for site in scores),
-                "entropy": fmean(entropy(softmax(site[name])) for site in logits) * is_drawn,
+                "entropy": fmean(entr(softmax(site[name])).sum() for site in logits) * is_drawn,
             }
         return details
 

@@ -7,7 +7,6 @@ from statistics import median
 from typing import Literal
 
 import numpy as np
-from scipy.stats import trim_mean
 
 from fedprompt.common.files.storage import Array, Arrays
 from fedprompt.common.settings.protection import RobustSettings
@@ -32,9 +31,8 @@ class RobustAggregator(Aggregator):
         cut = (len(values) - 1) // 2  # All but the middle one or two: the median.
         if settings.average == "trimmed-mean":
             cut = min(cut, math.ceil(round(settings.trim * len(values), 9)))
-        # SciPy takes a share, and rounds it down to a number of values.
-        middle = trim_mean(np.array(values, dtype=np.float64), (cut + 0.25) / len(values))
-        return np.asarray(middle, dtype=np.float32)
+        middle = np.sort(np.array(values, dtype=np.float64), axis=0)[cut : len(values) - cut]
+        return np.asarray(middle.mean(axis=0), dtype=np.float32)
 
 
 def aggregator_for(settings: RobustSettings) -> Aggregator:

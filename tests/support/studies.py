@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from fedprompt.client.app import client_app
+from fedprompt.client.model.pull import pull
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import given_values, resolve
 from fedprompt.server.app import server_app
 from fedprompt.server.run_folder import RunFolder
-from fedprompt.simulation.preparation import plan_new
+from fedprompt.simulation.preparation import Planner
 from fedprompt.simulation.sites import SimulatedSites
 from local_grid import LocalGrid
 from pictures import CLASSES
@@ -21,6 +22,8 @@ EXAMPLES = ROOT / "examples"
 STORED = Path(__file__).with_name("format-1")
 PAPERS = ("promptfl", "fedmgp", "capt", "fedmap")
 METHODS = (*PAPERS, "hybrid", "vpt")
+# Loading one takes as long as a study on it.
+_TINY_BACKBONES = {}
 
 
 def study(method, settings=None):
@@ -31,7 +34,11 @@ def study(method, settings=None):
 class Federation:
     def __init__(self, out, data, method, settings=None, seed=0):
         values = {"data.path": data, "partition.clients": 4, "rounds": 3} | (settings or {})
-        self.plan = plan_new(study(method, values), Observer())
+        chosen, planner = study(method, values), Planner(Observer())
+        if chosen.backbone.model == "tiny":
+            pull("tiny")
+            planner._backbones = _TINY_BACKBONES
+        self.plan = planner.new(chosen)
         self.folder = RunFolder(out)
         out.mkdir()
         self.plan.write(self.folder)

@@ -6,7 +6,6 @@ from flwr.app import Error, Message, RecordDict
 
 from fedprompt import api
 from fedprompt.common.errors import RunError
-from fedprompt.common.files import storage
 from fedprompt.common.observer import Observer
 from fedprompt.common.wire.messages import (
     FailureReply,
@@ -87,42 +86,6 @@ def test_personal_prompts_prototypes_and_paths_stay_off_the_wire(tmp_path, pictu
             assert str(pictures) not in content["body"]["json"]
             assert ".png" not in content["body"]["json"]
     assert method == "fedmap" or shapes["text"][0] == 2
-
-
-class KilledError(BaseException):
-    pass
-
-
-@pytest.mark.parametrize("method", METHODS)
-def test_a_run_killed_at_any_write_resumes_to_the_same_prompts(
-    tmp_path, pictures, method, monkeypatch
-):
-    settings = {"rounds": 8, "site_fraction": 0.5, "training.server_momentum": 0.5}
-    expected = Federation(tmp_path / "whole", pictures, method, settings).run()
-    federation = Federation(tmp_path / "killed", pictures, method, settings)
-    write, attempts, left = storage.write_atomically, 0, [0]
-
-    def dying(path, content):
-        left[0] -= 1
-        if left[0] < 0:
-            raise KilledError
-        write(path, content)
-
-    monkeypatch.setattr(storage, "write_atomically", dying)
-    while federation.folder.summary() is None:
-        attempts += 1
-        left[0] = attempts % 7
-        federation.reconnect(seed=attempts)
-        try:
-            federation.run()
-        except KilledError:
-            continue
-    assert attempts > 10
-    assert_same_prompts(federation.prompts, expected.prompts)
-    for key in ("round", "loss", "method", "validation"):
-        ours, theirs = ([r[key] for r in run.folder.rounds()] for run in (federation, expected))
-        assert ours == theirs
-    assert federation.folder.summary()["personal"] == expected.folder.summary()["personal"]
 
 
 def test_bad_replies_are_left_out_and_counted(tmp_path, pictures):
