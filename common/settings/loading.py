@@ -204,8 +204,11 @@ def _known_key(typed: str) -> str:
     if key.startswith("wording.names."):
         raise InputError("Give all names at once, such as wording.names=mel=melanoma,nv=mole.")
     elsewhere = [known for known in fields() if known.split(".")[-1] == key.split(".")[-1]]
+    section, _, last = key.rpartition(".")
     if elsewhere:
         hint = f" Did you mean {' or '.join(map(repr, elsewhere))}?"
+    elif section in _sections():  # Whole keys would all look alike, for the section they share.
+        hint = suggestion(last, _sections()[section].model_fields)
     else:
         hint = suggestion(key, [*fields(), *_sections()])
     raise InputError(

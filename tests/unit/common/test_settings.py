@@ -72,6 +72,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
         ("learning_rate = 3", "Did you mean 'training.learning_rate'"),
         ("[backbone]\nrounds = 3", "Did you mean 'rounds'"),
         ("[trainng]\nepochs = 3", "Did you mean 'training'"),
+        ("[training]\nepoch = 3", "Did you mean 'epochs'"),
+        ("[training]\nlr = 3", "'training.lr'. See docs/settings.md"),
         ('backbone = "tiny"', "such as 'backbone.model'"),
         ('method = "fedmpg"', "Unknown method 'fedmpg'. Did you mean 'fedmgp'"),
         ("rounds = 0", "rounds = 0: it should be greater than 0"),
