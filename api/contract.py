@@ -3,6 +3,7 @@
 from fedprompt.api.contract import test_method_keeps_the_contract
 """
 
+from html import unescape
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,7 @@ def test_method_keeps_the_contract(
         exported = api.load_model(model.export(tmp_path / f"{site}.safetensors"))
         assert list(exported.predict(images)) == list(model.predict(images)), "it can be exported"
 
-    assert run.study.spec.title in run.report().read_text(), "it has a report"
+    assert run.study.spec.title in unescape(run.report().read_text()), "it has a report"
     gauges = {metric.name for metric in RunsCollector(run.path, api.Observer()).collect()}
     own = {f"fedprompt_{name}_{measure}" for measure in run.study.spec.measures}
     assert own | {"fedprompt_rounds_planned"} <= gauges, "it has gauges"

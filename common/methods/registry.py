@@ -22,15 +22,19 @@ def installed() -> dict[str, Method]:
 
 
 def method(name: str) -> Method:
+    refuse_if_broken(name)
     found = _registered().get(name)
-    if found is None:
+    if not isinstance(found, Method):
         raise InputError(
             f"Unknown method {name!r}.{suggestion(name, installed())} Choose from: "
             f"{', '.join(installed())}. For another, install the package that has it."
         )
-    if isinstance(found, str):
-        raise InputError(f"The method {name} is installed, but cannot be used: {found}.")
     return found
+
+
+def refuse_if_broken(name: str) -> None:
+    if isinstance(found := _registered().get(name), str):
+        raise InputError(f"The method {name} is installed, but cannot be used: {found}.")
 
 
 def spelled_method(typed: object) -> str:
@@ -64,4 +68,8 @@ def _loaded(claims: list[EntryPoint]) -> Method | str:
 
     if not re.fullmatch(NAME, found.name) or found.name in {*Study.model_fields, *dir(Study)}:
         return "its name must be small letters and digits, and not that of a study's setting"
-    return found
+    try:
+        keys = found.settings().model_dump()
+    except Exception:
+        return "its settings must be a Section with a default for each"
+    return found if all(map(str.islower, keys)) else "its settings must be named in small letters"

@@ -19,11 +19,15 @@ class Section(BaseModel):
     def _as_typed(cls, value: Any, info: ValidationInfo) -> Any:
         """Choices ignore letter case, and `true` is never taken for the number 1."""
         annotation = cls.model_fields[info.field_name or ""].annotation
-        if isinstance(value, bool) and annotation is not bool:
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
             raise ValueError("it is not a true-or-false setting")
-        if isinstance(value, str) and choices(annotation):
-            return value.strip().lower().replace("_", "-")
+        if isinstance(value, str) and (words := choices(annotation)):
+            return {_plain(word): word for word in words}.get(_plain(value), _plain(value))
         return value
+
+
+def _plain(word: object) -> str:
+    return str(word).strip().lower().replace("_", "-")
 
 
 def choices(annotation: Any) -> list[str]:

@@ -29,6 +29,7 @@ def variant_name(typed: str) -> str:
     if name.replace("-", "") in methods:  # as in zero-shot
         return name.replace("-", "")
     if method_of(name) not in methods:
+        registry.refuse_if_broken(method_of(name))
         hint = suggestion(name, methods) or suggestion(method_of(name), methods)
         raise InputError(f"Unknown method {typed!r}.{hint} Choose from: {', '.join(methods)}.")
     if not _LABEL.fullmatch(name.partition("-")[2]):

@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 import numpy as np
 from matplotlib.figure import Figure
 
+from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.methods.spec import Method
 from fedprompt.server.history import History
 from fedprompt.server.report import drawing
@@ -68,5 +69,8 @@ class Diagnostics:
 
 
 def diagnostics_of(method: Method) -> Diagnostics:
-    kind: type[Diagnostics] = resolve_name(method.diagnostics)
+    try:
+        kind: type[Diagnostics] = resolve_name(method.diagnostics)
+    except Exception as error:  # It may be another package's code.
+        raise InputError(f"Loading {method.diagnostics} failed ({first_line(error)}).") from error
     return kind(method)

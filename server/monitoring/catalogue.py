@@ -1,5 +1,8 @@
 """The metrics of every study. A name that ends in `_total` is a counter, any other a gauge."""
 
+from contextlib import suppress
+
+from fedprompt.common.errors import InputError
 from fedprompt.common.methods import registry
 from fedprompt.server.diagnostics.base import diagnostics_of
 
@@ -55,8 +58,9 @@ METRICS = {
 
 def all_metrics() -> dict[str, str]:
     """With those of each installed method, whose name comes first in theirs."""
-    return METRICS | {
-        f"{name}_{metric}": meaning
-        for name, method in registry.installed().items()
-        for metric, meaning in diagnostics_of(method).metrics().items()
-    }
+    found = dict(METRICS)
+    for name, method in registry.installed().items():
+        with suppress(InputError):  # Its own runs will say why.
+            own = diagnostics_of(method).metrics()
+            found |= {f"{name}_{metric}": meaning for metric, meaning in own.items()}
+    return found

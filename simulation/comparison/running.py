@@ -95,7 +95,7 @@ def play(
     # Only a cluster must be joined to count its workers.
     if compute.ray_address or fills(resources_for(heaviest, sites, [Machine.here(compute)])):
         observer.working("starting Ray")
-        with engine.ray_for(heaviest, sites, out / "engine.log", shared) as resources:
+        with engine.ray_for(heaviest, sites, out / "engine.log", shared, studies) as resources:
             if fills(resources):
                 yield from _side_by_side(folders, resources, observer)
                 return

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray._private.state import available_resources_per_node
@@ -12,13 +12,21 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fedprompt.client.model.device import Device
 from fedprompt.common.errors import InputError, listing
+from fedprompt.common.methods import registry
 from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.study import Study
 from fedprompt.simulation.runtime.heartbeat import PATIENCE_SECONDS
 from fedprompt.simulation.runtime.resources import Machine, Resources, resources_for
 
 
-def resources(study: Study, sites: int, shared: Sequence[Path]) -> Resources:
+class Needs(NamedTuple):
+    """What every node must have, since any worker may play any site."""
+
+    paths: Sequence[Path] = ()
+    methods: Sequence[str] = ()
+
+
+def resources(study: Study, sites: int, needs: Needs) -> Resources:
     """As many workers as can start now. Where some nodes have GPUs, only those are used."""
     compute, free = study.compute, available_resources_per_node()
     cluster = f"the Ray cluster at {compute.ray_address}"
@@ -32,7 +40,7 @@ def resources(study: Study, sites: int, shared: Sequence[Path]) -> Resources:
         if with_gpus and not (cores and gpus):
             continue
         gpus = gpus if with_gpus else 0
-        idle.append(replace(_machine(node, compute, gpus, shared), cores=cores, gpus=gpus))
+        idle.append(replace(_machine(node, compute, gpus, needs), cores=cores, gpus=gpus))
         # On a processor the threads change the result, so they must not follow the cluster's load.
         machines.append(replace(idle[-1], cores=cores if gpus else int(node["Resources"]["CPU"])))
     if not machines:
@@ -49,8 +57,8 @@ def resources(study: Study, sites: int, shared: Sequence[Path]) -> Resources:
     )
 
 
-def _machine(node: Any, compute: ComputeSettings, gpus: int, shared: Sequence[Path]) -> Machine:
-    """The node must have fedprompt and a device that works, and see the `shared` paths."""
+def _machine(node: Any, compute: ComputeSettings, gpus: int, needs: Needs) -> Machine:
+    """The node must have fedprompt and a device that works, and meet the `needs`."""
     name = node["NodeManagerHostname"]
     look = ray.remote(_look).options(
         num_cpus=0,
@@ -59,7 +67,7 @@ def _machine(node: Any, compute: ComputeSettings, gpus: int, shared: Sequence[Pa
     )
     own = compute.model_copy(update={"device": "cuda"}) if gpus else compute
     try:
-        machine, missing = ray.get(look.remote(own, shared), timeout=PATIENCE_SECONDS)
+        machine, missing = ray.get(look.remote(own, needs), timeout=PATIENCE_SECONDS)
     except GetTimeoutError as error:
         raise InputError(f"The Ray node {name} does not answer, or is busy.") from error
     except RayError as error:
@@ -76,6 +84,8 @@ def _machine(node: Any, compute: ComputeSettings, gpus: int, shared: Sequence[Pa
     return machine
 
 
-def _look(compute: ComputeSettings, shared: Sequence[Path]) -> tuple[Machine, list[str]]:
+def _look(compute: ComputeSettings, needs: Needs) -> tuple[Machine, list[str]]:
+    for name in needs.methods:
+        registry.method(name)
     Device.choose(compute).prove()
-    return Machine.here(compute), [str(path) for path in shared if not path.exists()]
+    return Machine.here(compute), [str(path) for path in needs.paths if not path.exists()]

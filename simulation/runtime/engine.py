@@ -29,9 +29,12 @@ _OBJECT_STORE_BYTES = 2**29
 
 @contextmanager
 def ray_for(
-    study: Study, sites: int, log: Path, shared: Sequence[Path] = ()
+    study: Study, sites: int, log: Path, shared: Sequence[Path] = (), others: Sequence[Study] = ()
 ) -> Iterator[Resources]:
-    """Starts Ray on loopback, or joins the study's cluster, whose nodes must see `shared`."""
+    """Starts Ray on loopback, or joins the study's cluster, whose nodes must see `shared`.
+
+    They must have its method too, and those of the `others` that will run there.
+    """
     if ray.is_initialized():
         raise InputError("Ray is already running in this process, and a simulation starts its own.")
     # Read on import, which the calling program may have done before importing us.
@@ -40,7 +43,8 @@ def ray_for(
         stack.enter_context(_logging_to(log))
         try:
             if study.compute.ray_address:
-                yield _join(study, sites, shared)
+                methods = [each.method for each in (study, *others)]
+                yield _join(study, sites, cluster.Needs(shared, methods))
             else:
                 resources = resources_for(study, sites, [Machine.here(study.compute)])
                 _start(Path(stack.enter_context(_scratch())), resources)
@@ -107,7 +111,7 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _join(study: Study, sites: int, shared: Sequence[Path]) -> Resources:
+def _join(study: Study, sites: int, needs: cluster.Needs) -> Resources:
     address = study.compute.ray_address or ""
     host = require_listening(address)
     ray_constants.ENABLE_RAY_CLUSTER = host not in ("127.0.0.1", "localhost")
@@ -124,7 +128,7 @@ def _join(study: Study, sites: int, shared: Sequence[Path]) -> Resources:
             f"Cannot join the Ray cluster at {address}: {first_line(error)}. Run this on one of "
             "its nodes, with the same versions of Ray and Python."
         ) from error
-    return cluster.resources(study, sites, shared)
+    return cluster.resources(study, sites, needs)
 
 
 def require_listening(address: str) -> str:

@@ -99,29 +99,67 @@ def test_a_policy_may_name_a_method_that_is_not_installed(tmp_path):
     assert ["Did you mean 'fedmap'?" in note for note in policy.notes()] == [False, True]
 
 
+def write_package(folder, name, code):
+    """Its code may call `method`, to get `vpt` under this name with some changes."""
+    module = f"theirs_{name.replace('-', '_')}"
+    (folder / f"{module}.py").write_text(
+        "from dataclasses import replace\nfrom typing import Literal\n"
+        "from fedprompt.api.extend import VPT, VPTSettings\n"
+        f"def method(**changes): return replace(VPT, name={name!r}, title='Theirs', **changes)\n"
+        + code
+    )
+    (info := folder / f"{module}-1.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: {module}\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[{registry.GROUP}]\n{name} = {module}:METHOD\n")
+    return folder
+
+
+def with_settings(fields):
+    return f"class Own(VPTSettings): {fields}\nMETHOD = method(settings=Own)"
+
+
 @pytest.mark.parametrize(
     ("name", "code", "words"),
     [
         ("broken", "1 / 0", "division by zero"),
-        ("other", "from fedprompt.api.extend import VPT as METHOD", "not a Method of that name"),
-        ("rounds", "{named}", "not that of a study's setting"),
-        ("two-words", "{named}", "small letters and digits"),
-        ("vpt", "{named}", None),
+        ("other", "METHOD = VPT", "not a Method of that name"),
+        ("rounds", "METHOD = method()", "not that of a study's setting"),
+        ("two-words", "METHOD = method()", "small letters and digits"),
+        ("needy", with_settings("weight: float"), "a default for each"),
+        ("plain", "METHOD = method(settings=dict)", "must be a Section"),
+        ("capital", with_settings("T: float = 1"), "named in small letters"),
+        ("vpt", "METHOD = method()", None),
     ],
 )
 def test_a_bad_package_spoils_only_its_own_method(tmp_path, name, code, words):
-    module, usual = f"bad_{name.replace('-', '_')}", registry.installed()
-    named = "from dataclasses import replace\nfrom fedprompt.api.extend import VPT\n"
-    named += f"METHOD = replace(VPT, name={name!r}, title='Theirs')"
-    (tmp_path / f"{module}.py").write_text(code.format(named=named))
-    (info := tmp_path / f"{module}-1.dist-info").mkdir()
-    (info / "METADATA").write_text(f"Name: {module}\nVersion: 1\n")
-    (info / "entry_points.txt").write_text(f"[{registry.GROUP}]\n{name} = {module}:METHOD\n")
-    with with_packages(tmp_path):
+    usual = registry.installed()
+    with with_packages(write_package(tmp_path, name, code)):
         assert registry.installed() == usual
+        assert study("vpt").spec is usual["vpt"]
         if words:
             with pytest.raises(api.InputError, match=words):
                 study(name)
+        if words and "-" not in name:
+            with pytest.raises(api.InputError, match=words):
+                api.compare(out=tmp_path / "out", methods=["vpt", name])
+
+
+def test_a_package_may_spell_its_choices_as_it_likes(tmp_path):
+    code = with_settings("pick: Literal['top_k', 'SVD'] = 'top_k'; warm: bool | None = None")
+    with with_packages(write_package(tmp_path, "choosy", code)):
+        assert study("choosy").choosy.pick == "top_k"
+        own = study("choosy", {"choosy.pick": " svd", "choosy.warm": True}).choosy
+        assert (own.pick, own.warm) == ("SVD", True)
+
+
+def test_broken_diagnostics_leave_the_other_methods_their_gauges(runs, tmp_path):
+    def gauges():
+        return [metric.name for metric in RunsCollector(runs / "capt", api.Observer()).collect()]
+
+    usual, code = gauges(), "METHOD = method(diagnostics='nowhere:Gauges')"
+    with with_packages(write_package(tmp_path, "blind", code)):
+        assert "blind" in registry.installed()
+        assert gauges() == usual != []
 
 
 def test_a_coordinator_loads_it_without_torch_and_help_names_it(installed):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 
 from commands import FEDPROMPT, fedprompt, is_gone, wait_until
 from fedprompt import api
+from packages import with_packages
 from pictures import write_class_folders
 from ports import free_port
 from ray_study import arguments, in_this_process, prompts
@@ -110,7 +112,7 @@ def ray_head():
 
 
 def test_a_running_cluster_gives_the_same_prompts_and_outlives_the_study(
-    expected, pictures, tmp_path, ray_head
+    expected, pictures, tmp_path, ray_head, example_package
 ):
     address, head = ray_head
     command = [*arguments(pictures, tmp_path / "run", workers=1), "--ray-address", address]
@@ -118,6 +120,13 @@ def test_a_running_cluster_gives_the_same_prompts_and_outlives_the_study(
     assert result.returncode == 0, result.stderr
     assert_same_prompts(prompts(tmp_path / "run"), expected)
     assert head.poll() is None
+
+    # The method's package is here, but not on the node.
+    command = [*arguments(pictures, tmp_path / "theirs", workers=1), "--ray-address", address]
+    with with_packages(example_package):
+        result = fedprompt(*command, "--method", "fedprox")
+    assert result.returncode != 0
+    assert re.search(r"On the Ray node .*'fedprox'.* install the package", result.stderr)
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,6 @@ def test_a_shared_cluster_gives_what_is_free(monkeypatch, settings, nodes, expec
     monkeypatch.setattr(cluster, "_machine", lambda *_: Machine(99, 999 * GB, 1, 12 * GB))
     if isinstance(expected, str):
         with pytest.raises(InputError, match=expected):
-            cluster.resources(study("fedmap", settings), 100, [])
+            cluster.resources(study("fedmap", settings), 100, cluster.Needs())
     else:
-        assert cluster.resources(study("fedmap", settings), 100, []) == expected
+        assert cluster.resources(study("fedmap", settings), 100, cluster.Needs()) == expected
