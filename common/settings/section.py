@@ -22,11 +22,11 @@ class Section(BaseModel):
         if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
             raise ValueError("it is not a true-or-false setting")
         if isinstance(value, str) and (words := choices(annotation)):
-            return {_plain(word): word for word in words}.get(_plain(value), _plain(value))
+            return {dashed(word): word for word in words}.get(dashed(value), dashed(value))
         return value
 
 
-def _plain(word: object) -> str:
+def dashed(word: object) -> str:
     return str(word).strip().lower().replace("_", "-")
 
 

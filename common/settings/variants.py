@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from fedprompt.common.errors import InputError, suggestion
 from fedprompt.common.methods import registry
 from fedprompt.common.settings.defaults import Values
+from fedprompt.common.settings.section import dashed
 
 _LABEL = re.compile(r"[a-z0-9.-]{0,49}[a-z0-9]")
 
@@ -25,7 +26,7 @@ def own_values(variant: str, only: Mapping[str, Values]) -> Values:
 
 def variant_name(typed: str) -> str:
     """One spelling for each, which is fit for a folder."""
-    name, methods = typed.strip().lower().replace("_", "-"), registry.installed()
+    name, methods = dashed(typed), registry.installed()
     if name.replace("-", "") in methods:  # as in zero-shot
         return name.replace("-", "")
     if method_of(name) not in methods:
