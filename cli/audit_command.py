@@ -49,7 +49,8 @@ def repair(state: Annotated[Path, typer.Argument(help="The site's state folder."
 def _lines(found: "Audit") -> Iterator[str]:
     from fedprompt.server.report.formatting import bound
 
-    yield f"The audit log is intact: {found.lines} lines, last hash {found.last_hash}"
+    state = f"intact only since {found.whole_since}" if found.whole_since else "intact"
+    yield f"The audit log is {state}: {found.lines} lines, last hash {found.last_hash}"
     yield from (f"Repair at {repair}" for repair in found.repairs)
     yield from (f"Decision at {decision}" for decision in found.decisions)
     for study in found.studies:

@@ -10,9 +10,9 @@ from fedprompt.client import consent, disclosure
 from fedprompt.client.describing import described
 from fedprompt.client.learners.base import Learner
 from fedprompt.client.masking import roster
+from fedprompt.client.overlap import Overlap
 from fedprompt.client.policy import DeclinedError, Policy
 from fedprompt.client.privacy.budget import Budget
-from fedprompt.client.releases import Release
 from fedprompt.client.site import Parts, Site, SiteError, failing_as
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.statistics.feature_sums import SumKind, sent_shapes
@@ -20,13 +20,10 @@ from fedprompt.common.wire.messages import (
     PARTS,
     Body,
     Failure,
-    HelloRequest,
-    KeyRequest,
     Request,
     Rule,
     ScoreRequest,
     Summed,
-    SumRequest,
     TrainRequest,
 )
 
@@ -43,7 +40,9 @@ class Admitted:
     budget: Budget | None
     # Lasts from one message to the next, and never reaches a disk.
     memory: RecordDict
-    release: Release
+    overlap: Overlap
+    # How many training images the policy keeps out of `parts`.
+    untrained: int
 
     def told_counts(self) -> tuple[int, ...] | None:
         """The label counts as they may leave."""
@@ -57,25 +56,24 @@ class Admitted:
         if self.site.policy.approval or conflicts or was_declined:
             _require_consent(self.site, request, self.learner, conflicts)
 
-    def signals(self, request: Request) -> Release | None:
-        """The release of the validation images' projected features, if they may leave."""
-        if not self.site.policy.offers_features(request.study) or request.study.is_private:
-            return None
-        fingerprint = f"{self.learner.backbone.fingerprint} projected"
-        own = Release(self.site.state_folder, request, self.parts["validation"], fingerprint)
+    def offers_projections(self) -> bool:
+        """Whether sums of the validation images' projected features may leave."""
+        study = self.learner.study
+        if not self.site.policy.offers_features(study) or study.is_private:
+            return False
         with failing_as(Failure.STATE):
-            return None if own.conflicts() else own
+            return not self.overlap.projections_conflict()
 
 
-def admit(site: Site, request: Request, memory: RecordDict) -> Admitted:
+def admit(site: Site, request: Request, arrays: Arrays, memory: RecordDict) -> Admitted:
     """Every request passes: a coordinator may skip hello or change the study."""
     site.policy.check_study(request.study)
     if request.study.secure_aggregation:
         roster.check(site, request)
     try:
-        admitted = _admitted(site, request, memory)
+        admitted = _admitted(site, request, arrays, memory)
         with failing_as(Failure.STATE):
-            conflicts = admitted.release.conflicts()
+            conflicts = admitted.overlap.conflicts()
     except (SiteError, DeclinedError):  # Until it is approved, a study learns not even this.
         if site.policy.approval:
             _require_consent(site, request, None, ())
@@ -86,26 +84,30 @@ def admit(site: Site, request: Request, memory: RecordDict) -> Admitted:
     return admitted
 
 
-def _admitted(site: Site, request: Request, memory: RecordDict) -> Admitted:
+def _admitted(site: Site, request: Request, arrays: Arrays, memory: RecordDict) -> Admitted:
     study, policy, budget = request.study, site.policy, None
     learner = site.learner.serving(request, site.encoder_for)
     with failing_as(Failure.DATA):
         parts = site.own_parts.get(request.study_id, site.parts_for)(study)
     every = [sample for part in PARTS for sample in parts.get(part, ())]
+    summed, offered = None, len(parts["train"])
     if study.given_model:
         if isinstance(request, TrainRequest):
             raise SiteError(Failure.BAD_REQUEST) from ValueError("this study trains nothing")
         parts = {"train": [], "validation": [], "test": every}
+    elif study.spec.trains and site.has_policy:
+        disclosure.check_training(learner, policy)
+        parts = {**parts, "train": disclosure.trainable(parts["train"], study, policy)}
+        if disclosure.sends_class_weights(learner, policy):
+            policy.check_feature_sums(study)
+            summed = parts["train"] = disclosure.summable(parts["train"], study, policy)
     counts = study.targets.label_counts(parts["train"])
     values = 0 if study.given_model else sum(map(math.prod, learner.shapes.values()))
     policy.check_sizes(values, len(every if study.given_model else parts["train"]))
     disclosure.check_counts(counts, study, policy)
-    own = Release(site.state_folder, request, every, None)
     if study.sums_features:
         _check_size_of_sums(learner, policy)
         summed = disclosure.summable(parts["train"], study, policy)
-        if isinstance(request, HelloRequest | SumRequest):
-            own = Release(site.state_folder, request, summed, learner.backbone.fingerprint)
     if study.is_private and not study.given_model:
         with failing_as(Failure.STATE):
             budget = Budget(site.state_folder, policy, request)
@@ -114,7 +116,9 @@ def _admitted(site: Site, request: Request, memory: RecordDict) -> Admitted:
             budget.plan(1, len(parts["train"]))
         elif not budget.account.charges:
             budget.plan_release(1)
-    return Admitted(site, learner, parts, counts, budget, memory, own)
+    overlap = Overlap(site, learner, request, arrays, every, parts, summed)
+    untrained = 0 if study.given_model else offered - len(parts["train"])
+    return Admitted(site, learner, parts, counts, budget, memory, overlap, untrained)
 
 
 def _check_size_of_sums(learner: Learner, policy: Policy) -> None:
@@ -158,12 +162,12 @@ def release(admitted: Admitted, request: Request, body: Body, arrays: Arrays) ->
     elif any(learner.shapes.get(name) != array.shape for name, array in arrays.items()):
         raise DeclinedError(Rule.METHODS, f"{study.method} would send more than its prompts")
     admitted.require_consent(request)  # It may have been withdrawn during the work.
-    releases = [admitted.release]
-    if isinstance(request, ScoreRequest) and request.question.has_features and has_values:
-        if request.part != "validation" or not (signals := admitted.signals(request)):
-            raise DeclinedError(Rule.FEATURE_SUMS, "the study asks for sums of projected features")
-        releases.append(signals)
-    if request.masking or not isinstance(request, HelloRequest | KeyRequest):
-        with failing_as(Failure.STATE):
-            for each in releases:
-                each.record()
+    has_projections = (
+        isinstance(request, ScoreRequest)
+        and request.question.kind == "signals"
+        and bool(arrays["signals"].any())
+    )
+    if has_projections and not admitted.offers_projections():
+        raise DeclinedError(Rule.FEATURE_SUMS, "the study asks for sums of projected features")
+    with failing_as(Failure.STATE):
+        admitted.overlap.record(has_projections)

@@ -41,6 +41,11 @@ _NOT_IN_DIGEST: dict[str, Any] = {
 def hello(admitted: Admitted, request: HelloRequest, arrays: Arrays) -> tuple[Hello, Arrays]:
     site, learner, budget = admitted.site, admitted.learner, admitted.budget
     told = admitted.told_counts()
+    if untrained := admitted.untrained:
+        site.observer.note(
+            f"{request.study.name}: {untrained} images are not trained on, since their class has "
+            "fewer patients here than the policy's min_summed_class."
+        )
     reply = Hello(
         site=site.name,
         fingerprint=learner.backbone.fingerprint,

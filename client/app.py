@@ -51,7 +51,7 @@ _Answer = Callable[[Admitted, Any, Arrays], tuple[Body, Arrays]]
 _QUERIES: dict[type[Request], _Answer] = {
     HelloRequest: answers.hello,
     KeyRequest: lambda admitted, request, arrays: (
-        KeyReply(offer=keys.offer(admitted.site, admitted.memory, request)),
+        KeyReply(offer=keys.offer(admitted, request)),
         {},
     ),
     SumRequest: sum_answers.sums,
@@ -84,7 +84,7 @@ def _reply(
     request = None
     try:
         request, arrays = _receive(message, site, kind)
-        admitted = admit(site, request, context.state)
+        admitted = admit(site, request, arrays, context.state)
         body, sent, unmasked = _answered(admitted, request, arrays, answer)
         content = pack(body, sent)
         _audit(site, "out", request, body, sent, unmasked)

@@ -38,7 +38,7 @@ def outputs(
     return {"logits": torch.cat(logits).numpy(), "projections": torch.cat(projected).numpy()}
 
 
-def cases_of(found: Arrays, samples: Sequence[Sample], task: Task, fewest: int = 1) -> Cases:
+def cases_of(found: Arrays, samples: Sequence[Sample], task: Task) -> Cases:
     """An image of no known patient or lesion counts as a patient."""
     numbers: dict[str, int] = {}
     return Cases(
@@ -47,5 +47,4 @@ def cases_of(found: Arrays, samples: Sequence[Sample], task: Task, fewest: int =
         task.truths(samples),
         np.array([numbers.setdefault(unit(s), len(numbers)) for s in samples], np.int64),
         [sample.trait for sample in samples],
-        fewest,
     )

@@ -1,9 +1,10 @@
 """A study in plain words, for the person at a hospital who decides on it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from fedprompt.client.consent import WARNING
+from fedprompt.client.disclosure import sends_class_weights
 from fedprompt.client.learners.base import Learner
 from fedprompt.client.policy import Policy
 from fedprompt.common.errors import listing
@@ -28,7 +29,7 @@ def described(
         ],
         "Who takes part": list(_parties(request)),
         "What would leave": list(_leaving(study, learner, policy)),
-        "Who can see it": list(_protection(study)),
+        "Who can see it": list(_protection(study, policy)),
     }
     return {title: lines for title, lines in sections.items() if lines}
 
@@ -52,8 +53,8 @@ def _leaving(study: Study, learner: Learner | None, policy: Policy) -> Iterator[
     yield "Never an image, a file name or a row of a table."
     trains = study.spec.trains and not study.given_model
     if not study.given_model:
-        by_class = ", and that of each class" if policy.label_counts else ""
-        yield f"Once: the number of training images{by_class}."
+        by_class = policy.label_counts and (study.needs_label_counts or not study.is_private)
+        yield f"The number of training images{', and that of each class' * by_class}."
     if study.sums_features:
         is_whole, classes = study.spec.sums_features, study.targets.groups
         shapes = learner and sent_shapes(
@@ -64,32 +65,76 @@ def _leaving(study: Study, learner: Learner | None, policy: Policy) -> Iterator[
             f"Once: sums of the images' features by class{products * is_whole} "
             f"({size(sum(map(math.prod, shapes.values())) if shapes else None, 8)})."
         )
+        if is_whole and not study.is_private:
+            yield "Once: how well each of a few candidate models does on the validation images."
     if study.leaves_one_out:
-        yield "Every site gets the totals of those sums, and so learns the others' together."
-    if trains:
-        numbers = sum(map(math.prod, learner.shapes.values())) if learner else None
         yield (
-            f"In each of {study.rounds} rounds: trained prompts "
-            f"({size(numbers, 8 if study.secure_aggregation else 4)}) and the mean loss. "
-            + study.spec.also_sends
-        ).strip()
-    scores = "counts of right and wrong answers by class" if policy.allows([1]) else "scores"
-    yield f"{'After each round and at' if trains else 'At'} the end: {scores}."
-    if "histograms" not in policy.withheld_topics:
-        yield (
-            "At the end: histograms of the model's scores, also for subgroups of "
-            f"{policy.min_subgroup} patients or more, and sums for intervals and calibration."
+            "Every site gets the totals of those sums, and so learns the others' together. It "
+            "sends the scores of a model without its images, and of one of its images alone."
         )
-        if policy.offers_features(study) and not study.given_model and not study.is_private:
-            yield "At the end: sums of 32 numbers drawn from the validation images' features."
+    if trains:
+        yield from _updates(study, learner, policy, size)
+    scores = "counts of right and wrong answers by class" if policy.allows([1]) else "scores"
+    small = ", even where a count is of one patient" * policy.allows([1])
+    yield f"{'After each round and at' if trains else 'At'} the end: {scores}{small}."
+    if "histograms" not in policy.withheld_topics:
+        yield from _evidence(study, policy)
 
 
-def _protection(study: Study) -> Iterator[str]:
-    if study.secure_aggregation:
-        yield "It is masked: a coordinator that follows the protocol sees only all sites' total."
-    else:
+def _updates(
+    study: Study, learner: Learner | None, policy: Policy, size: Callable[[int | None, int], str]
+) -> Iterator[str]:
+    numbers = sum(map(math.prod, learner.shapes.values())) if learner else None
+    loss = "" if study.is_private else " and a few figures on the training, such as the mean loss"
+    yield (
+        f"In each of {study.rounds} rounds: trained prompts "
+        f"({size(numbers, 8 if study.secure_aggregation else 4)}){loss}. {study.spec.also_sends}"
+    ).strip()
+    if policy.trusts_noise(study):
+        return
+    if learner and sends_class_weights(learner, policy) and not study.spec.also_sends:
+        yield "They hold weights for each class, which are sums of its images' features."
+    yield "Prompts are computed from the images, and can reveal facts about them."
+    if policy.min_summed_class > 1:
+        yield f"A class with fewer than {policy.min_summed_class} patients here is not trained on."
+
+
+def _evidence(study: Study, policy: Policy) -> Iterator[str]:
+    yield (
+        "At the end: histograms of the model's scores by class, and sums for intervals and "
+        "calibration. With few patients, a histogram comes close to listing each one's score."
+    )
+    fewest, groups = policy.min_subgroup, policy.reported_subgroups
+    if groups is None:
+        yield f"The same for groups of {fewest} patients or more, by any column of the table."
+    elif groups:
+        columns = " and ".join(dict.fromkeys(group.column for group in groups))
+        yield (
+            f"The same by {columns}, and by no other column, for each of these groups that has "
+            f"{fewest} patients or more: {'; '.join(group.name for group in groups)}."
+        )
+    if policy.offers_features(study) and not study.given_model and not study.is_private:
+        yield (
+            "At the end: the mean and the spread of the validation images' features, cut down to "
+            "32 numbers. With them the model can tell when an image is unlike the study's."
+        )
+
+
+def _protection(study: Study, policy: Policy) -> Iterator[str]:
+    if not study.secure_aggregation:
         yield "It is not masked: the coordinator sees this site's own."
+    else:
+        yield "It is masked: a coordinator that follows the protocol sees only all sites' total."
+        yield "A total still shows what only this site has, such as a class."
+        if policy.own_scores:
+            yield "This site's own scores are not masked, since its policy has own_scores = true."
     if study.is_private and not study.given_model:
-        yield f"What comes from training images gets noise, at epsilon {study.privacy.epsilon:g}."
+        yield (
+            f"Prompts, sums and class counts get noise, at epsilon {study.privacy.epsilon:g}. The "
+            "number of training images, and all that is said of other images, stay exact."
+        )
+        if not policy.trusts_noise(study):
+            yield "At so large an epsilon the noise hides little."
     else:
         yield "No noise is added."
+    yield "Every site of the study gets the model."

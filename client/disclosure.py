@@ -7,6 +7,7 @@ import numpy as np
 
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.data.splitting import unit
+from fedprompt.client.learners.base import Learner
 from fedprompt.client.policy import DeclinedError, Policy
 from fedprompt.client.privacy.budget import Budget
 from fedprompt.common.settings.study import Study
@@ -17,6 +18,10 @@ from fedprompt.common.wire.messages import EvaluateReply, EvaluateRequest, Model
 
 # An exact fraction would give away the counts behind it. Of a few images, a rounded one does too.
 _DECIMALS = 2
+# The share of the prompts that one step may forget. An update then spans 100 steps or all.
+_MOST_DECAY = 0.01
+# Of the weight in a sum of products, on fewer than `min_summed_images` images.
+_MOST_SHARE = 0.99
 
 
 def label_counts(
@@ -35,12 +40,49 @@ def check_counts(counts: Sequence[int], study: Study, policy: Policy) -> None:
         raise DeclinedError(Rule.MIN_COUNT, f"{study.method} needs every class's count")
 
 
+def sends_class_weights(learner: Learner, policy: Policy) -> bool:
+    """Whether updates hold weights for each class, which are sums of features by another name."""
+    study = learner.study
+    if study.given_model or not study.spec.trains or policy.trusts_noise(study):
+        return False
+    return study.spec.has_class_weights or bool(learner.class_tensors - {*study.spec.class_prompts})
+
+
+def check_training(learner: Learner, policy: Policy) -> None:
+    """Declines settings with which an update would be the gradient of one image or a few."""
+    settings = learner.study.training
+    if policy.trusts_noise(learner.study) or policy.min_summed_class == 1:
+        return
+    if settings.batch_size < policy.min_summed_class:
+        raise DeclinedError(Rule.MIN_SUMMED_CLASS, f"a batch would hold {settings.batch_size}")
+    decay = settings.weight_decay * settings.learning_rate
+    decay *= max(map(learner.rate_factor, learner.shapes), default=1)
+    if decay / (1 - settings.momentum * (settings.optimizer == "sgd")) > _MOST_DECAY:
+        raise DeclinedError(
+            Rule.MIN_SUMMED_CLASS, "the weight decay would leave only the last batches in an update"
+        )
+
+
+def trainable(samples: Sequence[Sample], study: Study, policy: Policy) -> list[Sample]:
+    """Whatever the method, the gradient for a class of one image is that image's own."""
+    fewest = 1 if policy.trusts_noise(study) else policy.min_summed_class
+    return without_small_classes(samples, study.targets, fewest)
+
+
 def summable(samples: Sequence[Sample], study: Study, policy: Policy) -> list[Sample]:
     """The training images whose features may be summed.
 
-    Under privacy the noise hides a small class, and leaving it out would give it away.
+    Enough noise hides a small class, and leaving it out would then give it away.
     """
-    task, fewest = study.targets, 1 if study.is_private else policy.fewest_in_a_sum
+    fewest = 1 if policy.trusts_noise(study) else policy.fewest_in_a_sum
+    kept = without_small_classes(samples, study.targets, fewest)
+    if len(kept) < policy.min_summed_images:
+        raise DeclinedError(Rule.MIN_SUMMED_IMAGES, f"the sums would hold {len(kept)} images")
+    return kept
+
+
+def without_small_classes(samples: Sequence[Sample], task: Task, fewest: int) -> list[Sample]:
+    """Leaves out the images of each class that has fewer patients than that."""
     truths = task.truths(samples)
     groups = task.members(truths)
     if task.is_multi:  # The sum of those that are not known follows from the others.
@@ -49,10 +91,16 @@ def summable(samples: Sequence[Sample], study: Study, policy: Policy) -> list[Sa
     is_kept = np.ones(len(samples), bool)
     while small := [own for own in groups.T if 0 < len({*patients[own & is_kept]}) < fewest]:
         is_kept &= ~np.any(small, axis=0)
-    kept = [sample for sample, is_own in zip(samples, is_kept, strict=True) if is_own]
-    if len(kept) < policy.min_summed_images:
-        raise DeclinedError(Rule.MIN_SUMMED_IMAGES, f"the sums would hold {len(kept)} images")
-    return kept
+    return [sample for sample, is_own in zip(samples, is_kept, strict=True) if is_own]
+
+
+def check_class_weights(weights: np.ndarray, counts: Sequence[int], policy: Policy) -> None:
+    """Declines weights that would make the sum of products that of a few images alone."""
+    order = np.argsort(-weights, kind="stable")
+    images = np.array(counts)[order]
+    mass = images * weights[order]
+    if mass[images.cumsum() < policy.min_summed_images].sum() > _MOST_SHARE * mass.sum():
+        raise DeclinedError(Rule.MIN_SUMMED_IMAGES, "the classes' weights single out a few images")
 
 
 def evaluation(

@@ -18,16 +18,20 @@ from pydantic import (
 from fedprompt.common.errors import InputError, suggestion
 from fedprompt.common.files import storage
 from fedprompt.common.files.user_files import read_mapping
+from fedprompt.common.language.names import folded
 from fedprompt.common.methods import registry
 from fedprompt.common.settings.loading import backbone_name, spelled
 from fedprompt.common.settings.protection import Delta, Epsilon
 from fedprompt.common.settings.section import Section
 from fedprompt.common.settings.study import Study
+from fedprompt.common.statistics.evidence.subgroups import USUAL, Subgroup, parsed
 from fedprompt.common.wire.masking import FEWEST_SITES, Topic
 from fedprompt.common.wire.messages import Rule
 
 POLICY_NAME = "policy.toml"
 _DIGEST = "^[0-9a-f]{64}$"
+# With more, the noise is too slight to hide an image, unless the site has set a higher limit.
+_MOST_EPSILON = 10
 
 _MEANINGS = {
     "format": "The version of this file's format.",
@@ -38,10 +42,11 @@ _MEANINGS = {
     "label_counts": "Whether label counts and confusion counts may leave.",
     "min_count": "The smallest count, other than 0, that may leave.",
     "feature_sums": 'Whether sums of images\' features may leave: "none", "masked" or "clear".',
-    "min_summed_class": "A class with fewer patients is left out of those sums.",
+    "min_summed_class": "A class with fewer patients is left out of those sums and of training.",
     "min_summed_images": "The fewest images that those sums may hold.",
     "totals_to_sites": "Whether other sites may get the totals that hold this site's sums.",
     "score_histograms": "Whether histograms of the model's scores may leave.",
+    "subgroups": "The columns, with their values or limits, by which scores may be reported.",
     "min_subgroup": "A subgroup with fewer patients is withheld.",
     "approval": "Whether each study waits until someone here has approved it.",
     "masking": "Demands that a study is masked, so that the coordinator sees only totals.",
@@ -76,6 +81,7 @@ class Policy(Section):
     min_summed_images: PositiveInt = 20
     totals_to_sites: bool = False
     score_histograms: bool = True
+    subgroups: tuple[str, ...] | None = tuple(USUAL)
     min_subgroup: PositiveInt = 10
     approval: bool = False
     masking: bool = False
@@ -94,6 +100,7 @@ class Policy(Section):
     def _any_is_no_limit(cls, rules: dict[str, Any]) -> dict[str, Any]:
         """TOML has no null."""
         unlimited = [key for key, field in cls.model_fields.items() if field.default is None]
+        unlimited.append("subgroups")
         return {
             key: None if key in unlimited and spelled(str(value)) == "any" else value
             for key, value in rules.items()
@@ -103,6 +110,19 @@ class Policy(Section):
     @classmethod
     def _in_any_case(cls, names: Any) -> Any:
         return list(map(registry.spelled_method, names)) if isinstance(names, list) else names
+
+    @field_validator("subgroups")
+    @classmethod
+    def _each_column_once(cls, texts: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        """Two sets of limits for one column would show the patients who lie between them."""
+        try:
+            columns = [folded(parsed([text])[0].column) for text in texts or ()]
+            parsed(texts or ())
+        except InputError as error:
+            raise ValueError(str(error).rstrip(".")) from error
+        if len({*columns}) < len(columns):
+            raise ValueError("a column is given twice")
+        return texts
 
     @model_validator(mode="after")
     def _limits_agree(self) -> Self:
@@ -119,6 +139,16 @@ class Policy(Section):
         """A sum's count leaves with it."""
         return max(self.min_summed_class, self.min_count)
 
+    @property
+    def reported_subgroups(self) -> tuple[Subgroup, ...] | None:
+        """`None` if a study may choose them."""
+        return None if self.subgroups is None else parsed(self.subgroups)
+
+    def trusts_noise(self, study: Study) -> bool:
+        """Whether the study's noise takes the place of the rules for small classes and sums."""
+        epsilon = study.privacy.epsilon
+        return epsilon is not None and epsilon <= max(_MOST_EPSILON, self.epsilon_limit or 0)
+
     def check_study(self, study: Study) -> None:
         """The rules that need neither the data nor the backbone."""
         if self.methods is not None and study.method not in self.methods:
@@ -129,7 +159,8 @@ class Policy(Section):
             raise DeclinedError(Rule.BACKBONES, f"the study uses {study.backbone.model}")
         if (self.masking or self.roster) and not study.secure_aggregation:
             raise DeclinedError(Rule.MASKING, "the study lacks secure_aggregation = true")
-        if study.sums_features:
+        has_weights = study.spec.has_class_weights and not study.given_model
+        if study.sums_features or (has_weights and not self.trusts_noise(study)):
             self.check_feature_sums(study)
         if study.leaves_one_out and not self.totals_to_sites:
             raise DeclinedError(Rule.TOTALS_TO_SITES, "the study has oneshot.leave_one_out")

@@ -23,7 +23,6 @@ from fedprompt.common.errors import InputError, listing
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.statistics.calibration import Calibration
-from fedprompt.common.statistics.evidence.cases import signals
 
 _Personal = Callable[[Learner], Tensors]
 
@@ -110,7 +109,7 @@ def _rows(
         ]
     if uncertainty and calibration and (known := calibration.familiarity):
         projected = projections(learner, [sample for _, sample in images]).double().numpy()
-        distances = known.log_distances(signals(raw, projected, known.has_features))
+        distances = known.log_distances(projected)
         columns["unfamiliar"] = (distances >= known.log_distance).tolist()
     for cells in zip(*columns.values(), strict=True):
         yield Row(**dict(zip(columns, cells, strict=True)))

@@ -1,104 +1,216 @@
-"""The sums that a site has sent. Two over nearly the same images give away their difference."""
+"""What a site has sent, and of which images. Two sums that overlap give away their difference."""
 
 import hashlib
 import json
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
 
 from fedprompt.client.data.dataset import Sample
+from fedprompt.client.data.images.looks import content_digest
 from fedprompt.common.errors import DamagedError
 from fedprompt.common.files import storage
-from fedprompt.common.wire.masking import roster_digest
+from fedprompt.common.wire.masking import Secret, roster_digest
 from fedprompt.common.wire.messages import HelloRequest, Request
 
-FORMAT = 1
+FORMAT = 2
 _FOLDER = "releases"
-# With more, the noise is too slight to hide a difference. Scores get none at all.
-_MOST_EPSILON = 10
+_DAMAGED = "The record of an earlier study's sums is damaged."
+
+Ids = NDArray[np.int64]
+
+
+class Record(BaseModel):
+    """The header of a file in `STATE/releases`. Its one tensor identifies the images."""
+
+    study: str
+    study_id: str
+    secret: Secret = "replies"
+    # A masked study's digest, and its sites.
+    roster: str | None = None
+    sites: tuple[str, ...] = ()
+    # Whether some site of the roster relies on this one's share staying hidden.
+    covers: bool = False
+    # Digests of which images were added up together, and of all else that shaped the sums.
+    groups: str = ""
+    shape: dict[str, str] = {}
+    # Format 1 knew images by their names. A study that only the audit log knows may have had any.
+    known_by: Literal["content", "names", "nothing"] = "content"
 
 
 @dataclass(frozen=True)
 class Release:
+    """What a request would let out: its replies as such, or the sums of features in them."""
+
     state_folder: Path
     request: Request
     samples: Sequence[Sample]
-    # The backbone's, if the sums are of frozen features, which every study shares.
-    fingerprint: str | None
+    secret: Secret = "replies"
+    # (images, sums): which images each sum holds.
+    members: NDArray[np.bool_] | None = None
+    # Two releases that both have one of these keys must agree on its value.
+    shape: Mapping[str, object] = field(default_factory=dict)
 
     def conflicts(self) -> list[str]:
         """What this one and an earlier one would give away together, in words."""
-        paths = sorted((self.state_folder / _FOLDER).glob("*.safetensors"))
-        if not paths or self._path in paths:
+        earlier = [each for each in self._overlapping if not each or each.secret == self.secret]
+        if any(each and self._repeats(each) for each in earlier):
             return []
-        found: list[str] = []
-        for path in paths:
-            try:
-                arrays, earlier = storage.read_tensors(path, FORMAT)
-                if np.isin(self._images, arrays["images"]).any():
-                    found += self._with(earlier)
-            except (DamagedError, KeyError):
-                found += ["The record of an earlier study's sums is damaged."] * self._is_recorded
+        found = [text for each in earlier if each for text in self._conflicts_with(each)]
+        if None in earlier and (self.request.roster or self.secret == "features"):
+            found.append(_DAMAGED)
         return list(dict.fromkeys(found))
 
-    def record(self) -> None:
-        """Before the sums leave."""
-        if self._is_recorded and not self._path.exists():
-            offers = self.request.masking.offers.values() if self.request.masking else ()
-            about = {"study": self.request.study.name, "study_id": self.request.study_id}
-            header = self._header | about | {"covers": any(each.needs_cover for each in offers)}
-            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            storage.write_tensors(self._path, {"images": self._images}, header, FORMAT)
+    def exposed(self) -> tuple[Secret, ...]:
+        """What has left of these images in the clear, or in a total that lacked a present peer."""
+        peers, own = {*(self.request.roster or ())}, roster_digest(self.request.roster or {})
+        known = [e for e in self._overlapping if e and e.roster != own and not peers <= {*e.sites}]
+        has_features = any(each.secret == "features" for each in known)
+        return ("replies", "features") if has_features else ("replies",) if known else ()
 
-    def _with(self, earlier: dict[str, Any]) -> Iterator[str]:
-        own, study = self._header, earlier["study"]
-        if earlier["roster"] not in (None, own["roster"]) and (own["roster"] or earlier["covers"]):
+    def record(self) -> None:
+        """Before anything leaves."""
+        _write(self.state_folder, self._record, self._contents)
+
+    def _repeats(self, earlier: Record) -> bool:
+        """Then it tells nothing new, whatever has been released in between."""
+        own = self._record
+        if earlier.known_by == "names":
+            is_same = earlier.study_id == own.study_id and self._has_groups_of(earlier)
+            return is_same and earlier.roster == own.roster
+        is_same = (earlier.roster, earlier.groups) == (own.roster, own.groups)
+        return is_same and own.shape.items() <= earlier.shape.items()
+
+    def _conflicts_with(self, earlier: Record) -> Iterator[str]:
+        own, study = self._record, earlier.study
+        if earlier.roster not in (None, own.roster) and (own.roster or earlier.covers):
             yield (
                 f"The study {study} summed these images with other sites. The difference of the "
                 "two totals can show one site's own sums."
             )
         # Once a study has its sums, it may go on with changed images.
-        is_past = earlier["study_id"] == self.request.study_id and isinstance(
-            self.request, HelloRequest
-        )
-        is_same_kind = own["fingerprint"] and own["fingerprint"] == earlier["fingerprint"]
-        if is_same_kind and own["labelled"] != earlier["labelled"] and not is_past:
+        is_past = earlier.study_id == own.study_id and isinstance(self.request, HelloRequest)
+        if self.secret != "features" or is_past:
+            return
+        if not self._has_groups_of(earlier):
             yield (
                 f"The study {study} got sums of features of partly the same images. The "
                 "difference of the two can show single images' features."
             )
+        elif any(earlier.shape.get(key, value) != value for key, value in own.shape.items()):
+            yield (
+                f"The study {study} got sums of features of the same images, weighted or computed "
+                "in another way. The difference of the two can show a few images' features."
+            )
 
-    @property
-    def _is_recorded(self) -> bool:
-        return bool(self.request.roster or (self.fingerprint and self._header["fingerprint"]))
-
-    @cached_property
-    def _header(self) -> dict[str, str | None]:
-        """Which images share a class counts, and not what the class is called."""
+    def _has_groups_of(self, earlier: Record) -> bool:
+        if earlier.known_by != "names":
+            return earlier.groups == self._record.groups
         numbers: dict[str, int] = {}
         ordered = sorted(self.samples, key=lambda sample: sample.name)
         labelled = [(s.name, numbers.setdefault(s.label, len(numbers))) for s in ordered]
-        is_noised = (self.request.study.privacy.epsilon or math.inf) <= _MOST_EPSILON
-        return {
-            "roster": roster_digest(self.request.roster) if self.request.roster else None,
-            "fingerprint": None if is_noised else self.fingerprint,
-            "labelled": _digest(labelled),
-        }
+        return earlier.groups == _digest(labelled)
 
     @cached_property
-    def _images(self) -> np.ndarray:
-        digests = (hashlib.sha256(json.dumps(s.name).encode()).digest()[:8] for s in self.samples)
-        return np.frombuffer(b"".join(digests), "<i8")
+    def _overlapping(self) -> list[Record | None]:
+        """The earlier releases that hold any of these images, and `None` for a damaged one."""
+        found: list[Record | None] = []
+        for record, images in _stored(self.state_folder):
+            known_by = record.known_by if record else "nothing"
+            own = self._names if known_by == "names" else self._contents
+            if known_by == "nothing" or np.isin(own, images).any():
+                found.append(record)
+        return found
 
-    @property
-    def _path(self) -> Path:
-        return self.state_folder / _FOLDER / f"{_digest(self._header)}.safetensors"
+    @cached_property
+    def _record(self) -> Record:
+        request = self.request
+        offers = request.masking.offers.values() if request.masking else ()
+        is_needed = any(self.secret in offer.needs_cover for offer in offers)
+        members = np.ones((len(self.samples), 1), bool) if self.members is None else self.members
+        groups = [set_digest(self._contents[own]) for own in members.T if own.any()]
+        return Record(
+            study=request.study.name,
+            study_id=request.study_id,
+            secret=self.secret,
+            roster=roster_digest(request.roster) if request.roster else None,
+            sites=tuple(sorted(request.roster or ())),
+            covers=is_needed and self.secret not in self.exposed(),
+            groups=_digest(sorted(groups)),
+            shape={key: _digest(value) for key, value in self.shape.items()},
+        )
+
+    @cached_property
+    def _contents(self) -> Ids:
+        return image_ids(self.samples)
+
+    @cached_property
+    def _names(self) -> Ids:
+        return _ids(hashlib.sha256(json.dumps(s.name).encode()).digest() for s in self.samples)
+
+
+def image_ids(samples: Iterable[Sample]) -> Ids:
+    """By their pixels, so that a renamed copy is the same image."""
+    return _ids(map(content_digest, samples))
+
+
+def set_digest(images: Ids) -> str:
+    return hashlib.sha256(np.sort(images).tobytes()).hexdigest()
+
+
+def recorded_studies(state_folder: Path) -> dict[str, str]:
+    """The name of each study that has a record, by its id."""
+    return {each.study_id: each.study for each, _ in _stored(state_folder) if each}
+
+
+def record_logged_studies(state_folder: Path, entries: Iterable[Mapping[str, Any]]) -> None:
+    """Adds the plain studies that the audit log shows and the record lacks."""
+    known = recorded_studies(state_folder)
+    for entry in entries:
+        is_plain = entry["kind"] == "Hello" and "unmasked" not in entry
+        if is_plain and entry["study_id"] not in known:
+            known[entry["study_id"]] = entry["study"]
+            record = Record(study=entry["study"], study_id=entry["study_id"], known_by="nothing")
+            _write(state_folder, record, _ids([]))
+
+
+def _stored(state_folder: Path) -> Iterator[tuple[Record | None, Ids]]:
+    for path in sorted((state_folder / _FOLDER).glob("*.safetensors")):
+        try:
+            arrays, header = storage.read_tensors(path, FORMAT, [_from_format_1])
+            yield Record.model_validate(header), arrays["images"]
+        except (DamagedError, KeyError, ValidationError):
+            yield None, _ids([])
+
+
+def _write(state_folder: Path, record: Record, images: Ids) -> None:
+    header = record.model_dump(mode="json")
+    path = state_folder / _FOLDER / f"{_digest(header)}.safetensors"
+    if not path.exists():
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        storage.write_tensors(path, {"images": images}, header, FORMAT)
+
+
+def _from_format_1(header: dict[str, Any]) -> dict[str, Any]:
+    """It did not note the classes' weights, so any others may differ from them."""
+    fingerprint = header["fingerprint"] or ""
+    return header | {
+        "secret": "features" if fingerprint else "replies",
+        "groups": header["labelled"],
+        "shape": {} if fingerprint.endswith(" projected") else {"products": "not known"},
+        "known_by": "names",
+    }
+
+
+def _ids(digests: Iterable[bytes]) -> Ids:
+    return np.frombuffer(b"".join(digest[:8] for digest in digests), "<i8")
 
 
 def _digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -27,9 +27,11 @@ def score(admitted: Admitted, request: ScoreRequest, arrays: Arrays) -> tuple[Sc
     """The first question brings the model. Its outputs stay on disk, as any may be repeated."""
     site, learner, question = admitted.site, admitted.learner, request.question
     policy, samples = site.policy, admitted.parts[request.part]
-    if request.study.is_private and (request.part != "test" or question.kind == "signals"):
+    if request.study.is_private and request.part != "test":
         problem = ValueError("a private study may not be calibrated")
         raise SiteError(Failure.BAD_REQUEST) from problem
+    if question.kind == "signals" and request.part != "validation":
+        raise SiteError(Failure.BAD_REQUEST) from ValueError("only validation images are summed")
     gives = not request.masking or site.name in request.masking.givers("histograms")
     if not request.masking:
         policy.check_histograms()
@@ -51,9 +53,13 @@ def score(admitted: Admitted, request: ScoreRequest, arrays: Arrays) -> tuple[Sc
             found, header = storage.read_tensors(path, FORMAT)
         if header["of"] != _digest(request, samples):
             raise SiteError(Failure.DATA) from ValueError("the images changed during the scoring")
-    cases = cases_of(found, samples, learner.task, policy.min_subgroup)
-    patients = len({*cases.patients})
-    if not gives or (question.kind == "signals" and patients < policy.fewest_in_a_sum):
+    cases = cases_of(found, samples, learner.task)
+    cases = replace(cases, fewest=policy.min_subgroup, reported=policy.reported_subgroups)
+    can_sum = (
+        len({*cases.patients}) >= policy.fewest_in_a_sum
+        and len(samples) >= policy.min_summed_images
+    )
+    if not gives or (question.kind == "signals" and not can_sum):
         cases = cases.only(cases.patients < 0)
     sums, own = cases.answer(question, arrays), None
     if question.kind == "moments" and len(cases.targets):
@@ -61,7 +67,10 @@ def score(admitted: Admitted, request: ScoreRequest, arrays: Arrays) -> tuple[Sc
     if question.kind == "moments" and (kept := model_path(folder, False)).exists():
         with failing_as(Failure.STATE):
             replace(ModelFile.read(kept), calibration=calibration).write(kept)
-    offers = not gives or (question.kind == "cases" and bool(admitted.signals(request)))
+    # A masked total to which some sites add nothing can be one site's own.
+    may_sum = question.kind == "cases" and request.part == "validation"
+    offers = may_sum and (can_sum or not request.masking) and admitted.offers_projections()
+    offers = offers or not gives
     reply = ScoreReply(kind=question.kind, offers_features=offers, own=own)
     return reply, {name: fixed_point.encode(value) for name, value in sums.items()}
 

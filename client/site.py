@@ -31,6 +31,7 @@ NO_RULES = Policy(
     min_summed_class=1,
     min_summed_images=1,
     totals_to_sites=True,
+    subgroups=None,
 )
 
 
@@ -94,6 +95,11 @@ class Site:
     learner: LatestLearner = field(default_factory=LatestLearner)
     # In place of `parts_for`, for the ids of studies that keep an earlier release's splits.
     own_parts: Mapping[str, Callable[[Study], Parts]] = field(default_factory=dict)
+
+    @property
+    def has_policy(self) -> bool:
+        """A real site always has one, and a simulated one only by `partition.policy`."""
+        return self.policy is not NO_RULES
 
 
 def kept_state(folder: Path, study_id: str, base_round: int, learner: Learner) -> LocalState | None:

@@ -36,10 +36,13 @@ def sums(admitted: Admitted, request: SumRequest, arrays: Arrays) -> tuple[SumRe
             return SumReply.model_validate(header), sent
 
     if kind == "losses":
-        samples = admitted.parts["validation"]
-        samples = samples if len(samples) >= site.policy.fewest_in_a_sum else []
+        held, fewest = admitted.parts["validation"], site.policy.fewest_in_a_sum
+        samples = disclosure.without_small_classes(held, learner.task, fewest)
     else:
         samples = disclosure.summable(admitted.parts["train"], request.study, site.policy)
+    if kind == "moments" and not (learner.task.is_multi or site.policy.trusts_noise(request.study)):
+        counts = learner.task.label_counts(samples)
+        disclosure.check_class_weights(arrays["class_weights"], counts, site.policy)
     charge = budget.plan_release(_SHARES[kind]) if budget else None
     advanced = partial(site.observer.advanced, "summing features")
     found, spent = summing.summed(kind, learner, samples, given, advanced), None

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
@@ -33,6 +32,8 @@ class Repair(Body):
     text: str
     # Of the file that was set aside.
     sha256: str | None
+    # Of a log that was set aside: whether it had fewer lines than the site wrote.
+    was_cut: bool = False
 
 
 class Decision(Body):
@@ -58,7 +59,7 @@ class AuditLog:
         self.end_path = state_folder / "audit-end.json"
 
     def exists(self) -> bool:
-        return self.path.exists() or self.end_path.exists()
+        return self.end_path.exists() or any(_lines(self.path))
 
     def record(
         self,
@@ -72,6 +73,8 @@ class AuditLog:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         # A command may record a decision while the site runs.
         with FileLock(self.path.with_name(".audit.lock")), self.path.open("a+b") as file:
+            if not self.exists():  # So that a missing end is never a crash's doing.
+                self.rebuild_end()
             lines, previous = self._recover(file)
             entry = {
                 "format": FORMAT,
@@ -114,7 +117,7 @@ class AuditLog:
         if number < end["lines"]:
             raise self._broken(f"it has {number} lines, and the site wrote {end['lines']}")
         # A crash may leave the end one line behind, and a running site may have gone on since.
-        if number > self._read_end()["lines"] + 1:
+        if number > self._read_end()["lines"] + self.end_path.exists():
             raise self._broken(f"{self.end_path.name} is missing, or lines have been added")
 
     def surviving(self) -> Iterator[dict[str, Any]]:
@@ -131,9 +134,20 @@ class AuditLog:
         repairs = (entry for entry in self.surviving() if entry["kind"] == "Repair")
         return any(entry["scalars"]["file"] in own for entry in repairs)
 
+    def gaps(self) -> list[dict[str, Any]]:
+        """The repairs after which nobody can tell what lines the log has lost."""
+        repairs = (entry for entry in self.surviving() if entry["kind"] == "Repair")
+        return [entry for entry in repairs if self._is_gap(**entry["scalars"])]
+
+    def _is_gap(self, file: str, text: str, sha256: str | None, was_cut: bool = False) -> bool:
+        return file == self.end_path.name or (file == self.path.name and (was_cut or not sha256))
+
+    def is_cut(self) -> bool:
+        return sum(1 for _ in _lines(self.path)) < int(self._read_end()["lines"])
+
     def has_sound_end(self) -> bool:
-        if not self.end_path.exists():  # A crash may have come after the very first line.
-            return len(list(islice(_lines(self.path), 2))) < 2
+        if not self.end_path.exists():
+            return not self.exists()
         try:
             self._read_end()
         except (DamagedError, RunError):

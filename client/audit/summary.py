@@ -10,7 +10,8 @@ from typing import Any
 from fedprompt.client.audit.log import AuditLog
 from fedprompt.client.privacy.ledger import Ledger
 from fedprompt.client.privacy.reconciling import release_counts, studies_lacking_charges
-from fedprompt.common.errors import InputError, RunError
+from fedprompt.client.releases import recorded_studies
+from fedprompt.common.errors import InputError, RunError, listing
 from fedprompt.common.wire.masking import CHECK
 
 # In a masked study these are withheld, or else sent in the clear.
@@ -44,15 +45,20 @@ class Audit:
     # What has been mended in the log or the ledger, and when.
     repairs: list[str] = field(default_factory=list)
     decisions: list[str] = field(default_factory=list)
+    # The time of the last repair before which lines may be missing, if there was one.
+    whole_since: str | None = None
 
 
 def audit(state: str | Path, *, expect: str | None = None) -> Audit:
     """Verifies a site's audit log and sums it up. Raises `RunError` if it is not intact.
 
-    `expect` is the `last_hash` of an earlier audit, which the log must still hold.
+    `expect` is the `last_hash` of an earlier audit, which the log must still hold. A log that may
+    have lost lines passes only with a hash from after that loss.
     """
     folder = Path(state)
     log = AuditLog(folder)
+    if not log.exists() and (lacking := unlogged_studies(folder)):
+        raise RunError(f"The audit log {log.path} is gone, with the study {listing(lacking)}.")
     if not log.exists():
         raise InputError(
             f"{folder} has no audit log. Give the --state folder of a site that has had a message."
@@ -62,8 +68,12 @@ def audit(state: str | Path, *, expect: str | None = None) -> Audit:
         raise InputError(f"{expect!r} is not a hash. Give all 64 characters that an audit printed.")
     studies: dict[str, StudyAudit] = {}
     repairs, decisions = [], []
+    gaps = log.gaps()
+    is_gap_known = awaited is not None
     for entry in log.verified():
         lines, last_hash = lines + 1, entry["hash"]
+        if awaited is None and entry in gaps:
+            is_gap_known = False
         awaited = None if awaited == last_hash else awaited
         if entry["direction"] == "out":
             key, name = entry["study_id"] or "", entry["study"] or "(unreadable requests)"
@@ -75,6 +85,19 @@ def audit(state: str | Path, *, expect: str | None = None) -> Audit:
             repairs.append(f"{entry['time'][:19]} UTC: {entry['scalars']['text']}")
     if awaited is not None:
         raise RunError(f"The audit log {log.path} has no line with the hash {expect}.")
+    since = f"{gaps[-1]['time'][:19]} UTC" if gaps else None
+    if gaps and not is_gap_known:
+        raise RunError(
+            f"The audit log {log.path} may have lost lines. At {since}: "
+            f"{gaps[-1]['scalars']['text']} Put that on record. To audit what the log holds from "
+            f"then on, add: --expect {last_hash}"
+        )
+    if not gaps and (lacking := unlogged_studies(folder)):
+        raise RunError(
+            f"The audit log {log.path} lacks the study {listing(lacking)}, which the site's other "
+            "records know. To put that into the log, stop the site and run: "
+            f"fedprompt repair {folder}"
+        )
     # The log is read first: a running site charges its ledger before it writes the line.
     releases = release_counts(log.surviving())
     ledger = Ledger.read(folder)
@@ -94,7 +117,17 @@ def audit(state: str | Path, *, expect: str | None = None) -> Audit:
         **ledger.total(),
         repairs=repairs,
         decisions=decisions,
+        whole_since=since,
     )
+
+
+def unlogged_studies(state_folder: Path) -> list[str]:
+    """The studies that the privacy ledger or the record of releases knows, and the log does not."""
+    # These are read first: a running site logs a request before it writes either.
+    known = {key: account.name for key, account in Ledger.read(state_folder).studies.items()}
+    known |= recorded_studies(state_folder)
+    logged = {entry["study_id"] for entry in AuditLog(state_folder).surviving()}
+    return sorted({name for key, name in known.items() if key not in logged})
 
 
 def _add(study: StudyAudit, entry: dict[str, Any]) -> None:

@@ -76,7 +76,7 @@ def decoded(dataset: Dataset, settings: DataSettings, advanced: Advanced | None 
         if isinstance(found, Skipped):
             skipped.append(found)
         else:
-            seen.append((sample, found))
+            seen.append((replace(sample, content=found.content), found))
     if dataset.is_export and not settings.keep_all_images:
         aside = _no_cases(seen)
         skipped += [Skipped.no_case(name, reason) for name, reason in aside.items()]

@@ -64,6 +64,9 @@ class Sample:
     # The cell of its row in a table's column of that name, or "". Subgroups are made from these.
     trait: Callable[[str], str] = field(default=_no_trait, compare=False, repr=False)
 
+    # A digest of its pixels as the file stores them, once the data has been checked.
+    content: bytes = field(default=b"", compare=False, repr=False)
+
     def open(self) -> Image.Image:
         """The image, which may come from the cache and so must not be changed."""
         return _recent(self.source, self.name)

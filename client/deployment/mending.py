@@ -5,10 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedprompt.client.audit.log import AuditLog, Repair
+from fedprompt.client.audit.summary import unlogged_studies
 from fedprompt.client.policy import Policy
 from fedprompt.client.privacy.ledger import LEDGER_NAME, Ledger
 from fedprompt.client.privacy.reconciling import rebuilt, release_counts, studies_lacking_charges
-from fedprompt.common.errors import DamagedError, InputError, RunError
+from fedprompt.client.releases import record_logged_studies, recorded_studies
+from fedprompt.common.errors import DamagedError, InputError, RunError, listing
 from fedprompt.common.files import storage
 from fedprompt.common.observer import Observer
 
@@ -26,9 +28,9 @@ class Records:
             self._log.rebuild_end()
             self._enter(self._log.end_path, kept, "It was rebuilt from the log's last line.")
         if at_a_loss and not self._is_intact():
-            kept = self._set_aside(self._log.path)
+            was_cut, kept = self._log.is_cut(), self._set_aside(self._log.path)
             self._log.end_path.unlink(missing_ok=True)
-            self._enter(self._log.path, kept, "A new log begins.")
+            self._enter(self._log.path, kept, "A new log begins.", was_cut)
         if self._is_log_lost():
             self._enter(self._log.path, None, "A new log begins.")
         ledger = self._ledger()
@@ -37,6 +39,10 @@ class Records:
         elif not self._ledger_path.exists():  # So that a missing one means a lost one.
             ledger.write(self._folder)
         self._charges = len(ledger.charges())
+        if at_a_loss and not self._log.gaps() and (lacking := unlogged_studies(self._folder)):
+            text = f"{self._log.path.name} lacks the study {listing(lacking)}."
+            self._say(Repair(file=self._log.path.name, text=text, sha256=None))
+        record_logged_studies(self._folder, self._log.surviving())
 
     def mend_if_changed(self) -> None:
         """Quick enough to come before every request."""
@@ -57,7 +63,8 @@ class Records:
         if self._log.exists():
             return False
         ledger, snapshots = self._ledger(), self._folder.glob("*/round-*.safetensors")
-        return ledger is None or bool(ledger.studies or self._charges) or any(snapshots)
+        has_traces = any(snapshots) or bool(recorded_studies(self._folder))
+        return ledger is None or bool(ledger.studies or self._charges) or has_traces
 
     def _may_lack_charges(self, ledger: Ledger) -> bool:
         return (
@@ -97,10 +104,13 @@ class Records:
     def _set_aside(self, path: Path) -> Path | None:
         return storage.set_aside(path) if path.exists() else None
 
-    def _enter(self, path: Path, kept: Path | None, outcome: str) -> None:
+    def _enter(self, path: Path, kept: Path | None, outcome: str, was_cut: bool = False) -> None:
         fate = f"damaged, and is kept as {kept.name}" if kept else "missing"
         text = f"{path.name} was {fate}. {outcome}"
         digest = hashlib.sha256(kept.read_bytes()).hexdigest() if kept else None
-        self._log.record("local", None, Repair(file=path.name, text=text, sha256=digest), {})
-        self.repairs.append(text)
-        self._observer.note(text)
+        self._say(Repair(file=path.name, text=text, sha256=digest, was_cut=was_cut))
+
+    def _say(self, repair: Repair) -> None:
+        self._log.record("local", None, repair, {})
+        self.repairs.append(repair.text)
+        self._observer.note(repair.text)

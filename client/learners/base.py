@@ -132,6 +132,14 @@ class Learner(ABC):
         """Of the global model."""
         return {name: tuple(value.shape) for name, value in self.first_prompts().items()}
 
+    @cached_property
+    def class_tensors(self) -> set[str]:
+        """Those that have a part for each class, found by trying another number of classes."""
+        classes = ("a", "b", "c") if len(self.study.classes) == 2 else ("a", "b")
+        study = self.study.model_copy(update={"classes": classes})
+        other = type(self)(study, self.encoder, Codebook.from_templates(classes)).shapes
+        return {name for name, shape in self.shapes.items() if other.get(name) != shape}
+
     @property
     def centring(self) -> float:
         """Never under privacy, whatever a coordinator asks: it mixes the images' gradients."""

@@ -13,8 +13,9 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from flwr.app import ConfigRecord, RecordDict
 
+from fedprompt.client.admission import Admitted
 from fedprompt.client.policy import DeclinedError
-from fedprompt.client.site import Site, SiteError
+from fedprompt.client.site import Site, SiteError, failing_as
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.statistics.fixed_point import Whole
 from fedprompt.common.wire.masking import Attempt, Offer
@@ -24,16 +25,18 @@ _KEPT = "masking"
 _SIGNING = ec.ECDSA(hashes.SHA256())
 
 
-def offer(site: Site, memory: RecordDict, request: KeyRequest) -> Offer:
-    """The private half stays in `memory`, in the place of any earlier one."""
-    key = X25519PrivateKey.generate()
-    memory[_KEPT] = ConfigRecord({"key": key.private_bytes_raw()})
-    public = key.public_key().public_bytes_raw().hex()
-    policy = site.policy
-    needs_cover = policy.masking or bool(policy.roster) or policy.feature_sums == "masked"
-    unsigned = Offer(
-        key=public, withholds=policy.withheld_topics, needs_cover=needs_cover, signature=""
-    )
+def offer(admitted: Admitted, request: KeyRequest) -> Offer:
+    """The private half stays in the site's memory, in the place of any earlier one."""
+    site, key = admitted.site, X25519PrivateKey.generate()
+    admitted.memory[_KEPT] = ConfigRecord({"key": key.private_bytes_raw()})
+    with failing_as(Failure.STATE):
+        unsigned = Offer(
+            key=key.public_key().public_bytes_raw().hex(),
+            withholds=site.policy.withheld_topics,
+            needs_cover=admitted.overlap.needs_cover(),
+            exposed=admitted.overlap.exposed(),
+            signature="",
+        )
     text = unsigned.signed_text(request.study_id, request.roster or {}, request.attempt)
     return unsigned.model_copy(update={"signature": site.signing_key().sign(text, _SIGNING).hex()})
 

@@ -3,7 +3,7 @@
 import json
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ from fedprompt.common.errors import DamagedError, InputError, first_line
 # float32, but for sums in 64-bit fixed point.
 Array = NDArray[Any]
 Arrays = dict[str, Array]
+# From format 1 to 2, from 2 to 3, and so on.
+Upgrades = Sequence[Callable[[dict[str, Any]], dict[str, Any]]]
 
 PARTIAL_SUFFIX = ".partial"
 DAMAGED = ".damaged-"
@@ -78,14 +80,16 @@ def write_tensors(path: Path, arrays: Arrays, header: Mapping[str, Any], version
     write_atomically(path, safetensors.numpy.save(contiguous, metadata))
 
 
-def read_tensors(path: Path, version: int) -> tuple[Arrays, dict[str, Any]]:
+def read_tensors(
+    path: Path, version: int, upgrades: Upgrades = ()
+) -> tuple[Arrays, dict[str, Any]]:
     try:
         with safe_open(path, framework="np") as file:
             header = json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}"))
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (OSError, ValueError, SafetensorError) as error:
         raise _unreadable(path, error) from error
-    return arrays, without_version(path, header, version)
+    return arrays, without_version(path, header, version, upgrades)
 
 
 def _unreadable(path: Path, error: Exception) -> InputError:
@@ -93,10 +97,15 @@ def _unreadable(path: Path, error: Exception) -> InputError:
     return kind(f"Cannot read {path}: {first_line(error)}.")
 
 
-def without_version(path: Path, content: object, version: int) -> dict[str, Any]:
+def without_version(
+    path: Path, content: object, version: int, upgrades: Upgrades = ()
+) -> dict[str, Any]:
     if not isinstance(content, dict) or "format" not in content:
         raise DamagedError(f"{path} was not written by fedprompt.")
-    if content["format"] != version:
+    if content["format"] in range(1, len(upgrades) + 1):
+        for upgrade in upgrades[content["format"] - 1 :]:
+            content = upgrade(content)
+    elif content["format"] != version:
         raise InputError(
             f"{path} has format {content['format']!r}, and this release reads format {version}. "
             "Upgrade fedprompt to open it."

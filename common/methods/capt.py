@@ -34,6 +34,7 @@ CAPT = Method(
     can_be_masked=True,
     under_masking={"period": (1, "the sums of CAPT's clusters overlap, and can isolate a site")},
     prompts_text=True,
+    class_prompts=("class_tokens",),
     single_label_only="its prior and its clusters treat a site's classes as one distribution",
     fails_on=(Lack.TEXT, Lack.PROMPTS),
     settings=CAPTSettings,

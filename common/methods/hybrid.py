@@ -24,11 +24,12 @@ HYBRID = Method(
     description="The hybrid recipe also learns a vector of weights for each class. Each site "
     "allows for its own mix of classes as it trains, so that rare ones are not drowned out, and "
     "the coordinator averages after every round.",
-    also_sends="With the prompts go each class's weights, which say more about its images.",
+    also_sends="With the prompts go each class's weights, which are sums of its images' features.",
     learner="fedprompt.client.learners.hybrid:HybridLearner",
     strategy="fedprompt.strategies.hybrid:Hybrid",
     needs_label_counts="under privacy",
     takes_measured_anchors=True,
+    has_class_weights=True,
     can_be_masked=True,
     single_label_only="",
     settings=HybridSettings,

@@ -76,6 +76,10 @@ class Method:
     prompts_text: bool = False
     # Whether its model is solved for from sums of features.
     sums_features: bool = False
+    # Whether it trains weights for each class. Without noise, they count as sums of features.
+    has_class_weights: bool = False
+    # Its tensors of text tokens for each class. A site takes any other such tensor for weights.
+    class_prompts: tuple[str, ...] = ()
     # If not, it has one round, and sites take no steps.
     trains: bool = True
     # Whether a strategy of its own does no more than average by the learner's `row_weights`.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 from scipy.special import expit, log_expit, log_softmax
 
 from fedprompt.common.statistics.fixed_point import Real
@@ -31,10 +31,8 @@ class OperatingPoint(_Stored):
 
 
 class Familiarity(_Stored):
-    """A Gaussian of a few numbers about an image, its signals: a few directions, and the rest."""
+    """A Gaussian of random projections of the frozen features: a few directions, and the rest."""
 
-    # Whether the signals include projections of the frozen features, besides the logits.
-    has_features: bool
     mean: tuple[Finite, ...]
     deviation: tuple[Finite, ...]
     directions: tuple[tuple[Finite, ...], ...]
@@ -69,6 +67,15 @@ class Calibration(_Stored):
     # How many it was fitted on, and what they were too few for.
     images: int = 0
     notes: tuple[str, ...] = ()
+
+    @field_validator("familiarity", mode="before")
+    @classmethod
+    def _of_features(cls, stored: Any) -> Any:
+        """A stored one may have been fitted to logits, which misses half of foreign images."""
+        if not isinstance(stored, dict) or "has_features" not in stored:
+            return stored
+        rest = {key: value for key, value in stored.items() if key != "has_features"}
+        return rest if stored["has_features"] else None
 
     @classmethod
     def none(cls, classes: int, is_multi: bool = False) -> "Calibration":

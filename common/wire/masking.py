@@ -18,6 +18,8 @@ Roster = Annotated[
 ]
 AttemptId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Topic = Literal["counts", "histograms"]
+# What masks can hide of a site: its replies as such, and the sums of features among them.
+Secret = Literal["replies", "features"]
 
 
 class Offer(BaseModel):
@@ -28,14 +30,16 @@ class Offer(BaseModel):
     key: str = Field(pattern=r"^[0-9a-f]{64}$")
     # What its policy keeps out of any sum, so that the others know how many they would hide among.
     withholds: tuple[Topic, ...] = Field(max_length=2)
-    # Whether its policy lets something out only under masks, which the others then must not lift.
-    needs_cover: bool = False
+    # What its policy lets out only under masks, which the others then must not lift.
+    needs_cover: tuple[Secret, ...] = Field(default=(), max_length=2)
+    # What the coordinator already has of these images, and so could subtract from a total.
+    exposed: tuple[Secret, ...] = Field(default=(), max_length=2)
     signature: str = Field(pattern=r"^([0-9a-f]{2}){0,200}$")
 
     def signed_text(self, study_id: str, roster: Mapping[str, str], attempt: str) -> bytes:
         parts: list[object] = [study_id, roster_digest(roster), attempt, self.key, self.withholds]
-        parts.append(self.needs_cover)
-        return json.dumps(["fedprompt masking offer 1", *parts]).encode()
+        parts += [self.needs_cover, self.exposed]
+        return json.dumps(["fedprompt masking offer 2", *parts]).encode()
 
 
 class Attempt(BaseModel):

@@ -66,6 +66,7 @@ class Rule(StrEnum):
     LABEL_COUNTS = "label_counts"
     MIN_COUNT = "min_count"
     FEATURE_SUMS = "feature_sums"
+    MIN_SUMMED_CLASS = "min_summed_class"
     MIN_SUMMED_IMAGES = "min_summed_images"
     TOTALS_TO_SITES = "totals_to_sites"
     SCORE_HISTOGRAMS = "score_histograms"

@@ -8,11 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
+from fedprompt.common.errors import listing
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.statistics.calibration import Calibration
 from fedprompt.common.statistics.evidence.assessing import Record, assess
 from fedprompt.common.statistics.evidence.calibrating import FEWEST_IMAGES, calibrate
 from fedprompt.common.statistics.evidence.questions import Question, Totals
+from fedprompt.common.statistics.evidence.subgroups import MOST_SUBGROUPS, Subgroup
+from fedprompt.common.statistics.fixed_point import Real
+from fedprompt.common.wire.masking import FEWEST_SITES
 from fedprompt.common.wire.messages import Rule, ScoreReply, ScoreRequest
 from fedprompt.server.phases.adding import Gathered, add_up
 from fedprompt.server.session import Session, TooFewSitesError
@@ -35,6 +39,7 @@ class _Panel:
     # Those that add only zeros to a masked sum.
     withheld: dict[str, str] = field(default_factory=dict)
     replies: dict[str, ScoreReply] = field(default_factory=dict)
+    subgroups: tuple[Subgroup, ...] = ()
 
     def ask(self, question: Question, arrays: Arrays) -> Totals:
         session, classes = self.session, len(self.session.study.classes)
@@ -79,9 +84,28 @@ class _Panel:
         """Begins again whenever a site is lost. `work` gets the counts of the cases."""
         while self.sites:
             with suppress(_SiteLostError):
-                counts = self.ask(Question(kind="cases"), self.session.strategy.model)
+                question = Question(kind="cases", subgroups=self.subgroups)
+                counts = self.ask(question, self.session.strategy.model)
                 return work(counts) if counts["images"][-1] >= fewest_images else None
         return None
+
+
+def _safe_subgroups(panel: _Panel, givers: Real) -> list[Subgroup]:
+    """Under masking, a group of one site shows that site's scores, and one of all others too."""
+    if not panel.session.study.secure_aggregation:
+        return list(panel.subgroups)
+    sites = len(panel.sites - panel.withheld.keys())
+    safe = [
+        group
+        for group, count in zip(panel.subgroups, givers.round(), strict=True)
+        if count == sites or min(count, sites - count) >= FEWEST_SITES
+    ]
+    if unsafe := [group.name for group in panel.subgroups if group not in safe]:
+        panel.session.note(
+            "These subgroups are left out, since not every site gives them, and their totals "
+            f"could show one site's scores: {listing(unsafe, MOST_SUBGROUPS)}."
+        )
+    return safe
 
 
 def run(session: Session, sites: Collection[str]) -> Record:
@@ -104,11 +128,16 @@ def run(session: Session, sites: Collection[str]) -> Record:
             )
     # One that was silent does not get to hold the study up twice.
     silent = {site for site, why in validation.refused.items() if why == Refusal.NO_REPLY}
-    test, groups = _Panel(session, "test", {*sites} - silent), study.evidence.groups
-    found = test.whole(lambda _: assess(test.ask, task, calibration, groups), 1)
+    test = _Panel(session, "test", {*sites} - silent, subgroups=study.evidence.groups)
+
+    def assessed(counts: Totals) -> Record:
+        groups = _safe_subgroups(test, counts["subgroups"])
+        return assess(test.ask, task, calibration, groups).record(task, groups)
+
+    found = test.whole(assessed, 1)
     own = {site: reply.own for site, reply in sorted(test.replies.items()) if found and reply.own}
     return {
-        "pooled": found and found.record(task, groups),
+        "pooled": found,
         "sites": {site: scores.table().record(task, False) for site, scores in own.items()},
         "missing": dict.fromkeys(sorted(silent), Refusal.NO_REPLY.value)
         | test.refused

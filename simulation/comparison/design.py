@@ -127,10 +127,12 @@ class Design:
 def _usual_names(shared: Values) -> list[str]:
     """All, but for those that the task, a policy or novel classes may rule out."""
     is_plain = not shared.get("partition.policy") and not shared.get("partition.novel_classes")
+    is_ruled_out = bool(shared.get("partition.policy")) and not shared.get("privacy.epsilon")
     return [
         name
         for name, each in registry.installed().items()
         if (is_plain or not each.sums_features)
+        and not (each.has_class_weights and is_ruled_out)
         and not (each.single_label_only and shared.get("task") == "multi-label")
     ]
 

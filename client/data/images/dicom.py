@@ -1,5 +1,6 @@
 """Shows a DICOM file as a viewer does (PS3.3, C.11). Of several frames, the middle one."""
 
+import hashlib
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,7 @@ def read_dicom(path: Path, window: Window | None, edition: int) -> Image.Image:
         if file.PhotometricInterpretation == "MONOCHROME1" or is_inverse:
             shown = 1 - shown
     image = from_brightness(shown).convert("RGB")
+    image.info["stored_digest"] = hashlib.sha256(stored.tobytes()).digest()[:16]
     image.info["patient"] = str(file.get("PatientID") or "").strip()
     image.info["why_no_scan"] = why_no_scan(file)
     return image

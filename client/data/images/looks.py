@@ -1,12 +1,19 @@
 """What the one pass over the data keeps of each image."""
 
 import hashlib
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from fedprompt.client.data.dataset import NoImageError, Sample, Skipped, UnreadableImageError
+from fedprompt.client.data.dataset import (
+    NoImageError,
+    Sample,
+    Skipped,
+    Source,
+    UnreadableImageError,
+)
 from fedprompt.common.language.names import identity
 
 # Of 256 levels. 12-bit values that are taken for 16-bit ones span just as many.
@@ -19,6 +26,7 @@ Tone = Literal["blank", "faint", "plain"]
 
 class Look(NamedTuple):
     digest: bytes
+    content: bytes  # The same, but for a DICOM file before any window.
     patient: str
     why_no_scan: str
     tone: Tone
@@ -31,13 +39,30 @@ def look(sample: Sample) -> Look | Skipped:
         image = sample.decode()
     except UnreadableImageError as error:
         return Skipped(sample.name, error.reason, is_fault=not isinstance(error, NoImageError))
-    digest = hashlib.sha256(str(image.size).encode())
-    digest.update(image.tobytes())
+    digest = _digest(image)
     colours = image.getcolors(_MASK_COLOURS)
     tone: Tone = "blank" if len(colours or ()) == 1 else "faint" if _is_faint(image) else "plain"
     patient, aside = (str(image.info.get(key, "")) for key in ("patient", "why_no_scan"))
     is_flat, is_dicom = colours is not None and tone != "blank", "why_no_scan" in image.info
-    return Look(digest.digest()[:16], identity(patient), aside, tone, is_flat, is_dicom)
+    content = image.info["stored_digest"] if is_dicom else digest
+    return Look(digest, content, identity(patient), aside, tone, is_flat, is_dicom)
+
+
+def content_digest(sample: Sample) -> bytes:
+    """What identifies an image whatever its name, its kind of file and the study's window."""
+    return sample.content or _unchecked_content(sample.source, sample.name)
+
+
+@lru_cache(maxsize=2**17)
+def _unchecked_content(source: Source, name: str) -> bytes:
+    image = source.open(name)
+    return image.info.get("stored_digest") or _digest(image)
+
+
+def _digest(image: Image.Image) -> bytes:
+    digest = hashlib.sha256(str(image.size).encode())
+    digest.update(image.tobytes())
+    return digest.digest()[:16]
 
 
 def _is_faint(image: Image.Image) -> bool:

@@ -50,8 +50,8 @@ def calibrate(
     # As Platt does, or cases that are all right would make the model certain.
     losses = true + (any_class - true) / (images + 2)
     warmth, weight = np.unravel_index(losses.round(6).argmin(), losses.shape)
-    signals = ask(Question(kind="signals", has_features=has_features), {})["signals"]
-    known = _familiarity(signals, has_features) if signals[0, 0] >= FEWEST_IMAGES else None
+    signals = ask(Question(kind="signals"), {})["signals"] if has_features else np.zeros((1, 1))
+    known = _familiarity(signals) if signals[0, 0] >= FEWEST_IMAGES else None
     first = Calibration(
         is_multi=task.is_multi,
         temperature=TEMPERATURES[warmth],
@@ -76,13 +76,13 @@ def calibrate(
         notes.append(
             f"The operating point {outcome}: {patients:.0f} patients have {classes[flag[0]]}."
         )
-    if known is None:
-        notes.append("The sites have too few validation patients to tell unfamiliar images.")
-    elif not has_features:
+    if not has_features:
         notes.append(
-            "Unfamiliar images are told by the logits alone, which misses many, since not every "
-            "site allows sums of features. `fedprompt calibrate` at a site does better."
+            "The model cannot tell unfamiliar images, since not every site gave sums of features. "
+            "To add that at a site: fedprompt calibrate MODEL DATA --out FILE"
         )
+    elif known is None:
+        notes.append("The sites have too few validation patients to tell unfamiliar images.")
     beyond = len(DISTANCE_EDGES) - _lowest_bin(totals["distances"][::-1], _FAMILIAR_SHARE)
     # New images lie further from a Gaussian than those that it was fitted to.
     distance = (
@@ -135,7 +135,7 @@ def _candidate_bins(
     ]
 
 
-def _familiarity(sums: Real, has_features: bool) -> Familiarity:
+def _familiarity(sums: Real) -> Familiarity:
     images, mean = sums[0, 0], sums[0, 1:] / sums[0, 0]
     covariance = sums[1:, 1:] / images - np.outer(mean, mean)
     deviation = np.sqrt(np.maximum(covariance.diagonal(), 1e-12))
@@ -143,7 +143,6 @@ def _familiarity(sums: Real, has_features: bool) -> Familiarity:
     kept = int(min(images // _IMAGES_A_DIRECTION, _MOST_DIRECTIONS, len(mean) - 1))
     variances, directions = np.maximum(variances[::-1], 1e-3), directions.T[::-1]
     return Familiarity(
-        has_features=has_features,
         mean=mean.tolist(),
         deviation=deviation.tolist(),
         directions=directions[:kept].round(5).tolist(),

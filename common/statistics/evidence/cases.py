@@ -14,7 +14,6 @@ from fedprompt.common.statistics.evidence import ranks
 from fedprompt.common.statistics.evidence.questions import (
     CONFIDENCE_BINS,
     DISTANCE_EDGES,
-    MOST_SIGNALS,
     POINT,
     PRIOR_WEIGHTS,
     TEMPERATURES,
@@ -31,11 +30,6 @@ Indices = NDArray[np.int64]
 _MOST_LOSS = 15.0
 
 
-def signals(logits: Real, projections: Real, has_features: bool) -> Real:
-    """Logits are scaled to stay within the range of a sum."""
-    return projections if has_features else np.clip(logits[:, :MOST_SIGNALS], -300, 300) / 30
-
-
 @dataclass(frozen=True)
 class Cases:
     logits: Real  # (images, classes)
@@ -44,20 +38,23 @@ class Cases:
     patients: Indices
     traits: Sequence[Trait]
     # A subgroup of fewer patients is withheld.
-    fewest: int = 1
+    fewest: int = 0
+    # The only subgroups that are answered for, or `None` for any.
+    reported: Sequence[Subgroup] | None = None
 
     def answer(self, question: Question, given: Arrays) -> Totals:
         if question.kind == "cases":
             known, patients = self._known.sum(0).astype(float), self._patient_counts()[:-1]
-            return {"images": self._image_counts(), "known": known, "patients": patients}
+            counts = {"images": self._image_counts(), "known": known, "patients": patients}
+            return counts | {"subgroups": self._members(question.subgroups)[0].any(1) + 0.0}
         if question.kind == "losses":
             return {"losses": self._losses(given["log_prior"])}
         if question.kind == "signals":
-            own = signals(self.logits, self.projections, question.has_features)
-            own = np.column_stack([np.ones(len(own)), own])
+            own = np.column_stack([np.ones(len(self.projections)), self.projections])
             return {"signals": own.T @ own}
         calibration = question.calibration or self._uncalibrated
-        strata, withheld = self._strata(question.subgroups)
+        members, withheld = self._members(question.subgroups)
+        strata = [self, *map(self.only, members)]
         if question.kind == "moments":
             pooled = zip(strata, given["histogram"], given["ratios"], strict=True)
             found = [own._moments(calibration, given["edges"], *rest) for own, *rest in pooled]
@@ -66,7 +63,7 @@ class Cases:
         places = np.searchsorted(DISTANCE_EDGES, self._log_distances(calibration), side="right")
         return {
             **{name: np.array([each[name] for each in tallies]) for name in tallies[0]},
-            "withheld": withheld,
+            "withheld": np.append(0.0, withheld),
             "distances": np.bincount(places, minlength=len(DISTANCE_EDGES) + 1) + 0.0,
         }
 
@@ -111,22 +108,33 @@ class Cases:
         has = self._by_patient(self._truth) > 0
         return np.append(has.sum(0), len(has)).astype(float)
 
-    def _strata(self, subgroups: Sequence[Subgroup]) -> tuple[list["Cases"], Real]:
-        """A small group would follow from the whole and the others, so others go with it."""
-        members = np.array([[group.holds(t) for t in self.traits] for group in subgroups], bool)
-        members = members.reshape(len(subgroups), len(self.targets))
+    def _members(self, asked: Sequence[Subgroup]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """(subgroups, images), with no members where one is withheld; and whether each is.
+
+        A small group would follow from the whole and the others, so others go with it. That is
+        settled over all groups that could be asked for, or two questions would add up to it.
+        """
+        known = list(asked if self.reported is None else self.reported) if asked else []
+        members = np.array([[group.holds(t) for t in self.traits] for group in known], bool)
+        members = members.reshape(len(known), len(self.targets))
         sent = members.copy()
 
         def size(chosen: Any) -> int:
             return len(np.unique(self.patients[chosen]))
 
-        for column in {group.column for group in subgroups}:
-            own = [index for index, group in enumerate(subgroups) if group.column == column]
+        for column in {group.column for group in known}:
+            own = [index for index, group in enumerate(known) if group.column == column]
             for index in sorted(own, key=lambda index: size(members[index])):
                 if size(members[index]) < self.fewest or 0 < size(~sent[own].any(0)) < self.fewest:
                     sent[index] = False
-        withheld = np.append(False, (members != sent).any(1))
-        return [self, *map(self.only, sent)], withheld + 0.0
+        if self.reported is None:
+            return sent, (members != sent).any(1)
+        # A group of nobody, one of a few and one that is not reported all look the same.
+        rows = {group.key: row for group, row in zip(known, sent, strict=True)}
+        chosen = np.zeros((len(asked), len(self.targets)), bool)
+        for row, group in zip(chosen, asked, strict=True):
+            row[:] = rows.get(group.key, False)
+        return chosen, ~chosen.any(1)
 
     def _losses(self, log_prior: np.ndarray) -> Real:
         """Of the true class, and the mean of all classes', for smoothing the labels."""
@@ -147,7 +155,7 @@ class Cases:
     def _log_distances(self, calibration: Calibration) -> Real:
         if (known := calibration.familiarity) is None:
             return np.zeros(0)
-        return known.log_distances(signals(self.logits, self.projections, known.has_features))
+        return known.log_distances(self.projections)
 
     def _bins(self, calibration: Calibration, edges: np.ndarray) -> Indices:
         """(images, classes)"""

@@ -1,6 +1,6 @@
 """What is asked of a holder of cases. Every answer is a set of arrays that add up over holders.
 
-cases       How many images and patients of each class there are, and images in all.
+cases       How many images and patients of each class there are, and which subgroups it gives.
 losses      The loss at each temperature and each weight of the classes' prior.
 signals     The sums that a `Familiarity` follows from.
 histograms  Each class's log-odds by truth, in the bins asked for, and the counts behind ratios.
@@ -43,7 +43,6 @@ class Question(BaseModel):
 
     kind: Kind
     calibration: Calibration | None = None
-    has_features: bool = False
     subgroups: Annotated[tuple[Subgroup, ...], Field(max_length=MOST_SUBGROUPS)] = ()
 
     def asked_shapes(self, classes: int, edges: int) -> Shapes:
@@ -58,12 +57,16 @@ class Question(BaseModel):
 
     def sent_shapes(self, classes: int, edges: int) -> Shapes:
         """A first axis of strata runs over all cases, and then over the subgroups."""
-        signals = MOST_SIGNALS if self.has_features else min(classes, MOST_SIGNALS)
         table = (1 + len(self.subgroups), classes + 2, len(RATIOS) + len(RANKS))
         shapes: dict[Kind, Shapes] = {
-            "cases": {"images": (classes + 1,), "known": (classes,), "patients": (classes,)},
+            "cases": {
+                "images": (classes + 1,),
+                "known": (classes,),
+                "patients": (classes,),
+                "subgroups": (len(self.subgroups),),
+            },
             "losses": {"losses": (2, len(TEMPERATURES), len(PRIOR_WEIGHTS))},
-            "signals": {"signals": (signals + 1, signals + 1)},
+            "signals": {"signals": (MOST_SIGNALS + 1, MOST_SIGNALS + 1)},
             "histograms": self._histograms(classes, edges),
             "moments": {"squares": table, "units": table},
         }

@@ -44,6 +44,11 @@ class Subgroup(BaseModel):
             return f"{self.column}: {side}"
         return f"{self.column}: {self.low:g} to under {self.high:g}"
 
+    @property
+    def key(self) -> tuple[str, str, float | None, float | None]:
+        """Equal for two spellings of one group."""
+        return folded(self.column), folded(self.value), self.low, self.high
+
     def holds(self, trait: Trait) -> bool:
         cell = cell_of(trait, self.column)
         if self.value:

@@ -37,7 +37,7 @@ def make_site(tiny, pictures, tmp_path):
 
 
 def answer(site, how, request, arrays):
-    return how(admit(site, request, RecordDict()), request, arrays)
+    return how(admit(site, request, arrays, RecordDict()), request, arrays)
 
 
 def train(site, number, base):

@@ -221,13 +221,13 @@ def test_a_policy_that_withholds_counts_withholds_histograms(pictures, tmp_path,
 def test_under_the_default_policy_no_sum_of_features_serves_the_calibration(table, tmp_path):
     made = federation(tmp_path / "run", table, "vpt", rounds=1, **{"partition.policy": "default"})
     calibration = ModelFile.read(made.run().folder.model_path).calibration
-    assert not calibration.familiarity.has_features
-    assert "logits alone" in calibration.notes[-1]
+    assert calibration.familiarity is None
+    assert "cannot tell unfamiliar" in calibration.notes[-1]
     assert api.audit(made.folder.path / "sites/north").studies[0].contents["subgroup counts"]
 
 
 def test_sites_with_too_few_patients_to_sum_still_give_candidates(table, tmp_path):
-    (tmp_path / "policy.toml").write_text("min_summed_class = 1000")
+    (tmp_path / "policy.toml").write_text('feature_sums = "clear"\nmin_summed_images = 1000')
     settings = {"partition.policy": tmp_path / "policy.toml", "rounds": 1}
     run = api.load_run(federation(tmp_path / "run", table, "vpt", **settings).run().folder.path)
     (row,) = run.predict(table.with_name("0-0.png"), uncertainty=True)

@@ -52,6 +52,12 @@ def mended(state):
     return records
 
 
+def audited_after_a_loss(state):
+    with pytest.raises(api.RunError, match="may have lost lines") as failure:
+        api.audit(state)
+    return api.audit(state, expect=str(failure.value)[-64:])
+
+
 @pytest.mark.parametrize("damage", [*DAMAGES, "restored"])
 def test_the_ledger_is_rebuilt_exactly_and_the_log_says_so(used, state, damage):
     running, ledger = mended(state), Ledger.read(state)
@@ -71,7 +77,7 @@ def test_the_logs_end_is_rebuilt_and_the_log_says_so(state, damage):
     lines = api.audit(state).lines
     DAMAGES[damage](state / "audit-end.json")
     mended(state)
-    found = api.audit(state)
+    found = audited_after_a_loss(state)
     assert (found.lines, len(found.repairs)) == (lines + 1, 1)
 
 
@@ -107,7 +113,7 @@ def test_a_log_that_is_gone_does_not_begin_anew_in_silence(state):
     for path in state.glob("audit*"):
         path.unlink()
     running.mend_if_changed()
-    assert "audit.jsonl was missing" in api.audit(state).repairs[0]
+    assert "audit.jsonl was missing" in audited_after_a_loss(state).repairs[0]
     assert Ledger.read(state) == ledger
 
 

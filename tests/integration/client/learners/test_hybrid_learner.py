@@ -82,7 +82,9 @@ def test_a_batch_in_pieces_has_the_same_gradient(tiny, pictures, monkeypatch):
 
 
 def test_a_site_can_withhold_its_label_counts(tmp_path, pictures):
-    (tmp_path / "policy.toml").write_text("label_counts = false\nmin_train_images = 1")
+    rules = ["min_train_images", "min_summed_class", "min_summed_images"]
+    lines = ["label_counts = false", 'feature_sums = "clear"', *(f"{rule} = 1" for rule in rules)]
+    (tmp_path / "policy.toml").write_text("\n".join(lines))
     settings = {"partition.policy": tmp_path / "policy.toml"}
     silent = Federation(tmp_path / "a", pictures, "hybrid", settings).run()
     hellos = [r.content for _, _, r in silent.grid.traffic if holds(r.content, Hello)]

@@ -1,0 +1,133 @@
+"""Holds one request against the site's earlier releases, and against those of its peers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fedprompt.client import disclosure
+from fedprompt.client.data.dataset import Sample
+from fedprompt.client.learners.base import Learner
+from fedprompt.client.releases import Release, image_ids, set_digest
+from fedprompt.client.site import Parts, Site
+from fedprompt.common.errors import listing
+from fedprompt.common.files.storage import Arrays
+from fedprompt.common.wire.masking import FEWEST_SITES, Secret
+from fedprompt.common.wire.messages import (
+    HelloRequest,
+    KeyRequest,
+    Request,
+    SumRequest,
+    TrainRequest,
+)
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """A simulated site without a policy keeps no record, and so has no conflicts."""
+
+    site: Site
+    learner: Learner
+    request: Request
+    arrays: Arrays
+    every: Sequence[Sample]
+    parts: Parts
+    # The images whose features the study sums, if it does.
+    summed: Sequence[Sample] | None
+
+    def conflicts(self) -> list[str]:
+        if not self.site.has_policy:
+            return []
+        releases = [self._replies, *filter(None, [self._features])]
+        found = [text for each in releases for text in each.conflicts() + self._uncovered(each)]
+        return list(dict.fromkeys(found))
+
+    def projections_conflict(self) -> bool:
+        if not self.site.has_policy:
+            return False
+        return bool(self._projections.conflicts() or self._uncovered(self._projections))
+
+    def exposed(self) -> tuple[Secret, ...]:
+        return self._replies.exposed() if self.site.has_policy else ()
+
+    def needs_cover(self) -> tuple[Secret, ...]:
+        """What the site lets out only under masks. An approval is for a study as it was shown."""
+        policy = self.site.policy
+        if policy.masking or policy.roster:
+            return ("replies", "features")
+        needed: list[Secret] = ["replies", "features"] if policy.approval else []
+        needed = [secret for secret in needed if secret not in self.exposed()]
+        if policy.feature_sums == "masked" and "features" not in needed:
+            needed.append("features")
+        return tuple(needed)
+
+    def record(self, has_projections: bool) -> None:
+        request = self.request
+        is_greeting = isinstance(request, HelloRequest | KeyRequest)
+        if not self.site.has_policy or (request.roster and is_greeting and not request.masking):
+            return
+        self._replies.record()
+        if self._features and not is_greeting:
+            self._features.record()
+        if has_projections:
+            self._projections.record()
+
+    def _uncovered(self, release: Release) -> list[str]:
+        """A masked total hides nothing from one who knows the other sites' shares of it."""
+        attempt, name = self.request.masking, self.site.name
+        if not attempt or release.secret not in self.needs_cover():
+            return []
+        known = [s for s, o in attempt.offers.items() if s != name and release.secret in o.exposed]
+        totals = [list(attempt.offers), attempt.givers("counts"), attempt.givers("histograms")]
+        if all(len({*sites} - {*known}) >= FEWEST_SITES for sites in totals if name in sites):
+            return []
+        return [
+            f"The coordinator already has answers about the same images from {listing(known, 100)}."
+            " It can subtract them from this study's totals, and so see this site's own."
+        ]
+
+    @cached_property
+    def _replies(self) -> Release:
+        return Release(self.site.state_folder, self.request, self.every)
+
+    @cached_property
+    def _features(self) -> Release | None:
+        """A greeting has it too, so that a site declines before the work begins."""
+        request, learner, policy = self.request, self.learner, self.site.policy
+        if self.summed is None or policy.trusts_noise(request.study):
+            return None
+        has_weights = disclosure.sends_class_weights(learner, policy)
+        is_update = has_weights and isinstance(request, TrainRequest)
+        if not is_update and not isinstance(request, HelloRequest | SumRequest):
+            return None
+        members = learner.task.members(learner.task.truths(self.summed))
+        shape = dict(self._shape(members, has_weights))
+        return Release(self.site.state_folder, request, self.summed, "features", members, shape)
+
+    def _shape(self, members: np.ndarray, has_weights: bool) -> Iterator[tuple[str, object]]:
+        """All that decides how much of each image a sum holds, besides which images it holds."""
+        study, request = self.request.study, self.request
+        yield "window", study.data.window  # It changes DICOM images, and no others.
+        own = study.method_settings.model_dump(mode="json") if study.method_settings else {}
+        if has_weights:
+            yield "training", [study.seed, study.anchors, study.training.model_dump(), own]
+        elif study.spec.sums_features:
+            recipe = [own.get("layers"), own.get("views")]
+            yield f"features of {self.learner.backbone.fingerprint}", recipe
+        if isinstance(request, SumRequest) and request.kind == "moments":
+            weights, ids = self.arrays.get("class_weights"), image_ids(self.summed or ())
+            if weights is not None and weights.shape == members.shape[1:]:
+                held = members.any(0)
+                shares = (weights[held] / (weights[held].max() or 1)).round(6).tolist()
+                groups = [set_digest(ids[own]) for own in members.T[held]]
+                yield "products", sorted(zip(groups, shares, strict=True))
+
+    @cached_property
+    def _projections(self) -> Release:
+        """Without copies of training images, which would make a study overlap with itself."""
+        validation, study = self.parts["validation"], self.request.study
+        is_copy = np.isin(image_ids(validation), image_ids(self.parts["train"]))
+        own = [sample for sample, copy in zip(validation, is_copy, strict=True) if not copy]
+        shape = {"window": study.data.window}
+        return Release(self.site.state_folder, self.request, own, "features", None, shape)
