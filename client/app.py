@@ -131,8 +131,10 @@ def _answered(
 def _receive(message: Message, site: Site, kind: type[Request]) -> tuple[Request, Arrays]:
     try:
         if (theirs := protocol_of(message.content)) != PROTOCOL:
+            older = "this site" if isinstance(theirs, int) and theirs > PROTOCOL else "it"
             problem = ValueError(
-                f"the coordinator speaks protocol {theirs!r}, this site {PROTOCOL}"
+                f"the coordinator speaks protocol {theirs!r} and this site {PROTOCOL}. They must "
+                f"run the same release: upgrade {older}"
             )
             raise SiteError(Failure.PROTOCOL) from problem
         with failing_as(Failure.BAD_REQUEST):

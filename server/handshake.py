@@ -9,14 +9,11 @@ from dataclasses import dataclass, field
 
 from flwr.app import Message, MessageType
 
-from fedprompt.common.errors import RunError, listing
+from fedprompt.common.errors import RunError
 from fedprompt.common.files.storage import Arrays
-from fedprompt.common.methods.registry import FIRST_RELEASE
-from fedprompt.common.settings.novelties import novelties
-from fedprompt.common.wire.messages import Failure, Hello, HelloRequest, Rule, pack
+from fedprompt.common.wire.messages import UPGRADE_TOGETHER, Hello, HelloRequest, Rule, pack
 from fedprompt.server.exchange import Exchange, Node
 from fedprompt.server.run_folder import RunInfo
-from fedprompt.server.run_info import fallen_back
 from fedprompt.strategies.roster import Roster
 from fedprompt.strategies.screening import (
     DECLINED,
@@ -36,8 +33,6 @@ class Handshake:
     info: RunInfo
     roster: Roster
     exchange: Exchange
-    # Until the study has its first prompts, `info` may fall back for a site of the first release.
-    is_opening: bool = False
     # Why each connected node that is not a member was turned away, by its site's name if known.
     refused: dict[str, str] = field(default_factory=dict)
     _greeted: dict[int, Node] = field(default_factory=dict)
@@ -102,8 +97,6 @@ class Handshake:
             return
         replies = self.exchange("greeting sites", map(self._hello, strangers), seconds)
         by_node = {reply.metadata.src_node_id: reply for reply in replies}
-        if self.is_opening and self.info.may_fall_back:
-            by_node |= self._falling_back(by_node, seconds)
         self._introduce(by_node, seconds)
         self._greeted |= {node: nodes[node] for node in strangers}
         self._silent = set(strangers) - by_node.keys()
@@ -136,33 +129,6 @@ class Handshake:
                     if prompts and all_finite(prompts):
                         return prompts
         raise RunError("No site could make the first prompts.")
-
-    def _falling_back(self, replies: dict[int, Message], seconds: float) -> dict[int, Message]:
-        """Asks again, without the newer settings, those who could not read the request.
-
-        If that admits one, the study goes without them. The others' answers stay good, since no
-        such setting changes what a site says of itself.
-        """
-        puzzled = [n for n, reply in replies.items() if _answer(reply) == Failure.BAD_REQUEST]
-        plain = fallen_back(self.info)
-        requests = [self._hello(node, info=plain) for node in puzzled]
-        again = self.exchange("greeting sites", requests, seconds) if requests else []
-        hellos = [hello for hello in map(_answer, again) if isinstance(hello, Hello)]
-        if sites := [
-            h.site
-            for h in hellos
-            if not self._objection(h.site, h, self._pinned() or h.fingerprint)
-        ]:
-            note = (
-                f"An earlier release runs at {listing(sorted(sites))}, so all sites go without "
-                f"these newer defaults: {', '.join(novelties(self.info.study))}. To have them, "
-                "upgrade it and start another study."
-            )
-            self.info = plain.model_copy(update={"notes": (*plain.notes, note)})
-            self.exchange.observer.note(note)
-        # A refusal stands either way, and says more than the first one did.
-        told = (reply for reply in again if sites or not isinstance(_answer(reply), Hello))
-        return {reply.metadata.src_node_id: reply for reply in told}
 
     def _introduce(self, replies: dict[int, Message], seconds: float) -> None:
         """Tells those who have yet to decide who else is invited. A roster says so by itself."""
@@ -200,11 +166,8 @@ class Handshake:
             note = f"{site} was not admitted: {reason}."
             if reason == UNDECIDED:
                 note = f"{site} has put the study to someone there to approve or decline."
-            newer = [*novelties(self.info.study)]
-            if self.info.study.method not in FIRST_RELEASE:
-                newer.insert(0, self.info.study.method)
-            if reason == Failure.BAD_REQUEST and newer:
-                note += f" The study uses {', '.join(newer)}: upgrade a site that predates them."
+            if reason == Refusal.WRONG_PROTOCOL:
+                note += f" It runs another release than the coordinator. {UPGRADE_TOGETHER}"
             if reason == DECLINED + Rule.FEATURE_SUMS:
                 note += " The study needs sums of features, which its hospital must allow first."
             if reason == DECLINED + Rule.NOT_INSTALLED:
@@ -216,11 +179,10 @@ class Handshake:
         self,
         node: int,
         send_first_prompts: bool = False,
-        info: RunInfo | None = None,
         invited: tuple[str, ...] = (),
     ) -> Message:
         request = HelloRequest(
-            **(info or self.info).heading(), send_first_prompts=send_first_prompts, invited=invited
+            **self.info.heading(), send_first_prompts=send_first_prompts, invited=invited
         )
         return Message(pack(request), node, MessageType.QUERY)
 

@@ -1,14 +1,13 @@
 """What a run starts from, and what may change when it is resumed."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from fedprompt.common.errors import InputError
 from fedprompt.common.language.codebook import AUTO
-from fedprompt.common.language.vocabulary import CODES_NOTE, codebook_of, given_names, settled
+from fedprompt.common.language.vocabulary import codebook_of, given_names, settled
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.given_model import read_given
 from fedprompt.common.settings.loading import amend, flatten
-from fedprompt.common.settings.novelties import novelties
 from fedprompt.common.settings.study import Study
 from fedprompt.server.run_folder import RunFolder, RunInfo
 
@@ -25,10 +24,7 @@ _MAY_CHANGE = (
 )
 
 
-def new_info(
-    study: Study, notes: Sequence[str], asked: Collection[str] = (), reads_text: bool = True
-) -> RunInfo:
-    """`asked` are the keys that the user has set."""
+def new_info(study: Study, notes: Sequence[str], reads_text: bool = True) -> RunInfo:
     if study.given_model:
         study.require_readable_evidence()
         return RunInfo.new(study, read_given(study.given_model).codebook, list(notes))
@@ -40,18 +36,7 @@ def new_info(
     if study.secure_aggregation and study.spec.trains:
         for key, (value, reason) in study.spec.under_masking.items():
             notes = [*notes, f"Under masking {study.spec.key(key)} is {value}: {reason}."]
-    needed = novelties(vocabulary.study).keys()
-    info = RunInfo.new(vocabulary.study, vocabulary.codebook, list(notes))
-    asked = [*asked, "task", "anchors", "secure_aggregation"]
-    is_asked = needed & {*asked} or ("wording.names" in needed and "wording.known_codes" in asked)
-    return info.model_copy(update={"may_fall_back": bool(needed) and not is_asked})
-
-
-def fallen_back(info: RunInfo) -> RunInfo:
-    """The run as a site of the first release can take part in it."""
-    study = amend(info.study, novelties(info.study) | {"wording.known_codes": False})
-    notes = tuple(note for note in info.notes if not note.startswith(CODES_NOTE))
-    return info.model_copy(update={"study": study, "notes": notes, "may_fall_back": False})
+    return RunInfo.new(vocabulary.study, vocabulary.codebook, list(notes))
 
 
 def amended_info(folder: RunFolder, values: Values) -> RunInfo:

@@ -38,7 +38,7 @@ class Session:
         # The last round that is committed. Round 0 is the model before any training.
         self.completed = checkpoint.round if checkpoint else None
         self.roster = Roster.from_state(checkpoint.roster) if checkpoint else Roster()
-        self.handshake = Handshake(self.info, self.roster, exchange, is_opening=not checkpoint)
+        self.handshake = Handshake(self.info, self.roster, exchange)
         self.strategy = self._strategy()
         if checkpoint:
             self.strategy.model, self.strategy.velocity = checkpoint.model, checkpoint.velocity
@@ -53,11 +53,6 @@ class Session:
             patience = min(self.study.join_timeout, _RETURN_SECONDS)
             self.handshake.wait_for(self.roster.members, patience)
         self._gather_sites()
-        self.handshake.is_opening = False
-        if self.handshake.info != self.info:
-            self.info, self.study = self.handshake.info, self.handshake.info.study
-            self.folder.write_info(self.info)
-            self.strategy = self._strategy()
 
     def amend(self, **changes: Any) -> None:
         """Records a new codebook or further notes."""

@@ -3,16 +3,15 @@
 import hashlib
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Literal, Self, TypeVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, MessageType, RecordDict
-from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, field_serializer
+from pydantic import BaseModel, ConfigDict, Field
 
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.language.codebook import Codebook
 from fedprompt.common.methods.needs import Lack
-from fedprompt.common.settings.novelties import unsent
 from fedprompt.common.settings.study import Study
 from fedprompt.common.statistics.evidence.assessing import Table
 from fedprompt.common.statistics.evidence.questions import SCORES, Kind, Question
@@ -20,7 +19,8 @@ from fedprompt.common.statistics.feature_sums import SumKind
 from fedprompt.common.statistics.summands import Confusion
 from fedprompt.common.wire.masking import Attempt, AttemptId, Offer, Roster, SiteName
 
-PROTOCOL = 2
+PROTOCOL = 3
+UPGRADE_TOGETHER = "Upgrade the older one: coordinator and sites must run the same release."
 # Both sides hold every message to these, going out and coming in.
 MOST_BYTES = 128 * 2**20
 MOST_TENSORS = 16
@@ -86,32 +86,19 @@ class Body(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
 
-def _is_unset(value: object) -> bool:
-    """A site of the first release refuses a key that it does not know."""
-    return not value
-
-
 class Request(Body):
     study_id: str = Field(pattern=r"^[0-9a-f]{32}$")
     study: Study
     codebook: Codebook | None = None
     # Only in a masked study.
-    roster: Roster | None = Field(default=None, exclude_if=_is_unset)
-    masking: Attempt | None = Field(default=None, exclude_if=_is_unset)
-
-    @field_serializer("study", mode="wrap")
-    def _as_every_site_reads_it(self, study: Study, dump: SerializerFunctionWrapHandler) -> Any:
-        values = dump(study)
-        for key in unsent(study):
-            section, _, name = key.rpartition(".")
-            (values[section] if section else values).pop(name, None)
-        return values
+    roster: Roster | None = None
+    masking: Attempt | None = None
 
 
 class HelloRequest(Request):
     send_first_prompts: bool = False
     # Only for a site that waits for approval, to show there.
-    invited: tuple[SiteName, ...] = Field(default=(), max_length=1000, exclude_if=_is_unset)
+    invited: tuple[SiteName, ...] = Field(default=(), max_length=1000)
 
 
 class KeyRequest(Request):

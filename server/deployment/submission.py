@@ -51,7 +51,7 @@ def submit(kit: ServerKit, values: Values, observer: Observer) -> RunFolder:
     else:
         if not folder.is_unused():
             raise InputError(f"{folder.path} is in the way. Give the study another name.")
-        info = new_info(study, [], values)
+        info = new_info(study, [])
         if study.secure_aggregation:
             files = {site: kit.key_folder() / f"{site}.pub" for site in study.sites or kit.sites()}
             roster = {site: ssh_text(read_public_key(file)) for site, file in files.items()}
