@@ -55,4 +55,4 @@ def _validation_accuracy(federation):
     session = Session(federation.folder, Exchange(federation.grid, Observer(), threading.Event()))
     session.convene()
     found = evaluate(session, session.study.rounds, session.roster.members, ["global"])
-    return session.study.targets.scores(found.pooled["global"])["accuracy"]
+    return session.study.prediction_task.scores(found.pooled["global"])["accuracy"]

@@ -11,7 +11,7 @@ from flwr.app import Message
 
 from fedprompt.client.policy import Policy
 from fedprompt.client.privacy.budget import Budget
-from fedprompt.common.statistics.scores import TIERS, tiers
+from fedprompt.common.tasks.scores import TIERS, tiers
 from fedprompt.common.wire.messages import Hello, HelloRequest, holds, pack, unpack
 from fedprompt.common.settings.loading import amend
 

@@ -101,7 +101,7 @@ def _admitted(site: Site, request: Request, arrays: Arrays, memory: RecordDict) 
         if disclosure.sends_class_weights(learner, policy):
             policy.check_feature_sums(study)
             summed = parts["train"] = disclosure.summable(parts["train"], study, policy)
-    counts = study.targets.label_counts(parts["train"])
+    counts = study.prediction_task.label_counts(parts["train"])
     values = 0 if study.given_model else sum(map(math.prod, learner.shapes.values()))
     policy.check_sizes(values, len(every if study.given_model else parts["train"]))
     disclosure.check_counts(counts, study, policy)

@@ -15,7 +15,7 @@ from fedprompt.common.observer import Advanced
 from fedprompt.common.seeding import generator
 from fedprompt.common.statistics.evidence.cases import Cases
 from fedprompt.common.statistics.evidence.questions import MOST_SIGNALS
-from fedprompt.common.statistics.task import Task
+from fedprompt.common.tasks.base import Task
 
 
 def projections(learner: Learner, samples: Sequence[Sample]) -> Tensor:

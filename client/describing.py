@@ -56,7 +56,7 @@ def _leaving(study: Study, learner: Learner | None, policy: Policy) -> Iterator[
         by_class = policy.label_counts and (study.needs_label_counts or not study.is_private)
         yield f"The number of training images{', and that of each class' * by_class}."
     if study.sums_features:
-        is_whole, classes = study.spec.sums_features, study.targets.groups
+        is_whole, classes = study.spec.sums_features, study.prediction_task.groups
         shapes = learner and sent_shapes(
             "moments" if is_whole else "classes", classes, learner.summed_width
         )

@@ -11,9 +11,9 @@ from fedprompt.client.learners.base import Learner
 from fedprompt.client.policy import DeclinedError, Policy
 from fedprompt.client.privacy.budget import Budget
 from fedprompt.common.settings.study import Study
-from fedprompt.common.statistics.scores import HEADLINE
-from fedprompt.common.statistics.summands import Confusion
-from fedprompt.common.statistics.task import UNKNOWN, Task
+from fedprompt.common.tasks.base import Task
+from fedprompt.common.tasks.multi_label import UNKNOWN
+from fedprompt.common.tasks.scores import HEADLINE, Confusion
 from fedprompt.common.wire.messages import EvaluateReply, EvaluateRequest, ModelKind, Rule
 
 # An exact fraction would give away the counts behind it. Of a few images, a rounded one does too.
@@ -66,7 +66,7 @@ def check_training(learner: Learner, policy: Policy) -> None:
 def trainable(samples: Sequence[Sample], study: Study, policy: Policy) -> list[Sample]:
     """Whatever the method, the gradient for a class of one image is that image's own."""
     fewest = 1 if policy.trusts_noise(study) else policy.min_summed_class
-    return without_small_classes(samples, study.targets, fewest)
+    return without_small_classes(samples, study.prediction_task, fewest)
 
 
 def summable(samples: Sequence[Sample], study: Study, policy: Policy) -> list[Sample]:
@@ -75,7 +75,7 @@ def summable(samples: Sequence[Sample], study: Study, policy: Policy) -> list[Sa
     Enough noise hides a small class, and leaving it out would then give it away.
     """
     fewest = 1 if policy.trusts_noise(study) else policy.fewest_in_a_sum
-    kept = without_small_classes(samples, study.targets, fewest)
+    kept = without_small_classes(samples, study.prediction_task, fewest)
     if len(kept) < policy.min_summed_images:
         raise DeclinedError(Rule.MIN_SUMMED_IMAGES, f"the sums would hold {len(kept)} images")
     return kept
@@ -112,7 +112,7 @@ def evaluation(
         raise DeclinedError(rule, "scores on training images would reveal label counts")
     if policy.allows(count for each in statistics.values() for count in each.disclosed()):
         return EvaluateReply.of(request.round, statistics)
-    task = replace(request.study.targets, classes=request.classes)
+    task = replace(request.study.prediction_task, classes=request.classes)
     scores = {kind: headline(each, task, policy, _DECIMALS) for kind, each in statistics.items()}
     told = {kind: each for kind, each in scores.items() if each}
     return EvaluateReply(round=request.round, confusions=None, scores=told)

@@ -11,7 +11,7 @@ from fedprompt.client.data.dataset import Sample
 from fedprompt.client.learners.base import Classifier, Learner
 from fedprompt.common.errors import RunError
 from fedprompt.common.observer import Advanced
-from fedprompt.common.statistics.summands import Confusion
+from fedprompt.common.tasks.scores import Confusion
 
 BATCH_SIZE = 32
 

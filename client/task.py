@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from fedprompt.client.data.dataset import Sample
-from fedprompt.common.statistics.task import UNKNOWN, Findings, Task
+from fedprompt.common.tasks.multi_label import UNKNOWN, MultiLabel
+from fedprompt.common.tasks.single_label import SingleLabel
 
 
-class SiteTask(Task):
+class SiteTask(SingleLabel):
     def targets_of(self, samples: Iterable[Sample]) -> Tensor:
         return torch.from_numpy(self.truths(samples))
 
@@ -34,7 +35,7 @@ class SiteTask(Task):
         return logits.argmax(-1).tolist()
 
 
-class SiteFindings(Findings, SiteTask):
+class SiteFindings(MultiLabel, SiteTask):
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         return _terms(logits, targets).sum(-1)
 

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from fedprompt.common.settings.study import Study
-from fedprompt.common.statistics.scores import HEADLINE
+from fedprompt.common.tasks.scores import HEADLINE
 from fedprompt.server import records
 from fedprompt.server.run_folder import RunFolder, RunInfo
 from fedprompt.strategies.screening import DECLINED, Refusal

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from fedprompt.common.statistics.scores import CLINICAL, HEADLINE
+from fedprompt.common.tasks.scores import CLINICAL, HEADLINE
 from fedprompt.common.wire.messages import ModelKind, digests
 from fedprompt.server import warnings
 from fedprompt.server.run_folder import timestamp
@@ -154,7 +154,7 @@ def _pooled(
 ) -> dict[str, Any]:
     statistic = evaluation.pooled[kind]
     counts = None if session.study.given_model else session.roster.class_totals()
-    scores = session.study.targets.scores(statistic, counts)
+    scores = session.study.prediction_task.scores(statistic, counts)
     cells = [] if session.study.is_multi_label else statistic.cells
     return scores | ({"confusion": cells} if with_confusion else {})
 
@@ -164,7 +164,7 @@ def _site_scores(session: Session, evaluation: Evaluation) -> dict[str, dict[str
     for site, reply in evaluation.replies.items():
         result[site] = {}
         for kind in _SITE_MODELS:
-            scores = session.study.targets.scores(reply.statistic(kind))
+            scores = session.study.prediction_task.scores(reply.statistic(kind))
             if reply.is_withheld:
                 scores = reply.scores.get(kind, {}) | {"images": None}
             result[site][kind] = {name: scores.get(name) for name in ("images", *HEADLINE)}

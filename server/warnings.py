@@ -20,7 +20,7 @@ def of_summary(study: Study, summary: Mapping[str, Any]) -> list[str]:
 def of_first_validation(study: Study, scores: Mapping[str, Any]) -> str | None:
     if study.anchors != "text" or Lack.TEXT not in study.spec.fails_on or not study.spec.trains:
         return None
-    score, chance = scores["balanced_accuracy"], study.targets.chance
+    score, chance = scores["balanced_accuracy"], study.prediction_task.chance
     if score is None or not _is_near_chance(score, chance):
         return None
     other = 'anchors = "measured" or ' if study.spec.takes_measured_anchors else ""
@@ -32,7 +32,7 @@ def of_first_validation(study: Study, scores: Mapping[str, Any]) -> str | None:
 
 
 def _failings(study: Study, summary: Mapping[str, Any]) -> Iterator[str]:
-    score, chance = summary["balanced_accuracy"], study.targets.chance
+    score, chance = summary["balanced_accuracy"], study.prediction_task.chance
     if score is None:  # No site sent counts.
         own = (
             site.get("global", {}).get("balanced_accuracy") for site in summary["sites"].values()

@@ -6,7 +6,7 @@ from fedprompt.client import inference
 from fedprompt.client.learners.base import new_learner
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import amend
-from fedprompt.common.statistics.summands import Confusion
+from fedprompt.common.tasks.scores import Confusion
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation import probe
 from fedprompt.simulation.partitioning.dealing import open_data

@@ -13,7 +13,7 @@ from fedprompt.client import inference
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.learners.base import Learner, Tensors
 from fedprompt.common.observer import Advanced
-from fedprompt.common.statistics.scores import BASE_TO_NOVEL
+from fedprompt.common.tasks.scores import BASE_TO_NOVEL
 from fedprompt.common.wire.messages import Part
 from fedprompt.server.session import Session
 from fedprompt.simulation.partitioning.dealing import open_data

@@ -75,14 +75,14 @@ class Labelled:
                 "An operating point is chosen on other images than it is scored on: use "
                 "`fedprompt calibrate --flag` first."
             )
-        task, calibration = self.study.targets, self._model.calibration
+        task, calibration = self.study.prediction_task, self._model.calibration
         groups, cases, sites = self.study.evidence.groups, self._cases, {}
         for site in sorted({sample.site for sample in self._samples} - {""}):
             own = cases.only(np.array([sample.site == site for sample in self._samples]))
             sites[site] = assess(own.answer, task, calibration).tables[0]
-        statistic = self.study.targets.statistic(cases.targets, cases.decisions)
+        statistic = self.study.prediction_task.statistic(cases.targets, cases.decisions)
         return assess(cases.answer, task, calibration, groups).record(task, groups) | {
-            "macro_f1": self.study.targets.scores(statistic)["macro_f1"],
+            "macro_f1": self.study.prediction_task.scores(statistic)["macro_f1"],
             "confusion": [] if self.study.is_multi_label else statistic.cells,
             "classes": list(task.classes),
             "sites": {site: table.record(task, False) for site, table in sites.items()},
@@ -98,7 +98,7 @@ class Labelled:
             self._observer.note(warning)
         ask = self._cases.answer
         counts = ask(Question(kind="cases"), {})
-        return calibrate(ask, counts, self.study.targets, 1, True, self.study.flag)
+        return calibrate(ask, counts, self.study.prediction_task, 1, True, self.study.flag)
 
     @cached_property
     def _cases(self) -> Cases:

@@ -15,8 +15,8 @@ from flwr.serverapp.strategy import Strategy
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.language.codebook import Codebook
 from fedprompt.common.settings.study import Study
-from fedprompt.common.statistics.scores import HEADLINE
-from fedprompt.common.statistics.summands import Bucket, Buckets, Confusion, Weighted
+from fedprompt.common.statistics.summands import Bucket, Buckets, Weighted
+from fedprompt.common.tasks.scores import HEADLINE, Confusion
 from fedprompt.common.wire.messages import (
     MODEL_KINDS,
     EvaluateReply,
@@ -177,7 +177,7 @@ class PromptStrategy(Strategy):
         for site in sorted(replies):
             try:
                 reply, _ = opened(replies[site], EvaluateReply)
-                check_evaluation(reply, server_round, self.study.targets)
+                check_evaluation(reply, server_round, self.study.prediction_task)
                 good[site] = reply
             except RefusedError as error:
                 refused[site] = error.reason
@@ -202,7 +202,7 @@ class PromptStrategy(Strategy):
     ) -> MetricRecord | None:
         validation = self.evaluated(server_round, self._by_site(replies))
         self.end_round(server_round, validation)
-        scores = self.study.targets.scores(validation.pooled["global"])
+        scores = self.study.prediction_task.scores(validation.pooled["global"])
         return MetricRecord({name: scores[name] for name in HEADLINE}) if scores["images"] else None
 
     def summary(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedprompt.common.statistics.summands import Confusion
+from fedprompt.common.tasks.scores import Confusion
 from fedprompt.common.wire.messages import MODEL_KINDS, EvaluateReply, ModelKind
 from fedprompt.strategies.screening import Update
 

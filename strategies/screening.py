@@ -8,7 +8,7 @@ import numpy as np
 from flwr.app import Message
 
 from fedprompt.common.files.storage import Arrays
-from fedprompt.common.statistics.task import Task
+from fedprompt.common.tasks.base import Task
 from fedprompt.common.wire.messages import (
     MODEL_KINDS,
     PROTOCOL,

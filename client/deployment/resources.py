@@ -25,7 +25,7 @@ from fedprompt.common.observer import Observer
 from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import DataSettings
 from fedprompt.common.settings.study import BackboneSettings, Study
-from fedprompt.common.statistics.task import Task
+from fedprompt.common.tasks.base import Task
 from fedprompt.common.wire.messages import PARTS
 
 
@@ -77,7 +77,7 @@ class SiteResources:
 
     def parts_for(self, study: Study, edition: int = LATEST) -> Parts:
         settings = settings_for(study.data.at_site(self._data), edition)
-        parts = self._parts(study.name, study.targets, settings, study.seed, edition)
+        parts = self._parts(study.name, study.prediction_task, settings, study.seed, edition)
         # A given model is scored on all images, whatever their parts.
         if edition > FIRST and not study.given_model and not all(parts.values()):
             raise InputError(empty_part([sample for part in parts.values() for sample in part]))

@@ -43,7 +43,9 @@ from fedprompt.common.settings.limits import (
 from fedprompt.common.settings.protection import PrivacySettings, RobustSettings
 from fedprompt.common.settings.section import Section
 from fedprompt.common.settings.wording import WordingSettings
-from fedprompt.common.statistics.task import Findings, Task
+from fedprompt.common.tasks.base import Task
+from fedprompt.common.tasks.multi_label import MultiLabel
+from fedprompt.common.tasks.single_label import SingleLabel
 
 DEFAULT_BACKBONE = "ViT-B-16:openai"
 DEFAULT_METHOD = "fedmap"
@@ -218,8 +220,9 @@ class Study(Section):
         return self.task == "multi-label"
 
     @property
-    def targets(self) -> Task:
-        return (Findings if self.is_multi_label else Task)(self.classes)
+    def prediction_task(self) -> Task:
+        """The object that the setting `task` names."""
+        return (MultiLabel if self.is_multi_label else SingleLabel)(self.classes)
 
     @property
     def needs_label_counts(self) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedprompt.common.statistics.feature_sums import triangle
 from fedprompt.common.statistics.fixed_point import Real
-from fedprompt.common.statistics.task import Task
+from fedprompt.common.tasks.base import Task
 
 # The bias of a class of which nothing was summed.
 NEVER = -1e4

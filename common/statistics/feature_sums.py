@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fedprompt.common.statistics.task import Task
+from fedprompt.common.tasks.base import Task
 
 SumKind = Literal["mean", "classes", "moments", "losses"]
 Shapes = dict[str, tuple[int, ...]]

@@ -16,7 +16,7 @@ from fedprompt.common.settings.study import Study
 from fedprompt.common.statistics.evidence.assessing import Table
 from fedprompt.common.statistics.evidence.questions import SCORES, Kind, Question
 from fedprompt.common.statistics.feature_sums import SumKind
-from fedprompt.common.statistics.summands import Confusion
+from fedprompt.common.tasks.scores import Confusion
 from fedprompt.common.wire.masking import Attempt, AttemptId, Offer, Roster, SiteName
 
 PROTOCOL = 3

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from fedprompt.common.methods import registry
-from fedprompt.common.statistics.scores import HEADLINE, TIERS
+from fedprompt.common.tasks.scores import HEADLINE, TIERS
 from fedprompt.server.diagnostics.base import Sample, diagnostics_of
 from fedprompt.server.history import History, Record, SiteHistory, models_of, site_means
 from fedprompt.server.monitoring.activity import Activity

@@ -110,7 +110,7 @@ def _safe_subgroups(panel: _Panel, givers: Real) -> list[Subgroup]:
 
 def run(session: Session, sites: Collection[str]) -> Record:
     """The content of `evidence.json`. `sites` have just scored the model."""
-    study, task = session.study, session.study.targets
+    study, task = session.study, session.study.prediction_task
     calibration, validation = session.calibration(), _Panel(session, "validation", {*sites})
 
     def calibrated(counts: Totals) -> Calibration:

@@ -134,7 +134,7 @@ def _screen(
     if reply.examples == 0 and kind != "losses" and not session.study.secure_aggregation:
         raise RefusedError(Refusal.NO_SAMPLES)
     expected = sent_shapes(
-        kind, session.study.targets.groups, sum(widths or reply.widths), candidates
+        kind, session.study.prediction_task.groups, sum(widths or reply.widths), candidates
     )
     if {name: array.shape for name, array in arrays.items()} != expected:
         raise RefusedError(Refusal.WRONG_SHAPE)

@@ -9,7 +9,7 @@ from fedprompt.common.files.storage import Arrays
 from fedprompt.common.statistics.feature_sums import Shapes
 from fedprompt.common.statistics.fixed_point import decode
 from fedprompt.common.statistics.masked_update import UpdateSums
-from fedprompt.common.statistics.summands import Confusion
+from fedprompt.common.tasks.scores import Confusion
 from fedprompt.common.wire.messages import (
     MODEL_KINDS,
     EvaluateReply,
@@ -91,7 +91,9 @@ def evaluate(
     def screen(site: str, reply: EvaluateReply, arrays: Arrays) -> None:
         if reply.round != number:
             raise RefusedError(Refusal.STALE)
-        _require_shapes(arrays, {"confusions": (len(models), *[session.study.targets.groups] * 2)})
+        _require_shapes(
+            arrays, {"confusions": (len(models), *[session.study.prediction_task.groups] * 2)}
+        )
 
     task = f"scoring {request.part} images"
     found = masked_sum(session, task, request, session.strategy.model, EvaluateReply, screen)

@@ -64,7 +64,7 @@ def _plain(session: Session) -> tuple[Sums, Real, Real, dict[str, Any]]:
     )
     told = [each for each in counts if each]
     sizes = np.maximum(np.sum(told or [[1] * len(session.study.classes)], axis=0), 1)
-    task = session.study.targets
+    task = session.study.prediction_task
     sizes = np.ones(task.groups) if task.is_multi else sizes
     asked = _as_sent({"class_weights": np.sqrt(sizes.min() / sizes)})
     gathered = gather(session, "moments", asked)

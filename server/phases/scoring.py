@@ -24,7 +24,7 @@ def validate(
     if number == (
         0 if study.validation_period == 1 else min(study.validation_period, study.rounds)
     ):
-        scores = study.targets.scores(result.pooled["global"])
+        scores = study.prediction_task.scores(result.pooled["global"])
         if warning := warnings.of_first_validation(study, scores):
             session.note(warning)
     return result

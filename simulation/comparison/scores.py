@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.settings.study import Study
-from fedprompt.common.statistics.scores import BASE_TO_NOVEL, HEADLINE, TIERS
+from fedprompt.common.tasks.scores import BASE_TO_NOVEL, HEADLINE, TIERS
 from fedprompt.server.history import MISSHAPEN
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation.comparison.design import Design

@@ -79,7 +79,7 @@ class CAPT(PromptStrategy):
         merged, progress.last_global_round = server_round - progress.last_global_round, server_round
         if validation is None or self.study.is_private:
             return
-        macro_f1 = self.study.targets.scores(validation.pooled["global"])["macro_f1"]
+        macro_f1 = self.study.prediction_task.scores(validation.pooled["global"])["macro_f1"]
         if merged and macro_f1 is not None and progress.last_macro_f1 is not None:
             self.bandit.reward(progress.period, (macro_f1 - progress.last_macro_f1) / merged)
         progress.last_macro_f1 = macro_f1

@@ -5,9 +5,8 @@ import shutil
 
 import numpy as np
 
-from fedprompt.common.statistics.scores import HEADLINE
-from fedprompt.common.statistics.summands import Confusion
-from fedprompt.common.statistics.task import Task
+from fedprompt.common.tasks.scores import HEADLINE, Confusion
+from fedprompt.common.tasks.single_label import SingleLabel
 from fedprompt.server.run_folder import RunFolder
 
 HOSTILE = ("=SUM(A1)", '<script>"</script><u>', "$5 or $\\frac{", "黒色腫\n{{ 7 * 7 }}\x1b.")
@@ -64,7 +63,7 @@ def renamed(study, rounds, summary):
 
 
 def without_any_counts(study, rounds, summary):
-    nothing = Task(study["classes"]).scores(Confusion([]))
+    nothing = SingleLabel(study["classes"]).scores(Confusion([]))
     withheld = {"without_counts": sorted(summary["sites"])}
     for record in rounds:
         record["validation"] |= nothing | withheld | {"personal": nothing}
@@ -75,7 +74,7 @@ def without_any_counts(study, rounds, summary):
 def with_counts_in_round_2(study, rounds, summary):
     """One site's counts happen to be large enough in one round, and on the test images."""
     cells = [(0, 0, 5), (1, 1, 5)]
-    scores = Task(study["classes"]).scores(Confusion(cells))
+    scores = SingleLabel(study["classes"]).scores(Confusion(cells))
     for pooled in (rounds[1]["validation"], summary):
         pooled |= scores | {"without_counts": pooled["without_counts"][1:]}
     summary["confusion"] = cells
@@ -99,10 +98,10 @@ def enlarged(site_count, class_count, round_count):
                 near = (truth + random.integers(1, 6, 24)) % class_count
                 guesses = np.where(random.random(24) < skill * ease[truth], truth, near)
                 parts.append(Confusion.of(truth.tolist(), guesses.tolist()))
-                scores = Task(classes).scores(parts[-1])
+                scores = SingleLabel(classes).scores(parts[-1])
                 own[name][kind] = {key: scores[key] for key in ("images", *HEADLINE)}
             counts = Confusion.total(parts)
-            pooled[kind] = Task(classes).scores(counts, train_counts)
+            pooled[kind] = SingleLabel(classes).scores(counts, train_counts)
             pooled[kind]["confusion"] = counts.cells
         return pooled.pop("global") | pooled, own
 

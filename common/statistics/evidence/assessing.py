@@ -21,7 +21,7 @@ from fedprompt.common.statistics.evidence.questions import (
 )
 from fedprompt.common.statistics.evidence.subgroups import Subgroup
 from fedprompt.common.statistics.fixed_point import Real
-from fedprompt.common.statistics.task import Task
+from fedprompt.common.tasks.base import Task
 
 Record = dict[str, Any]
 # Cases that are still in one bin after so many divisions have the same score.

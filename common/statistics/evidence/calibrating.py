@@ -22,7 +22,7 @@ from fedprompt.common.statistics.evidence.questions import (
     Totals,
 )
 from fedprompt.common.statistics.fixed_point import Real
-from fedprompt.common.statistics.task import Task
+from fedprompt.common.tasks.base import Task
 
 COVERAGE = 0.9
 FEWEST_IMAGES = 10

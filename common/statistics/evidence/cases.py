@@ -23,7 +23,7 @@ from fedprompt.common.statistics.evidence.questions import (
 )
 from fedprompt.common.statistics.evidence.subgroups import Subgroup, Trait
 from fedprompt.common.statistics.fixed_point import Real
-from fedprompt.common.statistics.task import UNKNOWN
+from fedprompt.common.tasks.multi_label import UNKNOWN
 
 Indices = NDArray[np.int64]
 # One mislabelled image must not set the temperature.

@@ -2,7 +2,7 @@ import pytest
 
 from fedprompt import api
 from fedprompt.cli.display import LiveProgress, print_summary
-from fedprompt.common.statistics.summands import Confusion
+from fedprompt.common.tasks.scores import Confusion
 from fedprompt.server import warnings
 from pictures import CLASSES, write_class_folders
 from studies import Federation, study
@@ -12,7 +12,7 @@ RIGHT = [(number, number, 10) for number in range(4)]
 
 def warned(cells, zero_shot):
     chosen = study("fedmap")
-    summary = chosen.targets.scores(Confusion(cells)) | {"confusion": cells, "sites": {}}
+    summary = chosen.prediction_task.scores(Confusion(cells)) | {"confusion": cells, "sites": {}}
     return warnings.of_summary(chosen, summary | {"zero_shot": {"balanced_accuracy": zero_shot}})
 
 

@@ -6,7 +6,7 @@ from fedprompt.client import disclosure
 from fedprompt.client.deployment.state import SiteState
 from fedprompt.client.policy import POLICY_NAME, PRESETS, Policy, read_policy
 from fedprompt.common.errors import InputError
-from fedprompt.common.statistics.summands import Confusion
+from fedprompt.common.tasks.scores import Confusion
 from fedprompt.common.wire.messages import EvaluateRequest, Rule
 from learning import samples_of
 from sites import Visit

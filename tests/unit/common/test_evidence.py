@@ -16,7 +16,8 @@ from fedprompt.common.statistics.evidence.assessing import assess
 from fedprompt.common.statistics.evidence.calibrating import calibrate
 from fedprompt.common.statistics.evidence.cases import Cases
 from fedprompt.common.statistics.evidence.questions import Question
-from fedprompt.common.statistics.task import Findings, Task
+from fedprompt.common.tasks.multi_label import MultiLabel
+from fedprompt.common.tasks.single_label import SingleLabel
 
 
 def drawn(random, patients, shares=(0.6, 0.3, 0.1), scale=1.0, most_images=4, alike=0.8):
@@ -45,7 +46,9 @@ def federated(cases, sites):
 
 
 def scored(cases, sites=1, calibration=None):
-    task = (Findings if cases.targets.ndim == 2 else Task)("abcdefg"[: cases.logits.shape[1]])
+    task = (MultiLabel if cases.targets.ndim == 2 else SingleLabel)(
+        "abcdefg"[: cases.logits.shape[1]]
+    )
     return assess(federated(cases, sites), task, calibration).record(task, ())
 
 
@@ -129,7 +132,7 @@ def test_a_finding_that_is_not_known_is_left_out_of_its_scores(seed, sites):
     cases = drawn(random, 60)
     true = (cases.logits + random.normal(size=cases.logits.shape) > 0.8).astype(int)
     true[random.random(true.shape) < 0.2] = -1
-    cases, task = replace(cases, targets=true), Findings("abc")
+    cases, task = replace(cases, targets=true), MultiLabel("abc")
     found, p = scored(cases, sites), 1 / (1 + np.exp(-cases.logits))
     pairs = [(own[own >= 0], stated[own >= 0]) for own, stated in zip(true.T, p.T, strict=True)]
     balanced = np.mean(
@@ -146,7 +149,7 @@ def test_a_finding_that_is_not_known_is_left_out_of_its_scores(seed, sites):
 
 def fitted(cases, flag=None):
     ask = federated(cases, 3)
-    return calibrate(ask, ask(Question(kind="cases"), {}), Task("abc"), 3, True, flag)
+    return calibrate(ask, ask(Question(kind="cases"), {}), SingleLabel("abc"), 3, True, flag)
 
 
 def test_a_calibration_holds_on_new_patients():
@@ -187,7 +190,9 @@ def test_a_small_subgroup_is_withheld_and_does_not_follow_from_the_others(cells,
     traits = [{"gender": cell}.get for cell, count in cells.items() for _ in range(count)]
     cases = drawn(np.random.default_rng(0), len(traits), most_images=1)
     groups = subgroups.parsed(["Sex"])
-    found = assess(replace(cases, traits=traits, fewest=10).answer, Task("abc"), None, groups)
+    found = assess(
+        replace(cases, traits=traits, fewest=10).answer, SingleLabel("abc"), None, groups
+    )
     assert [table.images[-1] for table in found.tables[1:]] == sent
 
 

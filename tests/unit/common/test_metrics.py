@@ -3,9 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedprompt.common.files.csv_cells import as_text
-from fedprompt.common.statistics.scores import TIERS, tiers
-from fedprompt.common.statistics.summands import Confusion
-from fedprompt.common.statistics.task import Task
+from fedprompt.common.tasks.scores import TIERS, Confusion, tiers
+from fedprompt.common.tasks.single_label import SingleLabel
 
 PAIRS = st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), max_size=20)
 
@@ -16,7 +15,7 @@ def counted(pairs):
 
 def test_scores_by_hand():
     counts = [(0, 0, 6), (0, 1, 2), (1, 1, 1), (1, 2, 1)]
-    scores = Task("abc").scores(Confusion(counts), [98, 1, 1])
+    scores = SingleLabel("abc").scores(Confusion(counts), [98, 1, 1])
     assert (scores["accuracy"], scores["balanced_accuracy"]) == (0.7, 0.625)
     assert scores["macro_f1"] == pytest.approx((12 / 14 + 2 / 5) / 2)
     assert (scores["head"], scores["mid"], scores["tail"]) == (0.75, None, 0.5)
@@ -24,7 +23,7 @@ def test_scores_by_hand():
 
 
 def test_no_images_give_no_score():
-    assert Task("ab").scores(Confusion([]))["accuracy"] is None
+    assert SingleLabel("ab").scores(Confusion([]))["accuracy"] is None
 
 
 def test_tiers():

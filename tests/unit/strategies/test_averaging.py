@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedprompt.common.language.codebook import Codebook
-from fedprompt.common.statistics.summands import Bucket, Confusion, Weighted
+from fedprompt.common.statistics.summands import Bucket, Weighted
+from fedprompt.common.tasks.scores import Confusion
 from fedprompt.common.wire.messages import (
     EvaluateReply,
     EvaluateRequest,

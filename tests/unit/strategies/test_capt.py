@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedprompt.common.statistics.summands import Confusion
+from fedprompt.common.tasks.scores import Confusion
 from fedprompt.strategies.capt.bandit import PERIODS, Bandit, periods_for
 from fedprompt.strategies.capt.clustering import heterogeneity_clusters, similarity_clusters
 from fedprompt.strategies.results import Evaluation

@@ -1,0 +1,1 @@
+"""What a study predicts: one class for each image, or any number of findings."""

@@ -1,0 +1,65 @@
+"""Any number of findings for each image."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedprompt.common.tasks.base import Labelled, Mask, Targets, Task, mean
+from fedprompt.common.tasks.scores import Confusion
+
+UNKNOWN = -1
+
+
+class MultiLabel(Task):
+    """Targets are (images, classes): a finding is present (1), absent (0) or `UNKNOWN`.
+
+    The groups are the images with each finding, then those without each, and last all images.
+    """
+
+    is_multi = True
+
+    @property
+    def groups(self) -> int:
+        return 2 * len(self.classes) + 1
+
+    @property
+    def chance(self) -> float:
+        return 0.5
+
+    def truths(self, samples: Iterable[Labelled]) -> Targets:
+        rows = [
+            [
+                UNKNOWN if name in sample.unknown else name in sample.findings
+                for name in self.classes
+            ]
+            for sample in samples
+        ]
+        return np.array(rows, np.int64).reshape(-1, len(self.classes))
+
+    def members(self, truths: Targets) -> Mask:
+        return np.column_stack([truths == 1, truths == 0, np.ones(len(truths), bool)])
+
+    def label_counts(self, samples: Iterable[Labelled]) -> tuple[int, ...]:
+        return tuple((self.truths(samples) == 1).sum(0).tolist())
+
+    def statistic(self, targets: Iterable[Any], decisions: Iterable[Any]) -> Confusion:
+        count = len(self.classes)
+        true, said = (np.array([*each], int).reshape(-1, count) for each in (targets, decisions))
+        own = (np.where(each == 1, 0, count) + np.arange(count) for each in (true, said))
+        every = [2 * count] * len(true)
+        return Confusion.of(*(groups[true != UNKNOWN].tolist() + every for groups in own))
+
+    def scores(
+        self, statistic: Confusion, train_counts: Sequence[int] | None = None
+    ) -> dict[str, Any]:
+        """Accuracy is over all known findings; balanced, over their sensitivity and specificity."""
+        margins = statistic.margins(self.groups)
+        support, predicted, correct = (each[:-1].reshape(2, -1) for each in margins)
+        both = support.all(0)
+        return {
+            "images": int(margins[0][-1]),
+            "accuracy": float(correct.sum() / support.sum()) if support.any() else None,
+            "balanced_accuracy": mean((correct[:, both] / support[:, both]).ravel().tolist()),
+            **self._class_scores(support[0], predicted[0], correct[0], train_counts),
+        }
