@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedprompt.common import migrations
 from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.files import storage
 from fedprompt.common.settings.study import Study
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Evaluation:
     study: Study
 
     def as_json(self) -> str:
-        return storage.as_json(self.scores, FORMAT).decode()
+        return storage.as_json(self.scores, migrations.EVALUATION).decode()
 
     def write(self, out: str | Path) -> Path:
         """Writes `evaluation.json`, the tables as CSV and `report.html`, which it returns."""

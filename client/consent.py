@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fedprompt.client.audit.log import AuditLog, Decision
+from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError, InputError
 from fedprompt.common.files import storage
 from fedprompt.common.wire.messages import Request
 
-FORMAT = 1
 WARNING = "Warning"
 Verdict = Literal["waiting", "approved", "declined"]
 # They change nothing at a site, and anchors are measured only once the study runs.
@@ -72,7 +72,9 @@ class Consent:
         asked = earlier["asked"] if earlier else datetime.now(UTC).isoformat(timespec="seconds")
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         content = asdict(Proposal(code, request.study.name, request.study_id, asked, description))
-        storage.write_json(path, {k: v for k, v in content.items() if k != "verdict"}, FORMAT)
+        storage.write_json(
+            path, {k: v for k, v in content.items() if k != "verdict"}, migrations.APPROVAL
+        )
         return earlier is None
 
     def proposals(self) -> list[Proposal]:
@@ -99,7 +101,7 @@ class Consent:
         if verdict == "declined":
             (self._folder / f"{proposal.study_id}.declined").touch()
         content = {"verdict": verdict, "warnings": proposal.warnings}
-        storage.write_json(self._folder / f"{proposal.code}.verdict", content, FORMAT)
+        storage.write_json(self._folder / f"{proposal.code}.verdict", content, migrations.APPROVAL)
         return proposal
 
     def latest_decision(self) -> int:
@@ -110,6 +112,6 @@ class Consent:
 def _read(path: Path) -> dict[str, Any] | None:
     """With a damaged file the study simply asks again."""
     try:
-        return storage.read_json(path, FORMAT) if path.exists() else None
+        return storage.read_json(path, migrations.APPROVAL) if path.exists() else None
     except DamagedError:
         return None

@@ -14,12 +14,12 @@ from pydantic import BaseModel, ValidationError
 
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.data.images.looks import content_digest
+from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError
 from fedprompt.common.files import storage
 from fedprompt.common.wire.masking import Secret, roster_digest
 from fedprompt.common.wire.messages import HelloRequest, Request
 
-FORMAT = 2
 _FOLDER = "releases"
 _DAMAGED = "The record of an earlier study's sums is damaged."
 
@@ -183,7 +183,7 @@ def record_logged_studies(state_folder: Path, entries: Iterable[Mapping[str, Any
 def _stored(state_folder: Path) -> Iterator[tuple[Record | None, Ids]]:
     for path in sorted((state_folder / _FOLDER).glob("*.safetensors")):
         try:
-            arrays, header = storage.read_tensors(path, FORMAT, [_from_format_1])
+            arrays, header = storage.read_tensors(path, migrations.RELEASE_RECORD)
             yield Record.model_validate(header), arrays["images"]
         except (DamagedError, KeyError, ValidationError):
             yield None, _ids([])
@@ -194,18 +194,7 @@ def _write(state_folder: Path, record: Record, images: Ids) -> None:
     path = state_folder / _FOLDER / f"{_digest(header)}.safetensors"
     if not path.exists():
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        storage.write_tensors(path, {"images": images}, header, FORMAT)
-
-
-def _from_format_1(header: dict[str, Any]) -> dict[str, Any]:
-    """It did not note the classes' weights, so any others may differ from them."""
-    fingerprint = header["fingerprint"] or ""
-    return header | {
-        "secret": "features" if fingerprint else "replies",
-        "groups": header["labelled"],
-        "shape": {} if fingerprint.endswith(" projected") else {"products": "not known"},
-        "known_by": "names",
-    }
+        storage.write_tensors(path, {"images": images}, header, migrations.RELEASE_RECORD)
 
 
 def _ids(digests: Iterable[bytes]) -> Ids:

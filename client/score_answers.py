@@ -12,6 +12,7 @@ from fedprompt.client.cases import cases_of, outputs
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.site import SiteError, failing_as
 from fedprompt.client.snapshots import model_path
+from fedprompt.common import migrations
 from fedprompt.common.files import storage
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.files.storage import Arrays
@@ -19,8 +20,6 @@ from fedprompt.common.statistics import fixed_point
 from fedprompt.common.statistics.evidence.assessing import assess
 from fedprompt.common.statistics.evidence.questions import MOST_EDGES
 from fedprompt.common.wire.messages import Failure, OwnScores, ScoreReply, ScoreRequest
-
-FORMAT = 1
 
 
 def score(admitted: Admitted, request: ScoreRequest, arrays: Arrays) -> tuple[ScoreReply, Arrays]:
@@ -45,12 +44,14 @@ def score(admitted: Admitted, request: ScoreRequest, arrays: Arrays) -> tuple[Sc
         found = outputs(learner, classifier, samples, partial(site.observer.advanced, "scoring"))
         with failing_as(Failure.STATE):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            storage.write_tensors(path, found, {"of": _digest(request, samples)}, FORMAT)
+            storage.write_tensors(
+                path, found, {"of": _digest(request, samples)}, migrations.SENT_SCORES
+            )
     edges = min(arrays["edges"].shape[-1], MOST_EDGES) if "edges" in arrays else 0
     if question.kind != "cases":
         checked(arrays, learner, question.asked_shapes(classes, edges))
         with failing_as(Failure.STATE):
-            found, header = storage.read_tensors(path, FORMAT)
+            found, header = storage.read_tensors(path, migrations.SENT_SCORES)
         if header["of"] != _digest(request, samples):
             raise SiteError(Failure.DATA) from ValueError("the images changed during the scoring")
     cases = cases_of(found, samples, learner.task)

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError
 from fedprompt.common.files import storage
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.wire.messages import TrainReply
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -61,10 +60,10 @@ class Snapshots:
         if snapshot.reply.epsilon is not None:
             # Noise cannot be drawn again, so a private reply is kept when later ones replace it.
             storage.write_tensors(
-                self._private_path(snapshot.request_digest), arrays, header, FORMAT
+                self._private_path(snapshot.request_digest), arrays, header, migrations.SNAPSHOT
             )
         path = self._path(snapshot.reply.round)
-        storage.write_tensors(path, arrays, header, FORMAT)
+        storage.write_tensors(path, arrays, header, migrations.SNAPSHOT)
         for other in self.folder.glob("round-*.safetensors"):
             if other not in (path, self._path(base_round)):
                 other.unlink(missing_ok=True)
@@ -86,7 +85,7 @@ def _if_sound(path: Path) -> Snapshot | None:
 
 
 def _read(path: Path) -> Snapshot:
-    arrays, header = storage.read_tensors(path, FORMAT)
+    arrays, header = storage.read_tensors(path, migrations.SNAPSHOT)
     return Snapshot(
         prompts=storage.under("prompts", arrays),
         memory=storage.under("memory", arrays),

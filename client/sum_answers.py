@@ -7,6 +7,7 @@ from fedprompt.client.admission import Admitted
 from fedprompt.client.answers import checked, request_digest
 from fedprompt.client.learners.base import Tensors
 from fedprompt.client.site import failing_as
+from fedprompt.common import migrations
 from fedprompt.common.files import storage
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.settings.study import Study
@@ -19,7 +20,6 @@ from fedprompt.common.statistics.feature_sums import (
 )
 from fedprompt.common.wire.messages import Failure, SumReply, SumRequest
 
-FORMAT = 1
 # Of a study's epsilon, were it the only release. Training, or the moments, take what is left.
 _SHARES: dict[SumKind, float] = {"mean": 0.25, "classes": 0.5, "moments": 1}
 
@@ -32,7 +32,7 @@ def sums(admitted: Admitted, request: SumRequest, arrays: Arrays) -> tuple[SumRe
     path = site.state_folder / request.study_id / name
     if budget and path.exists():
         with failing_as(Failure.STATE):
-            sent, header = storage.read_tensors(path, FORMAT)
+            sent, header = storage.read_tensors(path, migrations.SENT_SUMS)
             return SumReply.model_validate(header), sent
 
     if kind == "losses":
@@ -63,7 +63,7 @@ def sums(admitted: Admitted, request: SumRequest, arrays: Arrays) -> tuple[SumRe
     if budget:
         with failing_as(Failure.STATE):
             path.parent.mkdir(mode=0o700, exist_ok=True)
-            storage.write_tensors(path, sent, reply.model_dump(), FORMAT)
+            storage.write_tensors(path, sent, reply.model_dump(), migrations.SENT_SUMS)
     if kind in ("classes", "moments"):
         site.observer.note(f"{request.study.name}: summed the features of {len(samples)} images.")
     return reply, sent

@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError, InputError, first_line
 from fedprompt.common.files import storage
 from fedprompt.common.files.locks import holding
@@ -24,7 +25,6 @@ from fedprompt.common.settings.loading import amend
 from fedprompt.common.settings.study import Study
 from fedprompt.common.statistics.calibration import Calibration
 
-FORMAT = 1
 _LOCK = ".lock"
 _PACKAGES = ("fedprompt", "flwr", "ray", "torch", "open_clip_torch", "transformers", "numpy")
 
@@ -134,13 +134,14 @@ class RunFolder:
     def write_info(self, info: RunInfo) -> None:
         if info.study.given_model and not self.holds_run():  # It may change or move meanwhile.
             read_given(info.study.given_model).write(self.given_path)
-        storage.write_json(self.info_path, info.model_dump(mode="json"), FORMAT)
+        storage.write_json(self.info_path, info.model_dump(mode="json"), migrations.RUN_INFO)
 
     def info(self) -> RunInfo:
         if not self.holds_run():
             raise DamagedError(f"{self.path} is not a run folder: it has no run.json.")
+        stored = storage.read_json(self.info_path, migrations.RUN_INFO)
         try:
-            return RunInfo.model_validate(storage.read_json(self.info_path, FORMAT), context=STORED)
+            return RunInfo.model_validate(migrations.with_upgraded_study(stored), context=STORED)
         except ValidationError as error:
             place = ".".join(map(str, error.errors()[0]["loc"]))
             raise DamagedError(
@@ -161,7 +162,7 @@ class RunFolder:
         }
         self.summary_path.unlink(missing_ok=True)
         self.evidence_path.unlink(missing_ok=True)
-        storage.write_tensors(self.checkpoint_path, arrays, header, FORMAT)
+        storage.write_tensors(self.checkpoint_path, arrays, header, migrations.CHECKPOINT)
         self.publish(info, checkpoint)
 
     def publish(self, info: RunInfo, checkpoint: Checkpoint) -> None:
@@ -178,7 +179,7 @@ class RunFolder:
     def checkpoint(self) -> Checkpoint | None:
         if not self.checkpoint_path.exists():
             return None
-        arrays, header = storage.read_tensors(self.checkpoint_path, FORMAT)
+        arrays, header = storage.read_tensors(self.checkpoint_path, migrations.CHECKPOINT)
         return Checkpoint(
             round=header["round"],
             model=storage.under("model", arrays),
@@ -208,32 +209,38 @@ class RunFolder:
             raise DamagedError(f"Cannot read {self.rounds_path}: {first_line(error)}.") from error
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        storage.write_json(self.summary_path, summary, FORMAT)
+        storage.write_json(self.summary_path, summary, migrations.SUMMARY)
 
     def summary(self) -> dict[str, Any] | None:
         """`None` until the last round's model has been scored."""
         if not self.summary_path.exists():
             return None
-        summary = storage.read_json(self.summary_path, FORMAT)
+        summary = storage.read_json(self.summary_path, migrations.SUMMARY)
         return summary if summary["rounds_completed"] == self.info().study.rounds else None
 
     def write_evidence(self, evidence: dict[str, Any]) -> None:
-        storage.write_json(self.evidence_path, evidence, FORMAT)
+        storage.write_json(self.evidence_path, evidence, migrations.EVIDENCE)
 
     def evidence(self) -> dict[str, Any] | None:
         """It goes with the summary. A run of the first release has none."""
         is_there = self.evidence_path.exists() and self.summary()
-        return storage.read_json(self.evidence_path, FORMAT) if is_there else None
+        return storage.read_json(self.evidence_path, migrations.EVIDENCE) if is_there else None
 
     def write_failure(self, error: str, left_out: dict[str, str]) -> None:
         """Why the study could not go on. A round that fails gets no line in `rounds.jsonl`."""
-        storage.write_json(self.failure_path, {"error": error, "left_out": left_out}, FORMAT)
+        storage.write_json(
+            self.failure_path, {"error": error, "left_out": left_out}, migrations.FAILURE
+        )
 
     def forget_failure(self) -> None:
         self.failure_path.unlink(missing_ok=True)
 
     def failure(self) -> dict[str, Any] | None:
-        return storage.read_json(self.failure_path, FORMAT) if self.failure_path.exists() else None
+        return (
+            storage.read_json(self.failure_path, migrations.FAILURE)
+            if self.failure_path.exists()
+            else None
+        )
 
     def _lines(self) -> list[bytes]:
         return self.rounds_path.read_bytes().splitlines() if self.rounds_path.exists() else []

@@ -11,12 +11,12 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 from filelock import FileLock
 
+from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError, InputError, RunError
 from fedprompt.common.files import storage
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.wire.messages import Body, Request, digests
 
-FORMAT = 1
 _START = "0" * 64
 _SEALED = re.compile(rb'(\{.*), "hash": "([0-9a-f]{64})"\}\n?')
 _END_TYPES = {"lines": int, "hash": str, "bytes": int}
@@ -77,7 +77,7 @@ class AuditLog:
                 self.rebuild_end()
             lines, previous = self._recover(file)
             entry = {
-                "format": FORMAT,
+                "format": migrations.AUDIT_LOG.version,
                 "line": lines + 1,
                 "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
                 "direction": direction,
@@ -95,7 +95,7 @@ class AuditLog:
             file.flush()
             os.fsync(file.fileno())
             end = {"lines": lines + 1, "hash": seal, "bytes": file.tell()}
-            storage.write_json(self.end_path, end, FORMAT)
+            storage.write_json(self.end_path, end, migrations.AUDIT_LOG)
 
     def verified(self) -> Iterator[dict[str, Any]]:
         """The entries in order. Raises `RunError` where the log is not as the site wrote it."""
@@ -106,7 +106,7 @@ class AuditLog:
             number += 1
             if (entry := _opened(line)) is None:
                 raise self._broken(f"line {number} has been changed")
-            if entry.get("format") != FORMAT:
+            if entry.get("format") != migrations.AUDIT_LOG.version:
                 raise InputError(f"{self.path} is of a later format. Upgrade fedprompt to open it.")
             if entry.get("previous") != previous:
                 raise self._broken(f"a line before line {number} is missing or has been changed")
@@ -159,7 +159,7 @@ class AuditLog:
         for line in (line for line in _lines(self.path) if line.endswith(b"\n")):
             seal = (_opened(line) or end)["hash"]
             end = {"lines": end["lines"] + 1, "hash": seal, "bytes": end["bytes"] + len(line)}
-        storage.write_json(self.end_path, end, FORMAT)
+        storage.write_json(self.end_path, end, migrations.AUDIT_LOG)
 
     def _recover(self, file: BinaryIO) -> tuple[int, str]:
         """The line to go on from. A log that was cut or changed stays visibly so."""
@@ -171,13 +171,13 @@ class AuditLog:
         elif (entry := _opened(rest)) and entry.get("previous") == end["hash"]:
             # A crash came between the line and its note. A second must not leave two such lines.
             end = {"lines": end["lines"] + 1, "hash": entry["hash"], "bytes": file.tell()}
-            storage.write_json(self.end_path, end, FORMAT)
+            storage.write_json(self.end_path, end, migrations.AUDIT_LOG)
         return end["lines"], end["hash"]
 
     def _read_end(self) -> dict[str, Any]:
         if not self.end_path.exists():
             return {"lines": 0, "hash": _START, "bytes": 0}
-        end = storage.read_json(self.end_path, FORMAT)
+        end = storage.read_json(self.end_path, migrations.AUDIT_LOG)
         if {key: type(value) for key, value in end.items()} != _END_TYPES:
             raise self._broken(f"{self.end_path.name} has been changed")
         return end

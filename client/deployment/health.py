@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from fedprompt.common import migrations
 from fedprompt.common.errors import InputError
 from fedprompt.common.files import storage
 
-FORMAT = 1
 _FILE = "health.json"
 _RECENT_SECONDS = 30
 
@@ -32,7 +32,7 @@ class Health:
     def __init__(self, state_folder: Path) -> None:
         self._path, self._record = state_folder / _FILE, _Record()
         with suppress(InputError, ValidationError):
-            self._record = _Record.model_validate(storage.read_json(self._path, FORMAT))
+            self._record = _Record.model_validate(storage.read_json(self._path, migrations.HEALTH))
 
     @property
     def problem(self) -> str | None:
@@ -68,7 +68,7 @@ class Health:
     def _write(self, record: _Record) -> None:
         self._record = record
         with suppress(OSError):
-            content = storage.as_json(record.model_dump(), FORMAT)
+            content = storage.as_json(record.model_dump(), migrations.HEALTH)
             storage.write_atomically(self._path, content, durable=False)
 
 

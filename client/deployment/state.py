@@ -9,13 +9,12 @@ from fedprompt.client.consent import Consent
 from fedprompt.client.deployment.health import Health
 from fedprompt.client.policy import POLICY_NAME, Policy, read_policy
 from fedprompt.client.privacy.ledger import Ledger
+from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError, InputError
 from fedprompt.common.files import storage
 from fedprompt.common.files.locks import holding, is_held
 from fedprompt.common.observer import Observer
 from fedprompt.common.wire.kits import SiteKit
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -76,12 +75,12 @@ class SiteState:
         path = self.path / "earlier-studies.json"
         if not path.exists():
             ids = sorted(folder.name for folder in self.path.glob("[0-9a-f]" * 32))
-            storage.write_json(path, {"ids": ids}, FORMAT)
+            storage.write_json(path, {"ids": ids}, migrations.SITE_STATE)
         try:
-            return list(storage.read_json(path, FORMAT).get("ids", ()))
+            return list(storage.read_json(path, migrations.SITE_STATE).get("ids", ()))
         except DamagedError:
             observer.note(f"{path} was damaged, and is kept as {storage.set_aside(path).name}.")
-            storage.write_json(path, {"ids": []}, FORMAT)
+            storage.write_json(path, {"ids": []}, migrations.SITE_STATE)
             return []
 
     def node(self, kit: SiteKit) -> int | None:
@@ -107,7 +106,7 @@ class SiteState:
         if not self.exists():
             return {}
         try:
-            stored = storage.read_json(self._file, FORMAT)
+            stored = storage.read_json(self._file, migrations.SITE_STATE)
             if not isinstance(stored.get("name"), str):
                 raise DamagedError(f"{self._file} names no site.")
         except DamagedError as error:
@@ -116,4 +115,4 @@ class SiteState:
 
     def _write(self, kit: SiteKit, node: int | None) -> None:
         content = {"name": kit.name, "public_key": kit.public_key, "node": node}
-        storage.write_json(self._file, content, FORMAT)
+        storage.write_json(self._file, content, migrations.SITE_STATE)

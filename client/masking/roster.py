@@ -2,13 +2,13 @@
 
 from fedprompt.client.policy import DeclinedError
 from fedprompt.client.site import Site, failing_as
+from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError
 from fedprompt.common.files import storage
 from fedprompt.common.wire.kits import ssh_text
 from fedprompt.common.wire.masking import roster_digest
 from fedprompt.common.wire.messages import Failure, Request, Rule
 
-FORMAT = 1
 PEERS_NAME = "peers.json"
 
 
@@ -42,7 +42,7 @@ def remember(site: Site, request: Request) -> None:
         with failing_as(Failure.STATE):
             site.state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             content = {"keys": keys | roster, "studies": studies | {request.study_id: digest}}
-            storage.write_json(path, content, FORMAT)
+            storage.write_json(path, content, migrations.ROSTER)
         names = ", ".join(sorted(roster))
         site.observer.note(f"{request.study.name}: masked among {names}; roster {digest}.")
 
@@ -52,7 +52,7 @@ def _known(site: Site) -> tuple[dict[str, str], dict[str, str]]:
     path = site.state_folder / PEERS_NAME
     with failing_as(Failure.STATE):
         try:
-            known = storage.read_json(path, FORMAT) if path.exists() else {}
+            known = storage.read_json(path, migrations.ROSTER) if path.exists() else {}
         except DamagedError:
             known, kept = {}, storage.set_aside(path).name
             site.observer.note(f"{path} was damaged, and is kept as {kept}. Keys are pinned anew.")

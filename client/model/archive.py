@@ -10,6 +10,7 @@ from pathlib import Path
 from fedprompt.client.model import store
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.libraries import weights
+from fedprompt.common import migrations
 from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.files import storage
 from fedprompt.common.settings.study import BackboneSettings
@@ -37,7 +38,7 @@ def export_backbone(name: str, folder: Path, target: Path) -> None:
             digests = {path.name: _digest(path) for path in files}
             partial = Path(scratch) / "backbone.zip"
             with zipfile.ZipFile(partial, "w", strict_timestamps=False) as archive:
-                manifest = {"format": store.FORMAT, "name": name, "files": digests}
+                manifest = {"format": migrations.BACKBONE.version, "name": name, "files": digests}
                 archive.writestr(store.MANIFEST, json.dumps(manifest))
                 for path in files:
                     archive.write(path, path.name)
@@ -73,7 +74,7 @@ def import_backbone(source: Path, expected_name: str | None) -> str:
 def _unpack(source: Path, folder: Path) -> str:
     with zipfile.ZipFile(source) as archive:
         manifest = json.loads(archive.read(store.MANIFEST))
-        manifest = storage.without_version(source, manifest, store.FORMAT)
+        manifest = storage.without_version(source, manifest, migrations.BACKBONE)
         for file_name, digest in dict(manifest["files"]).items():
             path = folder / file_name
             if path.parent != folder or path.suffix not in _SUFFIXES:

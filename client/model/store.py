@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fedprompt.common import migrations
 from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.files import storage
 
-FORMAT = 1
 MANIFEST = "fedprompt.json"
 CONFIG = "open_clip_config.json"
 WEIGHTS = "open_clip_model.safetensors"
@@ -48,7 +48,7 @@ def find(name: str) -> Path | None:
     folder = stored_folder(name)
     if not folder.is_dir():
         return None
-    storage.read_json(folder / MANIFEST, FORMAT)
+    storage.read_json(folder / MANIFEST, migrations.BACKBONE)
     return folder
 
 
@@ -56,7 +56,10 @@ def installed() -> dict[str, Path]:
     """By name."""
     manifests = (home() / "backbones").glob(f"[!.]*/{MANIFEST}")
     return dict(
-        sorted((storage.read_json(path, FORMAT)["name"], path.parent) for path in manifests)
+        sorted(
+            (storage.read_json(path, migrations.BACKBONE)["name"], path.parent)
+            for path in manifests
+        )
     )
 
 
@@ -79,7 +82,7 @@ def staging() -> Iterator[Path]:
 
 def install(name: str, staged: Path) -> Path:
     """Puts a finished folder in place in one step, so that no reader sees half of it."""
-    storage.write_json(staged / MANIFEST, {"name": name}, FORMAT)
+    storage.write_json(staged / MANIFEST, {"name": name}, migrations.BACKBONE)
     for path in staged.iterdir():  # safetensors writes files that only their owner can read.
         path.chmod(0o644)
     staged.chmod(0o755)

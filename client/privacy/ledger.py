@@ -6,10 +6,10 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedprompt.client.privacy.accounting import Charge
+from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError
 from fedprompt.common.files import storage
 
-FORMAT = 1
 LEDGER_NAME = "privacy.json"
 
 
@@ -39,13 +39,19 @@ class Ledger(BaseModel):
         """A damaged ledger is an error, and never a fresh budget."""
         path = state_folder / LEDGER_NAME
         try:
-            return cls.model_validate(storage.read_json(path, FORMAT)) if path.exists() else cls()
+            return (
+                cls.model_validate(storage.read_json(path, migrations.LEDGER))
+                if path.exists()
+                else cls()
+            )
         except ValidationError as error:
             raise DamagedError(f"The privacy ledger {path} is damaged.") from error
 
     def write(self, state_folder: Path) -> None:
         state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        storage.write_json(state_folder / LEDGER_NAME, self.model_dump(mode="json"), FORMAT)
+        storage.write_json(
+            state_folder / LEDGER_NAME, self.model_dump(mode="json"), migrations.LEDGER
+        )
 
     def charges(self) -> list[Charge]:
         return [charge for account in self.studies.values() for charge in account.charges]

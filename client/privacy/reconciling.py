@@ -9,6 +9,7 @@ from typing import Any
 from fedprompt.client.policy import DeclinedError, Policy
 from fedprompt.client.privacy.accounting import Charge, epsilon
 from fedprompt.client.privacy.ledger import Account, Ledger
+from fedprompt.common import migrations
 from fedprompt.common.settings.limits import STORED
 from fedprompt.common.wire.messages import HelloRequest, SumRequest, TrainRequest
 
@@ -48,7 +49,8 @@ def _charge_again(folder: Path, policy: Policy, asked: Entry, reply: Entry) -> N
     """A release's noise follows from its study's settings and the charges before it."""
     from fedprompt.client.privacy.budget import Budget  # It needs PyTorch.
 
-    request = _REQUESTS[asked["kind"]].model_validate(asked["scalars"], context=STORED)
+    scalars = migrations.with_upgraded_study(asked["scalars"])
+    request = _REQUESTS[asked["kind"]].model_validate(scalars, context=STORED)
     budget, scalars = Budget(folder, policy, request), reply["scalars"]
     counts = scalars.get("label_counts") if reply["kind"] != "TrainReply" else None
 

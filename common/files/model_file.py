@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError
 from fedprompt.common.files.storage import Arrays, read_tensors, write_tensors
 from fedprompt.common.language.codebook import Codebook
@@ -12,8 +13,6 @@ from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.limits import STORED
 from fedprompt.common.settings.study import Study
 from fedprompt.common.statistics.calibration import Calibration
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -38,15 +37,17 @@ class ModelFile:
         }
         if self.calibration:
             header["calibration"] = self.calibration.model_dump(mode="json")
-        write_tensors(path, self.prompts, header, FORMAT)
+        write_tensors(path, self.prompts, header, migrations.MODEL)
 
     @classmethod
     def read(cls, path: Path) -> "ModelFile":
-        prompts, header = read_tensors(path, FORMAT)
+        prompts, header = read_tensors(path, migrations.MODEL)
         if not {"round", "study", "codebook"} <= header.keys():
             raise DamagedError(f"{path} is not a model. `fedprompt export` writes one.")
         try:
-            study = Study.model_validate(header["study"], context=STORED)
+            study = Study.model_validate(
+                migrations.with_upgraded_study(header)["study"], context=STORED
+            )
             codebook = header["codebook"] and Codebook.model_validate(header["codebook"])
             stored = header.get("calibration")
             calibration = Calibration.model_validate(stored) if stored else None

@@ -3,7 +3,7 @@
 import json
 import os
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,11 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from fedprompt.common.errors import DamagedError, InputError, first_line
+from fedprompt.common.migrations import Format
 
 # float32, but for sums in 64-bit fixed point.
 Array = NDArray[Any]
 Arrays = dict[str, Array]
-# From format 1 to 2, from 2 to 3, and so on.
-Upgrades = Sequence[Callable[[dict[str, Any]], dict[str, Any]]]
 
 PARTIAL_SUFFIX = ".partial"
 DAMAGED = ".damaged-"
@@ -57,60 +56,57 @@ def set_aside(path: Path) -> Path:
     return path.rename(path.with_name(f"{path.name}{DAMAGED}{datetime.now(UTC):%Y%m%dT%H%M%S%f}"))
 
 
-def as_json(content: Mapping[str, Any], version: int) -> bytes:
-    return f"{json.dumps({'format': version, **content}, indent=1, allow_nan=False)}\n".encode()
+def as_json(content: Mapping[str, Any], kind: Format) -> bytes:
+    text = json.dumps({"format": kind.version, **content}, indent=1, allow_nan=False)
+    return f"{text}\n".encode()
 
 
-def write_json(path: Path, content: Mapping[str, Any], version: int) -> None:
-    write_atomically(path, as_json(content, version))
+def write_json(path: Path, content: Mapping[str, Any], kind: Format) -> None:
+    write_atomically(path, as_json(content, kind))
 
 
-def read_json(path: Path, version: int) -> dict[str, Any]:
+def read_json(path: Path, kind: Format) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise _unreadable(path, error) from error
-    return without_version(path, content, version)
+    return without_version(path, content, kind)
 
 
-def write_tensors(path: Path, arrays: Arrays, header: Mapping[str, Any], version: int) -> None:
+def write_tensors(path: Path, arrays: Arrays, header: Mapping[str, Any], kind: Format) -> None:
     """One safetensors file, with `header` as JSON in its metadata."""
-    metadata = {_METADATA_KEY: json.dumps({"format": version, **header})}
+    metadata = {_METADATA_KEY: json.dumps({"format": kind.version, **header})}
     contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     write_atomically(path, safetensors.numpy.save(contiguous, metadata))
 
 
-def read_tensors(
-    path: Path, version: int, upgrades: Upgrades = ()
-) -> tuple[Arrays, dict[str, Any]]:
+def read_tensors(path: Path, kind: Format) -> tuple[Arrays, dict[str, Any]]:
     try:
         with safe_open(path, framework="np") as file:
             header = json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}"))
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (OSError, ValueError, SafetensorError) as error:
         raise _unreadable(path, error) from error
-    return arrays, without_version(path, header, version, upgrades)
+    return arrays, without_version(path, header, kind)
 
 
 def _unreadable(path: Path, error: Exception) -> InputError:
-    kind = InputError if isinstance(error, OSError) else DamagedError
-    return kind(f"Cannot read {path}: {first_line(error)}.")
+    problem = InputError if isinstance(error, OSError) else DamagedError
+    return problem(f"Cannot read {path}: {first_line(error)}.")
 
 
-def without_version(
-    path: Path, content: object, version: int, upgrades: Upgrades = ()
-) -> dict[str, Any]:
+def without_version(path: Path, content: object, kind: Format) -> dict[str, Any]:
+    """What was read from `path`, in today's form and without its `format` key."""
     if not isinstance(content, dict) or "format" not in content:
         raise DamagedError(f"{path} was not written by fedprompt.")
-    if content["format"] in range(1, len(upgrades) + 1):
-        for upgrade in upgrades[content["format"] - 1 :]:
-            content = upgrade(content)
-    elif content["format"] != version:
+    version = content["format"]
+    if not kind.can_read(version):
         raise InputError(
-            f"{path} has format {content['format']!r}, and this release reads format {version}. "
+            f"{path} has format {version!r}, and this release reads format {kind.version}. "
             "Upgrade fedprompt to open it."
         )
-    return {key: value for key, value in content.items() if key != "format"}
+    stored = {key: value for key, value in content.items() if key != "format"}
+    return kind.upgrade(stored, int(version))
 
 
 def prefixed(prefix: str, arrays: Arrays) -> Arrays:

@@ -12,10 +12,10 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from fedprompt.common import migrations
 from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.files import storage
 
-FORMAT = 1
 LOOPBACK = "127.0.0.1"
 MANIFEST = "kit.json"
 AUTHORITY = "ca.crt"
@@ -163,7 +163,7 @@ def _manifest(path: Path, role: str, **fields: type) -> list[Any]:
         raise InputError(
             f"{path} is not a kit: it has no {MANIFEST}. `fedprompt provision` makes kits."
         )
-    content = storage.read_json(path / MANIFEST, FORMAT)
+    content = storage.read_json(path / MANIFEST, migrations.KIT)
     if content.get("role") != role:
         raise InputError(
             f"{path} is a {content.get('role')}'s kit, and this command needs a {role}'s."

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError, InputError
 from fedprompt.common.files import storage
 from fedprompt.common.files.locks import is_held
 from fedprompt.common.wire.kits import ServerKit
 from fedprompt.server.run_folder import RunFolder, timestamp
 
-FORMAT = 1
 _POINTER = "runs.json"
 _SILENT_SECONDS = 30
 # What Flower's SuperLink kept here in the first release.
@@ -38,7 +38,9 @@ class ControlFiles:
         pointer = kit.path / _POINTER
         try:
             return (
-                cls(Path(storage.read_json(pointer, FORMAT)["runs"])) if pointer.exists() else None
+                cls(Path(storage.read_json(pointer, migrations.CONTROL_FILE)["runs"]))
+                if pointer.exists()
+                else None
             )
         except DamagedError as error:
             raise InputError(
@@ -53,7 +55,9 @@ class ControlFiles:
         for unused in (path for pattern in _UNUSED for path in self.state.glob(pattern)):
             unused.unlink()
         try:
-            storage.write_json(kit.path / _POINTER, {"runs": str(self.runs)}, FORMAT)
+            storage.write_json(
+                kit.path / _POINTER, {"runs": str(self.runs)}, migrations.CONTROL_FILE
+            )
         except OSError as error:
             raise InputError(
                 f"The coordinator must be able to write to its kit, {kit.path}."
@@ -107,21 +111,21 @@ class ControlFiles:
 
     def report(self, study: str, **progress: Any) -> None:
         content = {"updated": timestamp(), **progress}
-        storage.write_json(self.runs / study / "progress.json", content, FORMAT)
+        storage.write_json(self.runs / study / "progress.json", content, migrations.CONTROL_FILE)
 
     def progress(self, study: str) -> dict[str, Any]:
         try:
-            return storage.read_json(self.runs / study / "progress.json", FORMAT)
+            return storage.read_json(self.runs / study / "progress.json", migrations.CONTROL_FILE)
         except DamagedError:  # The next report replaces it.
             return {"state": "queued" if study in self.queue() else "stopped"}
 
     def report_sites(self, online: dict[str, bool]) -> None:
-        content = storage.as_json({"online": online}, FORMAT)
+        content = storage.as_json({"online": online}, migrations.CONTROL_FILE)
         storage.write_atomically(self._sites, content, durable=False)
 
     def sites(self) -> dict[str, bool]:
         try:
-            return dict(storage.read_json(self._sites, FORMAT)["online"])
+            return dict(storage.read_json(self._sites, migrations.CONTROL_FILE)["online"])
         except InputError:  # The working process is starting again.
             return {}
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import PrivateFormat, load_pem_private_key
 
+from fedprompt.common import migrations
 from fedprompt.common.errors import InputError, first_line, listing, suggestion
 from fedprompt.common.files import storage
 from fedprompt.common.files.storage import write_private
@@ -161,7 +162,7 @@ def _write_site_key(path: Path) -> ec.EllipticCurvePublicKey:
 
 
 def _write_manifest(folder: Path, **content: object) -> None:
-    storage.write_json(folder / kits.MANIFEST, content, kits.FORMAT)
+    storage.write_json(folder / kits.MANIFEST, content, migrations.KIT)
 
 
 def _read_key(path: Path) -> certificates.Key:

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from fedprompt.common import migrations
 from fedprompt.common.errors import RunError, listing
 from fedprompt.common.files import storage
 from fedprompt.common.files.storage import Arrays
@@ -13,7 +14,6 @@ from fedprompt.common.statistics.feature_sums import PRIVATE_COUNT_LENGTH, SumKi
 from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.wire.messages import SumReply, SumRequest
 from fedprompt.server.phases.adding import Gathered, add_up
-from fedprompt.server.run_folder import FORMAT
 from fedprompt.server.session import Session, TooFewSitesError
 from fedprompt.strategies.screening import Refusal, RefusedError
 
@@ -107,8 +107,10 @@ def private_frame(session: Session) -> Frame:
         stray = len(centre) * (mean.noise / images) ** 2
         radius = _CLIPPING * np.sqrt(np.maximum(1 - centre @ centre + 2 * stray, 1e-3))
         stored = {"centre": centre.astype(np.float32), "counts": mean["counts"].astype(np.float32)}
-        storage.write_tensors(path, stored, {"radius": float(np.float32(radius))}, FORMAT)
-    stored, header = storage.read_tensors(path, FORMAT)
+        storage.write_tensors(
+            path, stored, {"radius": float(np.float32(radius))}, migrations.FEATURE_TOTALS
+        )
+    stored, header = storage.read_tensors(path, migrations.FEATURE_TOTALS)
     centre, counts = (stored[name].astype(np.float64) for name in ("centre", "counts"))
     return Frame(centre, header["radius"], counts)
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from fedprompt.common import migrations
 from fedprompt.common.errors import InputError, suggestion
 from fedprompt.common.files import storage
 from fedprompt.common.methods import registry
@@ -14,7 +15,6 @@ from fedprompt.common.settings.loading import checked_values, read_study_file, r
 from fedprompt.common.settings.variants import lineage, method_of, own_values, variant_name
 from fedprompt.server.run_folder import RunFolder
 
-FORMAT = 1
 FILE = "comparison.json"
 _SEEDS, _MOST_SEEDS = 3, 1000
 # With these a method would get other images than the rest, or another machine.
@@ -37,7 +37,7 @@ class Design:
     def read(cls, out: Path) -> "Design":
         if not (out / FILE).is_file():
             raise InputError(f"{out} is not a comparison: it has no {FILE}.")
-        content = storage.read_json(out / FILE, FORMAT)
+        content = storage.read_json(out / FILE, migrations.COMPARISON)
         try:
             names, only = content["names"], content["only"].items()
             own = {variant_name(name): dict(values) for name, values in only}
@@ -50,7 +50,9 @@ class Design:
             raise InputError(f"{out / FILE} is damaged.") from error
 
     def write(self, out: Path) -> None:
-        storage.write_json(out / FILE, json.loads(json.dumps(asdict(self), default=str)), FORMAT)
+        storage.write_json(
+            out / FILE, json.loads(json.dumps(asdict(self), default=str)), migrations.COMPARISON
+        )
 
     def amended(
         self,

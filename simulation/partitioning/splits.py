@@ -6,12 +6,12 @@ from pathlib import Path
 
 from fedprompt.client.data.dataset import Dataset, Sample, in_threads
 from fedprompt.client.data.editions import FIRST, LATEST
+from fedprompt.common import migrations
 from fedprompt.common.errors import InputError
 from fedprompt.common.files import storage
 from fedprompt.common.wire.messages import Part
 from fedprompt.simulation.partitioning.partition import SiteParts
 
-FORMAT = 1
 _FILE = "splits.json"
 
 # For each part, the label of each image by its name.
@@ -27,11 +27,14 @@ def write_splits(
         "sites": {site: _listed(parts) for site, parts in sites.items()},
         "novel": _listed(novel),
     }
-    storage.write_json(run / _FILE, content, FORMAT)
+    storage.write_json(run / _FILE, content, migrations.SPLITS)
 
 
 def require_same_images(run: Path, sites: Mapping[str, SiteParts], novel: SiteParts) -> None:
-    if _digest([*sites.values(), novel]) != storage.read_json(run / _FILE, FORMAT)["digest"]:
+    if (
+        _digest([*sites.values(), novel])
+        != storage.read_json(run / _FILE, migrations.SPLITS)["digest"]
+    ):
         raise InputError(
             "The data has changed since the run began: the same names hold other images."
         )
@@ -39,7 +42,7 @@ def require_same_images(run: Path, sites: Mapping[str, SiteParts], novel: SitePa
 
 def edition_of(run: Path) -> int:
     """Of the rules that the run's data was read by."""
-    edition = int(storage.read_json(run / _FILE, FORMAT).get("edition", FIRST))
+    edition = int(storage.read_json(run / _FILE, migrations.SPLITS).get("edition", FIRST))
     if edition > LATEST:
         raise InputError(f"{run / _FILE} is from a later release. Upgrade fedprompt.")
     return edition
@@ -52,26 +55,26 @@ def has_splits(run: Path) -> bool:
 def lists(run: Path, sites: Mapping[str, SiteParts]) -> bool:
     """Whether the run's sites hold images of just these names."""
     listed = {site: _listed(parts) for site, parts in sites.items()}
-    return bool(storage.read_json(run / _FILE, FORMAT)["sites"] == listed)
+    return bool(storage.read_json(run / _FILE, migrations.SPLITS)["sites"] == listed)
 
 
 def site_names(run: Path) -> list[str]:
-    return list(storage.read_json(run / _FILE, FORMAT)["sites"])
+    return list(storage.read_json(run / _FILE, migrations.SPLITS)["sites"])
 
 
 def trained_names(run: Path) -> set[str]:
-    sites = storage.read_json(run / _FILE, FORMAT)["sites"].values()
+    sites = storage.read_json(run / _FILE, migrations.SPLITS)["sites"].values()
     return {name for parts in sites for name in parts["train"]}
 
 
 def read_splits(run: Path, dataset: Dataset) -> dict[str, SiteParts]:
     """Images that the data has gained since are ignored; one that it has lost is an error."""
-    return _found(storage.read_json(run / _FILE, FORMAT)["sites"], dataset)
+    return _found(storage.read_json(run / _FILE, migrations.SPLITS)["sites"], dataset)
 
 
 def read_novel(run: Path, dataset: Dataset) -> SiteParts:
     """The images of the classes that no site trains on."""
-    listed = storage.read_json(run / _FILE, FORMAT).get("novel", {})
+    listed = storage.read_json(run / _FILE, migrations.SPLITS).get("novel", {})
     return _found({"": listed}, dataset)[""]
 
 

@@ -1,0 +1,99 @@
+"""The formats of all stored files, and how an older one becomes today's.
+
+A step is a pure function on a file's JSON content, or on the header of a file of tensors.
+`files/storage.py` applies the steps as it reads and writes nothing back, so a migration that is
+killed halfway loses nothing. To change a format, append a step to its constant below.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Content = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of stored file. `steps` lead from version 1 to 2, from 2 to 3, and so on."""
+
+    steps: tuple[Callable[[Content], Content], ...] = ()
+
+    @property
+    def version(self) -> int:
+        """The version that this release writes."""
+        return len(self.steps) + 1
+
+    def can_read(self, version: object) -> bool:
+        return version in range(1, self.version + 1)
+
+    def upgrade(self, content: Content, version: int) -> Content:
+        """Today's form of `content`, which was stored as `version`."""
+        for step in self.steps[version - 1 :]:
+            content = step(content)
+        return content
+
+
+# Settings that no longer exist, as `name` or `section.name`.
+REMOVED_SETTINGS: frozenset[str] = frozenset()
+
+
+def upgrade_study(stored: Mapping[str, Any]) -> Content:
+    """Today's form of a study in a run, a model or an audit log, as a table for each section.
+
+    It is applied to a study of any age, so it leaves today's as they are.
+    """
+
+    def kept(settings: Mapping[str, Any], prefix: str) -> Content:
+        return {key: v for key, v in settings.items() if prefix + key not in REMOVED_SETTINGS}
+
+    return {
+        key: kept(value, f"{key}.") if isinstance(value, dict) else value
+        for key, value in kept(stored, "").items()
+    }
+
+
+def with_upgraded_study(content: Content) -> Content:
+    """`content` with its `study` upgraded. A damaged one is left for validation to report."""
+    study = content.get("study")
+    return content | {"study": upgrade_study(study)} if isinstance(study, dict) else content
+
+
+def _release_record_2(header: Content) -> Content:
+    """Version 1 knew images by name. It did not note the class weights, so any may differ."""
+    fingerprint = header["fingerprint"] or ""
+    return header | {
+        "secret": "features" if fingerprint else "replies",
+        "groups": header["labelled"],
+        "shape": {} if fingerprint.endswith(" projected") else {"products": "not known"},
+        "known_by": "names",
+    }
+
+
+# A run folder
+RUN_INFO = Format()
+CHECKPOINT = Format()
+MODEL = Format()
+SUMMARY = Format()
+EVIDENCE = Format()
+FAILURE = Format()
+FEATURE_TOTALS = Format()
+SPLITS = Format()
+
+# A site's state
+SITE_STATE = Format()
+HEALTH = Format()
+APPROVAL = Format()
+AUDIT_LOG = Format()
+LEDGER = Format()
+ROSTER = Format()
+RELEASE_RECORD = Format((_release_record_2,))
+SNAPSHOT = Format()
+SENT_SUMS = Format()
+SENT_SCORES = Format()
+
+# Everything else
+KIT = Format()
+CONTROL_FILE = Format()
+COMPARISON = Format()
+EVALUATION = Format()
+BACKBONE = Format()
