@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from fedprompt.client.audit.summary import Audit, audit
-from fedprompt.client.deployment.mending import Records
 from fedprompt.client.deployment.state import SiteState
+from fedprompt.client.gate.audit import Audit, audit
+from fedprompt.client.gate.repair import Records
 from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer
 from fedprompt.server.run_folder import timestamp

@@ -3,9 +3,9 @@
 import getpass
 from pathlib import Path
 
-from fedprompt.client.audit.log import AuditLog
-from fedprompt.client.consent import Consent, Proposal
 from fedprompt.client.deployment.state import SiteState
+from fedprompt.client.gate.approval import Consent, Proposal
+from fedprompt.client.gate.audit_log import AuditLog
 
 __all__ = ["Proposal", "approve", "decline", "proposals"]
 

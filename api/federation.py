@@ -83,7 +83,7 @@ def serve_site(
     """
     from fedprompt.client.deployment import service
     from fedprompt.client.deployment.state import SiteState
-    from fedprompt.client.policy import read_policy
+    from fedprompt.client.gate.policy import read_policy
 
     values = given_values(None, settings or {})
     for key in values:

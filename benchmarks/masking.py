@@ -21,7 +21,7 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from services import Services
 
-from fedprompt.client.masking.keys import masked
+from fedprompt.client.secagg.keys import masked
 from fedprompt.common.statistics.fixed_point import encode
 from fedprompt.common.wire.masking import Attempt, Offer
 

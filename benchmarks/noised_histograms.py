@@ -9,7 +9,7 @@ from statistics import fmean
 from in_process import arguments, measure
 from flwr.app import Message
 
-from fedprompt.client.policy import Policy
+from fedprompt.client.gate.policy import Policy
 from fedprompt.client.privacy.budget import Budget
 from fedprompt.common.tasks.scores import TIERS, tiers
 from fedprompt.common.wire.messages import Hello, HelloRequest, holds, pack, unpack

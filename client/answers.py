@@ -4,8 +4,9 @@ import hashlib
 from functools import partial
 from typing import Any
 
-from fedprompt.client import disclosure, inference, training
-from fedprompt.client.admission import Admitted
+from fedprompt.client import inference, training
+from fedprompt.client.gate import disclosure
+from fedprompt.client.gate.admission import Admitted
 from fedprompt.client.learners.base import (
     Learner,
     LocalState,

@@ -11,13 +11,13 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from fedprompt.client import answers, joining, score_answers, sum_answers
-from fedprompt.client.admission import Admitted, admit, release
-from fedprompt.client.audit.log import Unmasked
 from fedprompt.client.data.dataset import UnreadableImageError
 from fedprompt.client.data.labels import UnknownClassError
+from fedprompt.client.gate.admission import Admitted, admit, release
+from fedprompt.client.gate.audit_log import Unmasked
+from fedprompt.client.gate.policy import DeclinedError
 from fedprompt.client.inference import DivergedError
-from fedprompt.client.masking import keys, sealing
-from fedprompt.client.policy import DeclinedError
+from fedprompt.client.secagg import keys, sealing
 from fedprompt.client.site import Site, SiteError, failing_as
 from fedprompt.common.errors import first_line
 from fedprompt.common.files.storage import Arrays

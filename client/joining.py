@@ -4,8 +4,9 @@ from functools import partial
 
 import numpy as np
 
-from fedprompt.client import disclosure, inference, summing
-from fedprompt.client.admission import Admitted
+from fedprompt.client import inference, summing
+from fedprompt.client.gate import disclosure
+from fedprompt.client.gate.admission import Admitted
 from fedprompt.client.site import SiteError, failing_as
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.statistics import fixed_point

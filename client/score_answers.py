@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from fedprompt.client.admission import Admitted
 from fedprompt.client.answers import checked
 from fedprompt.client.cases import cases_of, outputs
 from fedprompt.client.data.dataset import Sample
+from fedprompt.client.gate.admission import Admitted
 from fedprompt.client.site import SiteError, failing_as
 from fedprompt.client.snapshots import model_path
 from fedprompt.common import migrations

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from fedprompt.client.audit.log import AuditLog
 from fedprompt.client.data.dataset import Sample
+from fedprompt.client.gate.audit_log import AuditLog
+from fedprompt.client.gate.policy import DeclinedError, Policy
 from fedprompt.client.learners.base import Learner, LocalState, new_learner
 from fedprompt.client.model.image_encoder import ImageEncoder
-from fedprompt.client.policy import DeclinedError, Policy
 from fedprompt.client.snapshots import Snapshots
 from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer

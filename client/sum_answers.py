@@ -2,9 +2,10 @@
 
 from functools import partial
 
-from fedprompt.client import disclosure, summing
-from fedprompt.client.admission import Admitted
+from fedprompt.client import summing
 from fedprompt.client.answers import checked, request_digest
+from fedprompt.client.gate import disclosure
+from fedprompt.client.gate.admission import Admitted
 from fedprompt.client.learners.base import Tensors
 from fedprompt.client.site import failing_as
 from fedprompt.common import migrations

@@ -7,6 +7,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedprompt.client.data.dataset import Dataset
 from fedprompt.client.data.editions import LATEST
+from fedprompt.client.gate.policy import POLICY_NAME, DeclinedError, Policy, read_policy
 from fedprompt.client.learners.base import new_learner
 from fedprompt.client.model import store
 from fedprompt.client.model.anchors import coinciding
@@ -14,7 +15,6 @@ from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.model.pull import pull
-from fedprompt.client.policy import POLICY_NAME, DeclinedError, Policy, read_policy
 from fedprompt.client.snapshots import Snapshots
 from fedprompt.common.errors import InputError
 from fedprompt.common.language.codebook import AUTO

@@ -11,14 +11,14 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Context
 
 from fedprompt.client.app import LOG_MARK, LOG_NAME
-from fedprompt.client.audit.log import AuditLog
+from fedprompt.client.gate.audit_log import AuditLog
+from fedprompt.client.gate.policy import POLICY_NAME, Policy, read_policy
 from fedprompt.client.learners.base import Learner, Received, Tensors, new_learner
 from fedprompt.client.model import store
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.frozen_cache import FrozenCache
 from fedprompt.client.model.image_encoder import ImageEncoder
-from fedprompt.client.policy import POLICY_NAME, Policy, read_policy
 from fedprompt.client.site import NO_RULES, LatestLearner, Site, kept_state
 from fedprompt.common.errors import InputError, listing, suggestion
 from fedprompt.common.files import storage

@@ -8,16 +8,16 @@ from functools import cache, partial
 import grpc
 from flwr.clientapp import ClientApp
 
-from fedprompt.client.audit.log import AuditLog
-from fedprompt.client.consent import Consent
 from fedprompt.client.data.images.files import require_outside
 from fedprompt.client.deployment.connection import Connection
 from fedprompt.client.deployment.health import Health
-from fedprompt.client.deployment.mending import Records
 from fedprompt.client.deployment.presence import Presence, require_not_revoked
 from fedprompt.client.deployment.state import SiteState
 from fedprompt.client.deployment.watchdog import STANDSTILL, watched
-from fedprompt.client.policy import POLICY_NAME, Policy
+from fedprompt.client.gate.approval import Consent
+from fedprompt.client.gate.audit_log import AuditLog
+from fedprompt.client.gate.policy import POLICY_NAME, Policy
+from fedprompt.client.gate.repair import Records
 from fedprompt.common.errors import InputError, RevokedError, first_line
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.compute import ComputeSettings

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedprompt.client.consent import Consent
 from fedprompt.client.deployment.health import Health
-from fedprompt.client.policy import POLICY_NAME, Policy, read_policy
+from fedprompt.client.gate.approval import Consent
+from fedprompt.client.gate.policy import POLICY_NAME, Policy, read_policy
 from fedprompt.client.privacy.ledger import Ledger
 from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError, InputError

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedprompt.client.policy import DeclinedError, Policy
+from fedprompt.client.gate.policy import DeclinedError, Policy
 from fedprompt.client.privacy import randomness
 from fedprompt.client.privacy.accounting import Charge, epsilon, least_noise
 from fedprompt.client.privacy.ledger import Account, Ledger

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fedprompt.client.policy import DeclinedError, Policy
+from fedprompt.client.gate.policy import DeclinedError, Policy
 from fedprompt.client.privacy.accounting import Charge, epsilon
 from fedprompt.client.privacy.ledger import Account, Ledger
 from fedprompt.common import migrations

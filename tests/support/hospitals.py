@@ -8,9 +8,9 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedprompt.client.app import client_app
-from fedprompt.client.audit.log import AuditLog
 from fedprompt.client.deployment.resources import SiteResources
-from fedprompt.client.policy import Policy
+from fedprompt.client.gate.audit_log import AuditLog
+from fedprompt.client.gate.policy import Policy
 from fedprompt.client.site import Site
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.compute import ComputeSettings

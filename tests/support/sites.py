@@ -5,9 +5,9 @@ import random
 from flwr.app import Message
 
 from fedprompt.client.app import client_app
-from fedprompt.client.audit.log import AuditLog
+from fedprompt.client.gate.audit_log import AuditLog
+from fedprompt.client.gate.policy import Policy
 from fedprompt.client.model.image_encoder import ImageEncoder
-from fedprompt.client.policy import Policy
 from fedprompt.client.privacy import randomness
 from fedprompt.client.site import Site
 from fedprompt.common.language.codebook import Codebook

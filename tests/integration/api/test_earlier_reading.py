@@ -10,13 +10,13 @@ from flwr.app import RecordDict
 
 from fedprompt import api
 from fedprompt.client import app
-from fedprompt.client.admission import admit
 from fedprompt.client.data.editions import FIRST
 from fedprompt.client.data.loading import open_dataset
 from fedprompt.client.deployment import service
 from fedprompt.client.deployment.resources import SiteResources
 from fedprompt.client.deployment.state import SiteState
-from fedprompt.client.policy import Policy
+from fedprompt.client.gate.admission import admit
+from fedprompt.client.gate.policy import Policy
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import DataSettings

@@ -9,7 +9,7 @@ import pytest
 
 from fedprompt import api
 from fedprompt.api import contract
-from fedprompt.client.policy import read_policy
+from fedprompt.client.gate.policy import read_policy
 from fedprompt.common.methods import registry
 from fedprompt.common.settings.loading import resolve
 from fedprompt.common.wire.messages import Hello, HelloRequest, pack

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedprompt import api
-from fedprompt.client.audit.log import AuditLog
-from fedprompt.client.masking.keys import masked
-from fedprompt.client.policy import Policy
+from fedprompt.client.gate.audit_log import AuditLog
+from fedprompt.client.gate.policy import Policy
 from fedprompt.client.privacy.ledger import Ledger
 from fedprompt.client.privacy.reconciling import rebuilt
+from fedprompt.client.secagg.keys import masked
 from fedprompt.common.wire.kits import ssh_text
 from fedprompt.common.wire.masking import Attempt, Offer, roster_digest
 from learning import samples_of

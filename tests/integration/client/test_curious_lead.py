@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fedprompt import api
-from fedprompt.client.deployment.mending import Records
+from fedprompt.client.gate.policy import Policy, read_policy
+from fedprompt.client.gate.repair import Records
 from fedprompt.client.learners.vpt import VPTLearner
-from fedprompt.client.policy import Policy, read_policy
 from fedprompt.common.methods import registry
 from fedprompt.common.observer import Observer
 from hospitals import Hospital, Study, write_patients

@@ -7,8 +7,8 @@ import pytest
 
 from fedprompt import api
 from fedprompt.client import summing
-from fedprompt.client.audit.log import AuditLog
-from fedprompt.client.policy import Policy, read_policy
+from fedprompt.client.gate.audit_log import AuditLog
+from fedprompt.client.gate.policy import Policy, read_policy
 from fedprompt.client.privacy import randomness
 from fedprompt.client.privacy.ledger import Ledger
 from fedprompt.client.privacy.reconciling import rebuilt

@@ -10,8 +10,8 @@ from PIL import Image
 
 from fedprompt import api
 from fedprompt.client.data.dataset import Sample
-from fedprompt.client.disclosure import summable
-from fedprompt.client.policy import Policy
+from fedprompt.client.gate.disclosure import summable
+from fedprompt.client.gate.policy import Policy
 from fedprompt.client.task import SiteFindings
 from pictures import picture
 from studies import Federation, study

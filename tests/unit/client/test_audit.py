@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from fedprompt.api import audit
 from fedprompt.cli.main import app
-from fedprompt.client.audit.log import AuditLog
+from fedprompt.client.gate.audit_log import AuditLog
 from fedprompt.common.errors import InputError, RunError
 from fedprompt.common.files import storage
 from fedprompt.common.wire.messages import FailureReply, Hello

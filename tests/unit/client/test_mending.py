@@ -6,9 +6,9 @@ import pytest
 
 from commands import fedprompt
 from fedprompt import api
-from fedprompt.client.deployment.mending import Records
 from fedprompt.client.deployment.state import SiteState
-from fedprompt.client.policy import Policy
+from fedprompt.client.gate.policy import Policy
+from fedprompt.client.gate.repair import Records
 from fedprompt.client.privacy.ledger import Ledger
 from fedprompt.common.observer import Observer
 from fedprompt.common.wire.kits import SiteKit

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedprompt.client import disclosure
 from fedprompt.client.deployment.state import SiteState
-from fedprompt.client.policy import POLICY_NAME, PRESETS, Policy, read_policy
+from fedprompt.client.gate import disclosure
+from fedprompt.client.gate.policy import POLICY_NAME, PRESETS, Policy, read_policy
 from fedprompt.common.errors import InputError
 from fedprompt.common.tasks.scores import Confusion
 from fedprompt.common.wire.messages import EvaluateRequest, Rule

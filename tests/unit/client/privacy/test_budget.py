@@ -4,7 +4,7 @@ from opacus.accountants import RDPAccountant
 
 from fedprompt.api import audit
 from fedprompt.client import training
-from fedprompt.client.policy import Policy
+from fedprompt.client.gate.policy import Policy
 from fedprompt.client.privacy.accounting import ORDERS
 from fedprompt.client.privacy.budget import Budget
 from fedprompt.client.privacy.ledger import Ledger

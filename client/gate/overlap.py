@@ -6,10 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from fedprompt.client import disclosure
 from fedprompt.client.data.dataset import Sample
+from fedprompt.client.gate import disclosure
+from fedprompt.client.gate.releases import Release, image_ids, set_digest
 from fedprompt.client.learners.base import Learner
-from fedprompt.client.releases import Release, image_ids, set_digest
 from fedprompt.client.site import Parts, Site
 from fedprompt.common.errors import listing
 from fedprompt.common.files.storage import Arrays

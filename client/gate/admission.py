@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from flwr.app import RecordDict
 
-from fedprompt.client import consent, disclosure
-from fedprompt.client.describing import described
+from fedprompt.client.gate import approval as consent
+from fedprompt.client.gate import disclosure
+from fedprompt.client.gate.approval_text import described
+from fedprompt.client.gate.overlap import Overlap
+from fedprompt.client.gate.policy import DeclinedError, Policy
 from fedprompt.client.learners.base import Learner
-from fedprompt.client.masking import roster
-from fedprompt.client.overlap import Overlap
-from fedprompt.client.policy import DeclinedError, Policy
 from fedprompt.client.privacy.budget import Budget
+from fedprompt.client.secagg import roster
 from fedprompt.client.site import Parts, Site, SiteError, failing_as
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.statistics.feature_sums import SumKind, sent_shapes

@@ -4,12 +4,12 @@ import hashlib
 from contextlib import suppress
 from pathlib import Path
 
-from fedprompt.client.audit.log import AuditLog, Repair
-from fedprompt.client.audit.summary import unlogged_studies
-from fedprompt.client.policy import Policy
+from fedprompt.client.gate.audit import unlogged_studies
+from fedprompt.client.gate.audit_log import AuditLog, Repair
+from fedprompt.client.gate.policy import Policy
+from fedprompt.client.gate.releases import record_logged_studies, recorded_studies
 from fedprompt.client.privacy.ledger import LEDGER_NAME, Ledger
 from fedprompt.client.privacy.reconciling import rebuilt, release_counts, studies_lacking_charges
-from fedprompt.client.releases import record_logged_studies, recorded_studies
 from fedprompt.common.errors import DamagedError, InputError, RunError, listing
 from fedprompt.common.files import storage
 from fedprompt.common.observer import Observer

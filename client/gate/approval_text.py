@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from fedprompt.client.consent import WARNING
-from fedprompt.client.disclosure import sends_class_weights
+from fedprompt.client.gate.approval import WARNING
+from fedprompt.client.gate.disclosure import sends_class_weights
+from fedprompt.client.gate.policy import Policy
 from fedprompt.client.learners.base import Learner
-from fedprompt.client.policy import Policy
 from fedprompt.common.errors import listing
 from fedprompt.common.settings.study import Study
 from fedprompt.common.statistics.feature_sums import sent_shapes

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from fedprompt.client.audit.log import AuditLog, Decision
+from fedprompt.client.gate.audit_log import AuditLog, Decision
 from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError, InputError
 from fedprompt.common.files import storage

@@ -1,6 +1,6 @@
 """Whom a site will hide among. It remembers each peer's key, and each study's roster."""
 
-from fedprompt.client.policy import DeclinedError
+from fedprompt.client.gate.policy import DeclinedError
 from fedprompt.client.site import Site, failing_as
 from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError

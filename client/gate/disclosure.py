@@ -7,8 +7,8 @@ import numpy as np
 
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.data.splitting import unit
+from fedprompt.client.gate.policy import DeclinedError, Policy
 from fedprompt.client.learners.base import Learner
-from fedprompt.client.policy import DeclinedError, Policy
 from fedprompt.client.privacy.budget import Budget
 from fedprompt.common.settings.study import Study
 from fedprompt.common.tasks.base import Task

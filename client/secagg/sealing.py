@@ -7,8 +7,8 @@ import math
 
 import numpy as np
 
-from fedprompt.client import disclosure
-from fedprompt.client.admission import Admitted
+from fedprompt.client.gate import disclosure
+from fedprompt.client.gate.admission import Admitted
 from fedprompt.client.site import SiteError
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.statistics import fixed_point

@@ -13,8 +13,8 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from flwr.app import ConfigRecord, RecordDict
 
-from fedprompt.client.admission import Admitted
-from fedprompt.client.policy import DeclinedError
+from fedprompt.client.gate.admission import Admitted
+from fedprompt.client.gate.policy import DeclinedError
 from fedprompt.client.site import Site, SiteError, failing_as
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.statistics.fixed_point import Whole

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedprompt.client.audit.log import AuditLog
+from fedprompt.client.gate.audit_log import AuditLog
+from fedprompt.client.gate.releases import recorded_studies
 from fedprompt.client.privacy.ledger import Ledger
 from fedprompt.client.privacy.reconciling import release_counts, studies_lacking_charges
-from fedprompt.client.releases import recorded_studies
 from fedprompt.common.errors import InputError, RunError, listing
 from fedprompt.common.wire.masking import CHECK
 

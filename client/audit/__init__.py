@@ -1,1 +1,0 @@
-"""A site's audit log, and what it shows."""
