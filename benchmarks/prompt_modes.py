@@ -24,7 +24,7 @@ from empty_cache import empty_cache
 from matplotlib.figure import Figure
 from upper_layers import upper_layers
 
-from fedprompt.client.inference import guesses
+from fedprompt.client.inference import decisions
 from fedprompt.client.learners.fedmap import FedMAPLearner
 from fedprompt.server.exchange import Exchange
 from fedprompt.server.session import Session
@@ -75,7 +75,9 @@ def accuracies(plan, models, part, out):
     samples = [sample for site in plan.sites.values() for sample in site[part]]
     truth = torch.tensor([study.classes.index(sample.label) for sample in samples])
     classifiers = [learner.classifier({"visual": model}, study.classes) for model in models]
-    return (torch.tensor(guesses(learner, classifiers, samples)) == truth).double().mean(1).tolist()
+    return (
+        (torch.tensor(decisions(learner, classifiers, samples)) == truth).double().mean(1).tolist()
+    )
 
 
 def as_mode(mode):

@@ -108,7 +108,7 @@ def evaluate(
     classifiers = []
     for kind in kinds:
         if kind == "zero_shot":
-            classifier = inference.zero_shot(learner, request.classes)
+            classifier = inference.zero_shot_classifier(learner, request.classes)
         elif kind == "personal":
             prompts = learner.personal_prompts(_kept(admitted, request), received)
             classifier = learner.classifier(prompts, request.classes)
@@ -117,7 +117,7 @@ def evaluate(
             classifier = learner.classifier(received.prompts, request.classes)
         classifiers.append(classifier)
     advanced = partial(site.observer.advanced, f"round {request.round}, scoring")
-    found = inference.statistics(learner, classifiers, samples, request.classes, advanced)
+    found = inference.confusions(learner, classifiers, samples, request.classes, advanced)
     statistics = dict(zip(kinds, found, strict=True))
     if request.masking and request.part == "test" and "global" in statistics and samples:
         own = learner.task.scores(statistics["global"])["balanced_accuracy"] or 0
@@ -136,7 +136,7 @@ def _received(admitted: Admitted, request: RoundRequest, arrays: Arrays) -> Rece
         vectors = vectors | learner.own_vectors(site, request.round, admitted.told_counts())
     absent = []
     if counts and learner.task.is_multi:
-        absent = (learner.task.truths(admitted.parts["train"]) == 0).sum(0).tolist()
+        absent = (learner.task.encode_targets(admitted.parts["train"]) == 0).sum(0).tolist()
     return Received(
         checked(arrays, learner, learner.shapes), counts, request.round, vectors, absent
     )

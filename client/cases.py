@@ -14,14 +14,14 @@ from fedprompt.common.files.storage import Arrays
 from fedprompt.common.observer import Advanced
 from fedprompt.common.seeding import generator
 from fedprompt.common.statistics.evidence.cases import Cases
-from fedprompt.common.statistics.evidence.questions import MOST_SIGNALS
+from fedprompt.common.statistics.evidence.questions import PROJECTIONS
 from fedprompt.common.tasks.base import Task
 
 
 def projections(learner: Learner, samples: Sequence[Sample]) -> Tensor:
     """The frozen features along fixed random directions, which stored models depend on."""
     features = learner.encoder.deepest(samples, learner.need).cpu()
-    directions = generator(0, "familiarity").normal(size=(features.shape[1], MOST_SIGNALS))
+    directions = generator(0, "familiarity").normal(size=(features.shape[1], PROJECTIONS))
     return features @ torch.from_numpy(directions).float()
 
 
@@ -29,7 +29,7 @@ def outputs(
     learner: Learner, classifier: Classifier, samples: Sequence[Sample], advanced: Advanced
 ) -> Arrays:
     size = inference.BATCH_SIZE
-    logits, projected = [torch.zeros(0, len(learner.study.classes))], [torch.zeros(0, MOST_SIGNALS)]
+    logits, projected = [torch.zeros(0, len(learner.study.classes))], [torch.zeros(0, PROJECTIONS)]
     batches = [samples[at : at + size] for at in range(0, len(samples), size)]
     for batch in learner.encoder.ahead(batches, learner.need):
         logits.append(next(inference.batch_logits(classifier, batch)).cpu())
@@ -44,7 +44,7 @@ def cases_of(found: Arrays, samples: Sequence[Sample], task: Task) -> Cases:
     return Cases(
         found["logits"].astype(np.float64),
         found["projections"].astype(np.float64),
-        task.truths(samples),
+        task.encode_targets(samples),
         np.array([numbers.setdefault(unit(s), len(numbers)) for s in samples], np.int64),
         [sample.trait for sample in samples],
     )

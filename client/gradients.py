@@ -9,7 +9,7 @@ from fedprompt.client.learners.base import Batch, Learner, LocalState, Received,
 def backward(learner: Learner, state: LocalState, batch: Batch, received: Received) -> Tensor:
     """Adds the gradient of the mean loss to the prompts, and returns each image's loss."""
     encoded = learner.encode_prompts(state.prompts)
-    pieces = learner.pieces(len(batch.labels), encoded.get("visual"))
+    pieces = learner.micro_batches(len(batch.labels), encoded.get("visual"))
     if len(pieces) == 1:
         losses = learner.batch_losses(encoded, state, batch, received)
         losses.mean().backward()

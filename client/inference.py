@@ -21,7 +21,7 @@ class DivergedError(RunError):
         super().__init__("The model's logits are not finite: its training has diverged.")
 
 
-def zero_shot(learner: Learner, classes: Sequence[str]) -> Classifier:
+def zero_shot_classifier(learner: Learner, classes: Sequence[str]) -> Classifier:
     encoder, text = learner.encoder, learner.zero_shot_text(classes)
     return lambda samples: encoder.backbone.logits(encoder.features(samples), text)
 
@@ -35,7 +35,7 @@ def batch_logits(classifier: Classifier, samples: Sequence[Sample]) -> Iterator[
         yield logits
 
 
-def guesses(
+def decisions(
     learner: Learner,
     classifiers: Sequence[Classifier],
     samples: Sequence[Sample],
@@ -51,7 +51,7 @@ def guesses(
     return found
 
 
-def statistics(
+def confusions(
     learner: Learner,
     classifiers: Sequence[Classifier],
     samples: Sequence[Sample],
@@ -61,5 +61,5 @@ def statistics(
     """Over the images whose class is among `classes`."""
     task, known = replace(learner.task, classes=classes), set(classes)
     samples = [sample for sample in samples if task.is_multi or sample.label in known]
-    targets = task.truths(samples)
-    return [task.statistic(targets, g) for g in guesses(learner, classifiers, samples, advanced)]
+    targets = task.encode_targets(samples)
+    return [task.confusion(targets, g) for g in decisions(learner, classifiers, samples, advanced)]

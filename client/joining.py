@@ -40,7 +40,7 @@ def gains(
 
     models = [learner.tensors(solved(sums)) for sums in (others, own)]
     classifiers = [learner.classifier(model, study.classes) for model in models]
-    found = inference.statistics(
+    found = inference.confusions(
         learner, classifiers, admitted.parts["test"], study.classes, advanced
     )
     without, alone = (disclosure.headline(each, learner.task, site.policy) for each in found)

@@ -50,16 +50,16 @@ def predict(
 
 
 def opened(model: ModelFile, personal: _Personal | None) -> tuple[Learner, Classifier]:
-    learner = learner_of(model)
+    learner = load_learner(model)
     prompts = personal(learner) if personal else learner.tensors(model.prompts)
     return learner, learner.classifier(prompts, model.study.classes)
 
 
 def personal_arrays(model: ModelFile, personal: _Personal) -> Arrays:
-    return to_arrays(personal(learner_of(model)))
+    return to_arrays(personal(load_learner(model)))
 
 
-def learner_of(model: ModelFile) -> Learner:
+def load_learner(model: ModelFile) -> Learner:
     study, device = model.study, Device.choose(model.study.compute)
     backbone = Backbone.from_folder(pull(study.backbone.model), study.backbone, device)
     backbone.require_fingerprint(study.backbone.fingerprint)

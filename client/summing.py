@@ -79,7 +79,7 @@ def _pieces(
             held.append(learner.summed_features(batch).double())
         advanced(done := done + len(batch), len(samples))
         if done - start >= _PIECE or done == len(samples):
-            targets = learner.task.targets_of(samples[start:done])
+            targets = learner.task.target_tensor(samples[start:done])
             yield torch.cat(held), learner.backbone.device.put(targets)
             held, start = [], done
 

@@ -12,9 +12,9 @@ from fedprompt.common.tasks.multi_label import UNKNOWN, MultiLabel
 from fedprompt.common.tasks.single_label import SingleLabel
 
 
-class SiteTask(SingleLabel):
-    def targets_of(self, samples: Iterable[Sample]) -> Tensor:
-        return torch.from_numpy(self.truths(samples))
+class TorchTask(SingleLabel):
+    def target_tensor(self, samples: Iterable[Sample]) -> Tensor:
+        return torch.from_numpy(self.encode_targets(samples))
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         """(..., images) for logits of (..., images, classes)."""
@@ -35,7 +35,7 @@ class SiteTask(SingleLabel):
         return logits.argmax(-1).tolist()
 
 
-class SiteFindings(MultiLabel, SiteTask):
+class TorchMultiLabel(MultiLabel, TorchTask):
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         return _terms(logits, targets).sum(-1)
 
@@ -53,8 +53,8 @@ class SiteFindings(MultiLabel, SiteTask):
         return (logits > 0).long().tolist()
 
 
-def site_task(classes: Sequence[str], is_multi: bool) -> SiteTask:
-    return (SiteFindings if is_multi else SiteTask)(classes)
+def site_task(classes: Sequence[str], is_multi: bool) -> TorchTask:
+    return (TorchMultiLabel if is_multi else TorchTask)(classes)
 
 
 def _terms(logits: Tensor, targets: Tensor) -> Tensor:

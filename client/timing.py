@@ -43,7 +43,7 @@ def timed(learner: Learner, samples: Sequence[Sample]) -> Pace:
     state = LocalState(
         {k: v.clone().requires_grad_() for k, v in begun.prompts.items()}, begun.memory
     )
-    batch = Batch(images, learner.task.targets_of(images).to(kind))
+    batch = Batch(images, learner.task.target_tensor(images).to(kind))
 
     def seconds(work: Callable[[], object]) -> float:
         start = time.perf_counter()

@@ -38,7 +38,7 @@ def train(
         name: value.detach().clone().requires_grad_() for name, value in state.prompts.items()
     }
     optimizer = _optimizer(learner, received.round, state.prompts)
-    targets = learner.task.truths(samples).tolist()
+    targets = learner.task.encode_targets(samples).tolist()
     # An order that survives copying a site's images into class folders.
     samples = [
         s for _, s in sorted(zip(targets, samples, strict=True), key=lambda p: (p[0], p[1].name))
@@ -52,7 +52,7 @@ def train(
     total = torch.zeros((), device=device.kind)
     done, due = 0, sum(map(len, batches))
     for chosen in learner.encoder.ahead(batches, learner.need):
-        batch = Batch(chosen, device.put(learner.task.targets_of(chosen)))
+        batch = Batch(chosen, device.put(learner.task.target_tensor(chosen)))
         optimizer.zero_grad()
         if charge:
             expected = charge.sample_rate * len(samples)
@@ -103,7 +103,7 @@ def _optimizer(learner: Learner, server_round: int, prompts: Tensors) -> torch.o
     """New every round: its moments belong to prompts that averaging has since replaced."""
     settings, rate = learner.study.training, learning_rate(learner.study, server_round)
     parameters = [
-        {"params": [value], "lr": rate * learner.rate_factor(name)}
+        {"params": [value], "lr": rate * learner.learning_rate_factor(name)}
         for name, value in prompts.items()
     ]
     if settings.optimizer == "adam":

@@ -36,7 +36,7 @@ def alone(folder: RunFolder, observer: Observer) -> list[Alone]:
     classifiers = [learner.classifier(learner.tensors(model), study.classes) for model in models]
     # For each site's images, each site's model.
     counts = [
-        inference.statistics(learner, classifiers, parts["test"], study.classes, lambda *_: None)
+        inference.confusions(learner, classifiers, parts["test"], study.classes, lambda *_: None)
         for parts in sites.values()
     ]
     found = []

@@ -80,7 +80,7 @@ def _accuracies(
     def hits(samples: Sequence[Sample], classes: Sequence[str], before: int) -> list[list[bool]]:
         """For each model."""
         classifiers = [learner.classifier(prompts, classes) for prompts in models]
-        found = inference.guesses(
+        found = inference.decisions(
             learner, classifiers, samples, lambda n, _: advanced(before + n, len(base) + len(novel))
         )
         return [[classes[n] == s.label for n, s in zip(f, samples, strict=True)] for f in found]

@@ -80,7 +80,7 @@ class Labelled:
         for site in sorted({sample.site for sample in self._samples} - {""}):
             own = cases.only(np.array([sample.site == site for sample in self._samples]))
             sites[site] = assess(own.answer, task, calibration).tables[0]
-        statistic = self.study.prediction_task.statistic(cases.targets, cases.decisions)
+        statistic = self.study.prediction_task.confusion(cases.targets, cases.decisions)
         return assess(cases.answer, task, calibration, groups).record(task, groups) | {
             "macro_f1": self.study.prediction_task.scores(statistic)["macro_f1"],
             "confusion": [] if self.study.is_multi_label else statistic.cells,

@@ -12,7 +12,7 @@ from torch import Tensor
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.inference import BATCH_SIZE
 from fedprompt.client.learners.base import Learner, to_arrays
-from fedprompt.client.task import SiteTask
+from fedprompt.client.task import TorchTask
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.observer import Observer
 from fedprompt.common.wire.messages import Part
@@ -74,11 +74,11 @@ def _features(
         batches.append(learner.image_features(samples[at : at + BATCH_SIZE], None)[0])
         observer.advanced("fitting the probe", at + len(batches[-1]), len(samples))
     features = torch.cat(batches)
-    return features, learner.task.targets_of(samples).to(features.device)
+    return features, learner.task.target_tensor(samples).to(features.device)
 
 
 def _logistic(
-    features: Tensor, labels: Tensor, task: SiteTask, penalty: float
+    features: Tensor, labels: Tensor, task: TorchTask, penalty: float
 ) -> tuple[Tensor, Tensor]:
     """Every class weighs the same in the loss, and the penalty is on the weights' squares."""
     classes, members = len(task.classes), task.members(labels.cpu().numpy())
@@ -102,7 +102,7 @@ def _logistic(
 
 
 def _score(
-    weights: Tensor, bias: Tensor, features: Tensor, labels: Tensor, task: SiteTask
+    weights: Tensor, bias: Tensor, features: Tensor, labels: Tensor, task: TorchTask
 ) -> float:
-    statistic = task.statistic(labels.tolist(), task.decisions(features @ weights.T + bias))
+    statistic = task.confusion(labels.tolist(), task.decisions(features @ weights.T + bias))
     return float(task.scores(statistic)["balanced_accuracy"] or 0)

@@ -56,7 +56,7 @@ def check_training(learner: Learner, policy: Policy) -> None:
     if settings.batch_size < policy.min_summed_class:
         raise DeclinedError(Rule.MIN_SUMMED_CLASS, f"a batch would hold {settings.batch_size}")
     decay = settings.weight_decay * settings.learning_rate
-    decay *= max(map(learner.rate_factor, learner.shapes), default=1)
+    decay *= max(map(learner.learning_rate_factor, learner.shapes), default=1)
     if decay / (1 - settings.momentum * (settings.optimizer == "sgd")) > _MOST_DECAY:
         raise DeclinedError(
             Rule.MIN_SUMMED_CLASS, "the weight decay would leave only the last batches in an update"
@@ -83,7 +83,7 @@ def summable(samples: Sequence[Sample], study: Study, policy: Policy) -> list[Sa
 
 def without_small_classes(samples: Sequence[Sample], task: Task, fewest: int) -> list[Sample]:
     """Leaves out the images of each class that has fewer patients than that."""
-    truths = task.truths(samples)
+    truths = task.encode_targets(samples)
     groups = task.members(truths)
     if task.is_multi:  # The sum of those that are not known follows from the others.
         groups = np.column_stack([groups, truths == UNKNOWN])

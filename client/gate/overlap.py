@@ -101,7 +101,7 @@ class Overlap:
         is_update = has_weights and isinstance(request, TrainRequest)
         if not is_update and not isinstance(request, HelloRequest | SumRequest):
             return None
-        members = learner.task.members(learner.task.truths(self.summed))
+        members = learner.task.members(learner.task.encode_targets(self.summed))
         shape = dict(self._shape(members, has_weights))
         return Release(self.site.state_folder, request, self.summed, "features", members, shape)
 

@@ -46,7 +46,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Measured:
+class MeasuredAnchors:
     anchors: Tensor  # (classes, features), in the units of a text feature
     centre: Tensor
 
@@ -83,7 +83,7 @@ class Learner(ABC):
 
     observes = False
     # The length of what `image_features` gives for an image, before any centring.
-    feature_length = 1.0
+    feature_norm = 1.0
 
     def __init__(self, study: Study, encoder: ImageEncoder, codebook: Codebook | None) -> None:
         self.study = study
@@ -115,7 +115,7 @@ class Learner(ABC):
         return sum(self.summed_widths)
 
     @cached_property
-    def measured(self) -> Measured | None:
+    def measured(self) -> MeasuredAnchors | None:
         """With `anchors = "measured"`. They are zero until the coordinator has sent them."""
         if self.study.anchors != "measured":
             return None
@@ -124,8 +124,8 @@ class Learner(ABC):
         if self.codebook and self.codebook.measured:
             rows = self.codebook.measured_rows(*shape)
         anchors, centre = self.tensors({"anchors": rows[:-1], "centre": rows[-1]}).values()
-        length = self.feature_length
-        return Measured(anchors / length / self.backbone.logit_scale, length * centre)
+        length = self.feature_norm
+        return MeasuredAnchors(anchors / length / self.backbone.logit_scale, length * centre)
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -209,7 +209,7 @@ class Learner(ABC):
         """A term of every step's loss. Privacy neither clips nor charges it: it may see no data."""
         return None
 
-    def rate_factor(self, name: str) -> float:
+    def learning_rate_factor(self, name: str) -> float:
         """Scales the learning rate for one of the prompts."""
         return self.study.training.visual_rate_factor if name == "visual" else 1
 
@@ -241,7 +241,7 @@ class Learner(ABC):
 
     def image_features(self, samples: Sequence[Sample], visual: Tensor | None) -> Tensor:
         """(groups, images, features), from the centre of any measured anchors."""
-        features = self.plain_features(samples, visual)
+        features = self.raw_features(samples, visual)
         return features - self.measured.centre if self.measured else features
 
     def summed_features(self, samples: Sequence[Sample]) -> Tensor:
@@ -250,13 +250,13 @@ class Learner(ABC):
         if self.prompt_mode == "read-only":  # Its frozen pass then serves the training too.
             shape = (1, 1, 0, self.backbone.image.width)
             no_prompts = torch.zeros(shape, device=self.backbone.device.kind)
-        return self.plain_features(samples, no_prompts)[0] / self.feature_length
+        return self.raw_features(samples, no_prompts)[0] / self.feature_norm
 
     def class_vectors(self, classes: Sequence[str], text: Callable[[], Tensor]) -> Tensor:
         """What features are multiplied with: the classes' `text`, or their measured anchors."""
-        return self.measured.anchors[self.task.targets(classes)] if self.measured else text()
+        return self.measured.anchors[self.task.class_indices(classes)] if self.measured else text()
 
-    def prompted_classes(
+    def prompted_class_vectors(
         self, classes: Sequence[str], sentences: Sentences, prompts: Tensor
     ) -> Tensor:
         """The same with text prompts, which move a measured anchor by as much as its text."""
@@ -266,16 +266,16 @@ class Learner(ABC):
         frozen = self.zero_shot_text(classes)
         return self.class_vectors(classes, lambda: frozen) + text - frozen
 
-    def plain_features(self, samples: Sequence[Sample], visual: Tensor | None) -> Tensor:
+    def raw_features(self, samples: Sequence[Sample], visual: Tensor | None) -> Tensor:
         if visual is None:
             return self.encoder.features(samples)[None]
         mode = self.study.backbone.prompt_mode
         if torch.is_grad_enabled():
             return self.encoder.prompted(samples, visual, mode)
-        pieces = self.pieces(len(samples), visual)
+        pieces = self.micro_batches(len(samples), visual)
         return torch.cat([self.encoder.prompted(samples[p], visual, mode) for p in pieces], dim=1)
 
-    def errors(self, logits: Tensor, labels: Tensor, received: Received) -> Tensor:
+    def loss(self, logits: Tensor, labels: Tensor, received: Received) -> Tensor:
         """The task's loss for (..., images, classes), with the site's counts added.
 
         Most of a batch's gradient says to raise some class for all images alike. Steps along it
@@ -303,7 +303,7 @@ class Learner(ABC):
         named = self._with_reference(classes)
         return self._from_reference(self.backbone.zero_shot_text(named, self.study.wording))
 
-    def described_text(self, classes: Sequence[str]) -> Tensor:
+    def codebook_text(self, classes: Sequence[str]) -> Tensor:
         """The same from the codebook."""
         anchors = class_anchors(self.backbone, self.codebook, classes)
         if not self.task.is_multi:
@@ -317,7 +317,7 @@ class Learner(ABC):
     def _from_reference(self, text: Tensor) -> Tensor:
         return text[..., :-1, :] - text[..., -1:, :] if self.task.is_multi else text
 
-    def pieces(self, images: int, visual: Tensor | None) -> list[slice]:
+    def micro_batches(self, images: int, visual: Tensor | None) -> list[slice]:
         """Cuts a batch so that each piece's activations fit `compute.step_gb`."""
         if visual is None or self.study.backbone.prompt_mode != "full":
             return [slice(images)]
@@ -331,7 +331,7 @@ class Learner(ABC):
         size = max(1, int(fitting))
         return [slice(start, start + size) for start in range(0, images, size)]
 
-    def noise(self, purpose: str, deviation: float, *shape: int) -> Tensor:
+    def random_init(self, purpose: str, deviation: float, *shape: int) -> Tensor:
         values = generator(self.study.seed, "first prompts", purpose).normal(0, deviation, shape)
         return torch.tensor(values, dtype=torch.float32, device=self.backbone.device.kind)
 
@@ -340,14 +340,16 @@ class Learner(ABC):
         text = self.backbone.text
         layers = layer_count(f"{self.study.section}.text_depth", depth, text.layers)
         words = self.backbone.lead_prompts(self.study.wording, tokens)
-        first = words + self.noise("text", noise, groups, 1, tokens, text.width)
-        deeper = self.noise("deep text", PROMPT_DEVIATION, groups, layers - 1, tokens, text.width)
+        first = words + self.random_init("text", noise, groups, 1, tokens, text.width)
+        deeper = self.random_init(
+            "deep text", PROMPT_DEVIATION, groups, layers - 1, tokens, text.width
+        )
         return torch.cat([first, deeper], dim=1)
 
     def first_visual_prompts(self, groups: int, depth: Depth, tokens: int) -> Tensor:
         image = self.backbone.image
         layers = layer_count(f"{self.study.section}.visual_depth", depth, image.layers)
-        return self.noise("visual", PROMPT_DEVIATION, groups, layers, tokens, image.width)
+        return self.random_init("visual", PROMPT_DEVIATION, groups, layers, tokens, image.width)
 
     def tensors(self, arrays: Arrays) -> Tensors:
         device = self.backbone.device.kind

@@ -42,17 +42,23 @@ class CAPTLearner(Learner):
             prompts["class_tokens"] = self.first_class.repeat(len(self.study.classes), 1, 1)
         if rank == "dense":
             deviation = PROMPT_DEVIATION / length
-            prompts["mapper"] = self.noise("mapper", deviation, depth, text.width, image.width)
+            prompts["mapper"] = self.random_init(
+                "mapper", deviation, depth, text.width, image.width
+            )
         else:
-            prompts["mapper_down"] = self.noise("down", rank**-0.5 / length, text.width, rank)
-            prompts["mapper"] = self.noise("mapper", PROMPT_DEVIATION, depth, rank, image.width)
+            prompts["mapper_down"] = self.random_init("down", rank**-0.5 / length, text.width, rank)
+            prompts["mapper"] = self.random_init(
+                "mapper", PROMPT_DEVIATION, depth, rank, image.width
+            )
         return prompts
 
     def encode_prompts(self, prompts: Tensors) -> Tensors:
         general, classes = prompts["general"][None, None, None], self.study.classes
         return {
             "visual": self._visual(prompts),
-            "general_text": self.prompted_classes(classes, self.general_sentences, general)[0],
+            "general_text": self.prompted_class_vectors(classes, self.general_sentences, general)[
+                0
+            ],
             "text": self._full_text(prompts, classes, self.sentences, prompts.get("class_tokens")),
         }
 
@@ -69,7 +75,7 @@ class CAPTLearner(Learner):
         general = self.backbone.logits(features[0], encoded["general_text"])
         adjusted = self.backbone.logits(features[0], encoded["text"])
         adjusted = adjusted + max(0, 1 - self.study.prior_weight) * shared
-        return self.errors(general, labels, received) + self.errors(adjusted, labels, received)
+        return self.loss(general, labels, received) + self.loss(adjusted, labels, received)
 
     def rows_to_train(self, batch: Batch) -> Tensors:
         if not self.settings.class_tokens:
@@ -102,4 +108,4 @@ class CAPTLearner(Learner):
         tokens = prompts["general"].expand(len(sentences.ids), -1, -1)
         if own is not None:
             tokens = torch.cat([tokens, own], dim=1)
-        return self.prompted_classes(classes, sentences, tokens[None, :, None])[0]
+        return self.prompted_class_vectors(classes, sentences, tokens[None, :, None])[0]

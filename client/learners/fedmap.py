@@ -69,7 +69,7 @@ class FedMAPLearner(Learner):
         received: Received,
     ) -> Tensor:
         features, prototypes = features[0], state.memory["prototypes"]
-        msa = self.errors(self.backbone.logits(features, self.vectors), labels, received)
+        msa = self.loss(self.backbone.logits(features, self.vectors), labels, received)
         seen = prototypes.any(1)
         if self.task.is_multi:  # An image aims at the mean of its findings' anchors, if it has any.
             aims = normalize((labels == 1).float() @ self.anchors)
@@ -97,7 +97,7 @@ class FedMAPLearner(Learner):
         )
 
     def _vectors(self, classes: Sequence[str]) -> Tensor:
-        return self.class_vectors(classes, lambda: self.described_text(classes))
+        return self.class_vectors(classes, lambda: self.codebook_text(classes))
 
     def _directions(self, vectors: Tensor) -> Tensor:
         """TSA compares cosines. Text anchors of classes, and their features, have unit length."""

@@ -63,7 +63,9 @@ class FedMGPLearner(Learner):
         return LocalState(prompts)
 
     def encode_prompts(self, prompts: Tensors) -> Tensors:
-        text = self.prompted_classes(self.study.classes, self.sentences, prompts["text"][:, None])
+        text = self.prompted_class_vectors(
+            self.study.classes, self.sentences, prompts["text"][:, None]
+        )
         return prompts | {"text": text}
 
     def image_losses(
@@ -76,7 +78,7 @@ class FedMGPLearner(Learner):
     ) -> Tensor:
         settings, text = self.settings, encoded["text"]
         logits = self.backbone.logits(features, text)  # (groups, images, classes)
-        errors = self.errors(logits, labels, received)
+        errors = self.loss(logits, labels, received)
         kind = settings.l2_form if settings.diversity == "l2" else settings.diversity
         distance = (group_distance(text, kind).mean() + group_distance(features, kind)) / 2
         sign = -1 if settings.diversity_sign == "apart" else 1
@@ -107,7 +109,7 @@ class FedMGPLearner(Learner):
 
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
         sentences = self.class_sentences(classes, self.settings.text_tokens)
-        text = self.prompted_classes(classes, sentences, prompts["text"][:, None])
+        text = self.prompted_class_vectors(classes, sentences, prompts["text"][:, None])
         visual = prompts.get("visual")
         return lambda samples: self.backbone.logits(
             self.image_features(samples, visual), text

@@ -27,10 +27,10 @@ class HybridLearner(LinearLearner):
     def prepare(self) -> None:
         self.patch_layers = min(self.settings.patch_layers, self.backbone.extractor.layers)
         self.tokens = self.settings.visual_tokens if self.backbone.takes_prompts else 0
-        self.feature_length = (1 + self.patch_layers) ** 0.5
+        self.feature_norm = (1 + self.patch_layers) ** 0.5
         self.anchors = self.class_vectors(
             self.study.classes,
-            lambda: self.settings.anchor_weight * self.first_weights(self.described_text),
+            lambda: self.settings.anchor_weight * self.first_weights(self.codebook_text),
         )
         self._forget_centre()
 
@@ -58,14 +58,14 @@ class HybridLearner(LinearLearner):
     def encode_prompts(self, prompts: Tensors) -> Tensors:
         return prompts
 
-    def rate_factor(self, name: str) -> float:
+    def learning_rate_factor(self, name: str) -> float:
         """Only stopping early keeps the offsets from overfitting, so a longer study moves slower.
 
         One of Adam's steps moves a logit by about the rate times the scale times the sum of a
         feature's absolute values.
         """
         if name == "visual":
-            return super().rate_factor(name)
+            return super().learning_rate_factor(name)
         study, width = self.study, self.backbone.extractor.width
         passes = max(1, study.rounds * study.site_fraction) * study.training.epochs
         own = self.anchors.shape[1] - self.patch_layers * width
@@ -99,7 +99,7 @@ class HybridLearner(LinearLearner):
         offsets = encoded["offsets"]
         bias = encoded["bias"] - (offsets - offsets.detach()) @ self._centre
         logits = self.logits(features[0], self.anchors + offsets, bias)
-        return self.errors(logits, labels, received)
+        return self.loss(logits, labels, received)
 
     def finish(self, state: LocalState, received: Received) -> tuple[Tensors, Report]:
         self._settle(state.prompts)
@@ -112,7 +112,7 @@ class HybridLearner(LinearLearner):
 
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
         weights = self.anchors + prompts["offsets"]
-        return self.linear_classifier(weights, prompts, classes, self.described_text)
+        return self.linear_classifier(weights, prompts, classes, self.codebook_text)
 
     def log_prior(self, received: Received) -> Tensor:
         if not self.study.is_private:

@@ -19,23 +19,23 @@ class LinearLearner(Learner):
     def summed_widths(self) -> tuple[int, ...]:
         return super().summed_widths + self.patch_layers * (self.backbone.extractor.width,)
 
-    def plain_features(self, samples: Sequence[Sample], visual: Tensor | None) -> Tensor:
+    def raw_features(self, samples: Sequence[Sample], visual: Tensor | None) -> Tensor:
         if not self.patch_layers:
-            return super().plain_features(samples, visual)
+            return super().raw_features(samples, visual)
         mode, count = self.study.backbone.prompt_mode, self.patch_layers
-        pieces = self.pieces(len(samples), None if torch.is_grad_enabled() else visual)
+        pieces = self.micro_batches(len(samples), None if torch.is_grad_enabled() else visual)
         parts = [self.encoder.with_patch_means(samples[p], visual, mode, count) for p in pieces]
         return torch.cat(parts, dim=1)
 
-    def widened(self, text: Tensor) -> Tensor:
+    def pad_text(self, text: Tensor) -> Tensor:
         return pad(text, (0, self.patch_layers * self.backbone.extractor.width))
 
     def first_weights(self, text: Callable[[Sequence[str]], Tensor]) -> Tensor:
         """From the classes' text, and zero on a backbone without a text tower."""
         if self.backbone.has_text:
-            return self.widened(text(self.study.classes))
+            return self.pad_text(text(self.study.classes))
         shape = (len(self.study.classes), self.backbone.feature_width)
-        return self.widened(torch.zeros(shape, device=self.backbone.device.kind))
+        return self.pad_text(torch.zeros(shape, device=self.backbone.device.kind))
 
     def logits(self, features: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
         return self.backbone.logits(features, weights) + self.backbone.logit_scale * bias
@@ -51,7 +51,7 @@ class LinearLearner(Learner):
         trained = zip(weights, prompts["bias"], strict=True)
         known = dict(zip(self.study.classes, trained, strict=True))
         if not known.keys() >= {*classes}:
-            rows = zip(classes, self.widened(text(classes)), strict=True)
+            rows = zip(classes, self.pad_text(text(classes)), strict=True)
             known = {name: (row, row.new_zeros(())) for name, row in rows} | known
         chosen, bias = map(torch.stack, zip(*(known[name] for name in classes), strict=True))
         visual = prompts.get("visual")

@@ -24,7 +24,7 @@ class OneShotLearner(FixedLearner):
         self._projection: Tensor | None = None
         if self.study.is_private and self.features.width > _PRIVATE_FEATURES:
             shape = (self.features.width, _PRIVATE_FEATURES)
-            self._projection = self.noise("projection", 1, *shape)
+            self._projection = self.random_init("projection", 1, *shape)
 
     @property
     def need(self) -> Need:
@@ -36,7 +36,7 @@ class OneShotLearner(FixedLearner):
             return (min(self.features.width, _PRIVATE_FEATURES),)
         return self.features.widths
 
-    def plain_features(self, samples: Sequence[Sample], visual: Tensor | None) -> Tensor:
+    def raw_features(self, samples: Sequence[Sample], visual: Tensor | None) -> Tensor:
         features = self.features(samples)[None]
         if self._projection is None:
             return features
@@ -49,7 +49,7 @@ class OneShotLearner(FixedLearner):
 
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
         """In float64: the logits are small differences of large products."""
-        rows = self.task.targets(classes)
+        rows = self.task.class_indices(classes)
         weights, bias = (prompts[name][rows].double() for name in ("weights", "bias"))
         return lambda samples: (
             self.image_features(samples, None)[0].double() @ weights.T + bias

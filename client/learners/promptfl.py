@@ -26,12 +26,12 @@ class PromptFLLearner(Learner):
         settings = self.settings
         text = self.first_text_prompts(1, settings.text_depth, settings.text_tokens, 0)
         if settings.text_start == "random":
-            text = self.noise("random text", PROMPT_DEVIATION, *text.shape)
+            text = self.random_init("random text", PROMPT_DEVIATION, *text.shape)
         return {"text": text}
 
     def encode_prompts(self, prompts: Tensors) -> Tensors:
         text = prompts["text"][:, None]
-        return {"text": self.prompted_classes(self.study.classes, self.sentences, text)}
+        return {"text": self.prompted_class_vectors(self.study.classes, self.sentences, text)}
 
     def image_losses(
         self,
@@ -41,9 +41,9 @@ class PromptFLLearner(Learner):
         state: LocalState,
         received: Received,
     ) -> Tensor:
-        return self.errors(self.backbone.logits(features, encoded["text"])[0], labels, received)
+        return self.loss(self.backbone.logits(features, encoded["text"])[0], labels, received)
 
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
         sentences = self.class_sentences(classes, self.settings.text_tokens)
-        text = self.prompted_classes(classes, sentences, prompts["text"][:, None])
+        text = self.prompted_class_vectors(classes, sentences, prompts["text"][:, None])
         return lambda samples: self.backbone.logits(self.image_features(samples, None), text)[0]

@@ -66,7 +66,7 @@ class ProbeLearner(FixedLearner):
     def need(self) -> Need:
         return self.features.need if self.features else None
 
-    def plain_features(self, samples: Sequence[Sample], visual: Tensor | None) -> Tensor:
+    def raw_features(self, samples: Sequence[Sample], visual: Tensor | None) -> Tensor:
         if self.features:
             return self.features(samples)[None]
-        return super().plain_features(samples, visual)
+        return super().raw_features(samples, visual)

@@ -31,7 +31,7 @@ class VPTLearner(Learner):
         state: LocalState,
         received: Received,
     ) -> Tensor:
-        return self.errors(self.backbone.logits(features[0], self.text), labels, received)
+        return self.loss(self.backbone.logits(features[0], self.text), labels, received)
 
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
         text, visual = self._anchors(classes), prompts["visual"]

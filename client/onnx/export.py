@@ -15,7 +15,7 @@ from fedprompt.client.onnx import checking
 from fedprompt.client.onnx.framing import Framing, find_framing, find_resizing
 from fedprompt.client.onnx.graph import Decider, trace
 from fedprompt.client.onnx.pixel_encoder import PixelEncoder
-from fedprompt.client.prediction import learner_of
+from fedprompt.client.prediction import load_learner
 from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.files.storage import write_atomically
@@ -29,7 +29,7 @@ MOST_BYTES = 2**31 - 2**24
 
 def write_onnx(model: ModelFile, path: Path) -> None:
     study = amend(model.study, {"compute.device": "cpu", "compute.precision": "fp32"})
-    learner = learner_of(replace(model, study=study))
+    learner = load_learner(replace(model, study=study))
     _require_room(_weight_bytes(learner))
     backbone, framing = learner.backbone, find_framing(learner.backbone)
     calibration = model.calibration or Calibration.none(len(study.classes), study.is_multi_label)

@@ -30,7 +30,7 @@ class OperatingPoint(_Stored):
         return float(expit(self.log_odds))
 
 
-class Familiarity(_Stored):
+class OodDetector(_Stored):
     """A Gaussian of random projections of the frozen features: a few directions, and the rest."""
 
     mean: tuple[Finite, ...]
@@ -63,7 +63,7 @@ class Calibration(_Stored):
     # A class is a candidate if its log-odds reach its own of these.
     candidate_log_odds: tuple[Finite, ...] = ()
     operating_point: OperatingPoint | None = None
-    familiarity: Familiarity | None = None
+    familiarity: OodDetector | None = None
     # How many it was fitted on, and what they were too few for.
     images: int = 0
     notes: tuple[str, ...] = ()

@@ -41,7 +41,7 @@ class Task(ABC):
         """The balanced accuracy of guessing."""
 
     @abstractmethod
-    def truths(self, samples: Iterable[Labelled]) -> Targets:
+    def encode_targets(self, samples: Iterable[Labelled]) -> Targets:
         """The targets, with one row for each image."""
 
     @abstractmethod
@@ -53,7 +53,7 @@ class Task(ABC):
         """How many images have each class."""
 
     @abstractmethod
-    def statistic(self, targets: Iterable[Any], decisions: Iterable[Any]) -> Confusion:
+    def confusion(self, targets: Iterable[Any], decisions: Iterable[Any]) -> Confusion:
         """The confusion counts over the groups, which a site reports and which add over sites."""
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Task(ABC):
     ) -> dict[str, Any]:
         """Means run over the classes that have images. A score without images is `None`."""
 
-    def targets(self, labels: Iterable[str]) -> list[int]:
+    def class_indices(self, labels: Iterable[str]) -> list[int]:
         """The index of each named class."""
         numbers = {name: number for number, name in enumerate(self.classes)}
         return [numbers[label] for label in labels]

@@ -27,7 +27,7 @@ class MultiLabel(Task):
     def chance(self) -> float:
         return 0.5
 
-    def truths(self, samples: Iterable[Labelled]) -> Targets:
+    def encode_targets(self, samples: Iterable[Labelled]) -> Targets:
         rows = [
             [
                 UNKNOWN if name in sample.unknown else name in sample.findings
@@ -41,9 +41,9 @@ class MultiLabel(Task):
         return np.column_stack([truths == 1, truths == 0, np.ones(len(truths), bool)])
 
     def label_counts(self, samples: Iterable[Labelled]) -> tuple[int, ...]:
-        return tuple((self.truths(samples) == 1).sum(0).tolist())
+        return tuple((self.encode_targets(samples) == 1).sum(0).tolist())
 
-    def statistic(self, targets: Iterable[Any], decisions: Iterable[Any]) -> Confusion:
+    def confusion(self, targets: Iterable[Any], decisions: Iterable[Any]) -> Confusion:
         count = len(self.classes)
         true, said = (np.array([*each], int).reshape(-1, count) for each in (targets, decisions))
         own = (np.where(each == 1, 0, count) + np.arange(count) for each in (true, said))

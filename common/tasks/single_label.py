@@ -21,8 +21,8 @@ class SingleLabel(Task):
     def chance(self) -> float:
         return 1 / len(self.classes)
 
-    def truths(self, samples: Iterable[Labelled]) -> Targets:
-        return np.array(self.targets(sample.label for sample in samples), np.int64)
+    def encode_targets(self, samples: Iterable[Labelled]) -> Targets:
+        return np.array(self.class_indices(sample.label for sample in samples), np.int64)
 
     def members(self, truths: Targets) -> Mask:
         return np.asarray(truths[:, None] == np.arange(self.groups))
@@ -31,7 +31,7 @@ class SingleLabel(Task):
         counts = Counter(sample.label for sample in samples)
         return tuple(counts[name] for name in self.classes)
 
-    def statistic(self, targets: Iterable[Any], decisions: Iterable[Any]) -> Confusion:
+    def confusion(self, targets: Iterable[Any], decisions: Iterable[Any]) -> Confusion:
         return Confusion.of(map(int, targets), map(int, decisions))
 
     def scores(

@@ -10,7 +10,7 @@ from fedprompt.common.errors import listing
 from fedprompt.common.statistics.calibration import (
     MOST_ODDS,
     Calibration,
-    Familiarity,
+    OodDetector,
     OperatingPoint,
 )
 from fedprompt.common.statistics.evidence.questions import (
@@ -135,14 +135,14 @@ def _candidate_bins(
     ]
 
 
-def _familiarity(sums: Real) -> Familiarity:
+def _familiarity(sums: Real) -> OodDetector:
     images, mean = sums[0, 0], sums[0, 1:] / sums[0, 0]
     covariance = sums[1:, 1:] / images - np.outer(mean, mean)
     deviation = np.sqrt(np.maximum(covariance.diagonal(), 1e-12))
     variances, directions = np.linalg.eigh(covariance / np.outer(deviation, deviation))
     kept = int(min(images // _IMAGES_A_DIRECTION, _MOST_DIRECTIONS, len(mean) - 1))
     variances, directions = np.maximum(variances[::-1], 1e-3), directions.T[::-1]
-    return Familiarity(
+    return OodDetector(
         mean=mean.tolist(),
         deviation=deviation.tolist(),
         directions=directions[:kept].round(5).tolist(),

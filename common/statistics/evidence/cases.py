@@ -33,7 +33,7 @@ _MOST_LOSS = 15.0
 @dataclass(frozen=True)
 class Cases:
     logits: Real  # (images, classes)
-    projections: Real  # (images, MOST_SIGNALS), of the frozen features
+    projections: Real  # (images, PROJECTIONS), of the frozen features
     targets: Indices  # (images,), or with several findings an image (images, classes)
     patients: Indices
     traits: Sequence[Trait]

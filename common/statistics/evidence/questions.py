@@ -2,7 +2,7 @@
 
 cases       How many images and patients of each class there are, and which subgroups it gives.
 losses      The loss at each temperature and each weight of the classes' prior.
-signals     The sums that a `Familiarity` follows from.
+signals     The sums that a `OodDetector` follows from.
 histograms  Each class's log-odds by truth, in the bins asked for, and the counts behind ratios.
 moments     The squares of each patient's influence on each pooled score.
 """
@@ -34,7 +34,7 @@ SCORES = (*RATIOS, *RANKS, "ece")
 CONFIDENCE_BINS = 15
 # Of the log of the distance that makes an image unfamiliar.
 DISTANCE_EDGES = tuple(step / 40 for step in range(-80, 161))
-MOST_SIGNALS = 32
+PROJECTIONS = 32
 MOST_EDGES = 4096
 
 
@@ -66,7 +66,7 @@ class Question(BaseModel):
                 "subgroups": (len(self.subgroups),),
             },
             "losses": {"losses": (2, len(TEMPERATURES), len(PRIOR_WEIGHTS))},
-            "signals": {"signals": (MOST_SIGNALS + 1, MOST_SIGNALS + 1)},
+            "signals": {"signals": (PROJECTIONS + 1, PROJECTIONS + 1)},
             "histograms": self._histograms(classes, edges),
             "moments": {"squares": table, "units": table},
         }

@@ -89,7 +89,7 @@ def test_the_file_holds_the_image_tower_once_and_nothing_of_this_machine(exporte
     for private in (exported.root, ROOT, sys.prefix, '.py"', "stack_trace", "pkg.torch"):
         assert str(private).encode() not in content
     stored = sum(np.prod(each.dims) for each in onnx.load_from_string(content).graph.initializer)
-    tower = export.learner_of(exported.file).backbone.network.visual
+    tower = export.load_learner(exported.file).backbone.network.visual
     assert 0.8 < stored / sum(weight.numel() for weight in tower.parameters()) < 1.15
 
 

@@ -83,7 +83,7 @@ def test_a_class_of_too_few_patients_is_in_no_sum_and_the_log_names_the_rest(
     learner = make_learner(tiny, site.study)
     others = [s for s in samples if s.label != "blue"]
     features = learner.summed_features(others).double().numpy()
-    weights = WEIGHTS["class_weights"][learner.task.targets(s.label for s in others)]
+    weights = WEIGHTS["class_weights"][learner.task.class_indices(s.label for s in others)]
     expected = ((features.T * weights) @ features)[triangle(sum(reply.widths))]
     np.testing.assert_allclose(decode(sent["gram"]), expected, atol=1e-10)
     assert not sent["sums"][1].any()

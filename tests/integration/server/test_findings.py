@@ -12,7 +12,7 @@ from fedprompt import api
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.gate.disclosure import summable
 from fedprompt.client.gate.policy import Policy
-from fedprompt.client.task import SiteFindings
+from fedprompt.client.task import TorchMultiLabel
 from pictures import picture
 from studies import Federation, study
 
@@ -87,7 +87,9 @@ def test_predict_evaluate_and_onnx_give_each_finding_its_own_probability(table, 
 
 def test_a_finding_that_is_not_known_gives_no_gradient():
     logits = torch.zeros(2, 3, requires_grad=True)
-    SiteFindings(FINDINGS).losses(logits, torch.tensor([[1, 0, -1], [-1, -1, -1]])).sum().backward()
+    TorchMultiLabel(FINDINGS).losses(
+        logits, torch.tensor([[1, 0, -1], [-1, -1, -1]])
+    ).sum().backward()
     assert logits.grad.tolist() == [[-0.5, 0.5, 0], [0, 0, 0]]
 
 

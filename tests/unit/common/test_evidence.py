@@ -140,7 +140,7 @@ def test_a_finding_that_is_not_known_is_left_out_of_its_scores(seed, sites):
     )
     expected = {"images": len(true), "balanced_accuracy": balanced}
     expected["accuracy"] = np.mean((p > 0.5)[true >= 0] == true[true >= 0])
-    for scores in (found, task.scores(task.statistic(true, cases.decisions))):
+    for scores in (found, task.scores(task.confusion(true, cases.decisions))):
         assert {name: scores[name] for name in expected} == pytest.approx(expected)
     auroc = np.mean([metrics.roc_auc_score(*pair) for pair in pairs])
     assert found["auroc"] == pytest.approx(auroc, abs=0.002)

@@ -20,7 +20,7 @@ def test_training_equals_that_on_centred_features(tiny, pictures):
 
     features, labels = learner.image_features(samples, None)[0], batch_of(learner, samples).labels
     offsets, bias = (torch.zeros_like(prompts[k], requires_grad=True) for k in ("offsets", "bias"))
-    rate = learner.study.training.learning_rate * learner.rate_factor("offsets")
+    rate = learner.study.training.learning_rate * learner.learning_rate_factor("offsets")
     optimizer = torch.optim.Adam([offsets, bias], rate)
 
     def logits():
@@ -72,7 +72,7 @@ def test_a_batch_in_pieces_has_the_same_gradient(tiny, pictures, monkeypatch):
         settings = {"backbone.prompt_mode": "full", "hybrid.visual_tokens": 2}
         learner = make_learner(tiny, study("hybrid", settings))
         pieces = lambda n, _, size=size: [slice(at, at + size) for at in range(0, n, size)]  # noqa: E731
-        monkeypatch.setattr(learner, "pieces", pieces)
+        monkeypatch.setattr(learner, "micro_batches", pieces)
         received = first_round(learner, samples)
         state = learner.begin(None, received)
         state.prompts = {name: value.requires_grad_() for name, value in state.prompts.items()}

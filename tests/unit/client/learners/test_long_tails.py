@@ -49,7 +49,7 @@ def test_centring_takes_its_share_of_each_groups_mean_gradient(tiny, skewed):
     learner.study = amend(learner.study, {"training.centring": 0.75})
     logits = torch.randn(2, 5, 4, generator=torch.Generator().manual_seed(0), requires_grad=True)
     labels = torch.tensor([0, 0, 0, 1, 3])
-    errors = learner.errors(logits, labels, first_round(learner, skewed))
+    errors = learner.loss(logits, labels, first_round(learner, skewed))
     torch.testing.assert_close(errors[1], cross_entropy(logits[1], labels, reduction="none"))
     errors.sum().backward()
     plain = logits.softmax(-1) - one_hot(labels, 4)
@@ -65,7 +65,7 @@ def test_privacy_has_neither(tiny, skewed, key):
         learner = make_learner(tiny, private)
         logits = torch.zeros(2, 4, requires_grad=True)
         received = replace(first_round(learner, skewed), label_counts=())
-        learner.errors(logits, torch.tensor([0, 1]), received).sum().backward()
+        learner.loss(logits, torch.tensor([0, 1]), received).sum().backward()
         return logits.grad
 
     # A coordinator that does not check its study gains nothing by it.
@@ -94,7 +94,7 @@ def test_centring_fades_with_the_rate(tiny):
         learner = make_learner(tiny, study("vpt", {"rounds": 10, "training.centring": centring}))
         logits = torch.eye(4).requires_grad_()
         received = Received({}, [1] * 4, number)
-        learner.errors(logits, torch.tensor([0, 0, 0, 1]), received).sum().backward()
+        learner.loss(logits, torch.tensor([0, 0, 0, 1]), received).sum().backward()
         return logits.grad.mean(0)
 
     torch.testing.assert_close(gradient(0.9, 1), 0.1 * gradient(0, 1))
