@@ -93,8 +93,6 @@ class Site:
     # Gives its key in a masked study's roster.
     signing_key: Callable[[], ec.EllipticCurvePrivateKey] = _no_key
     learner: LatestLearner = field(default_factory=LatestLearner)
-    # In place of `parts_for`, for the ids of studies that keep an earlier release's splits.
-    own_parts: Mapping[str, Callable[[Study], Parts]] = field(default_factory=dict)
 
     @property
     def has_policy(self) -> bool:

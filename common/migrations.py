@@ -69,6 +69,13 @@ def _release_record_2(header: Content) -> Content:
     }
 
 
+def _cohort_2(splits: Content) -> Content:
+    """Version 1 had no patients. `Cohort.with_patients` looks them up when the run resumes."""
+    first = splits.get("edition", 1) == 1
+    kept = {key: value for key, value in splits.items() if key != "edition"}
+    return {"novel": {}, **kept, "patients": None, "from_first_release": first}
+
+
 # A run folder
 RUN_INFO = Format()
 CHECKPOINT = Format()
@@ -77,7 +84,7 @@ SUMMARY = Format()
 EVIDENCE = Format()
 FAILURE = Format()
 FEATURE_TOTALS = Format()
-SPLITS = Format()
+COHORT = Format((_cohort_2,))
 
 # A site's state
 SITE_STATE = Format()

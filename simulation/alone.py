@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 
 from fedprompt.client import inference
+from fedprompt.client.data.cohort import open_sites
 from fedprompt.client.learners.base import new_learner
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import amend
 from fedprompt.common.tasks.scores import Confusion
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation import probe
-from fedprompt.simulation.partitioning.dealing import open_data
-from fedprompt.simulation.partitioning.splits import read_splits
 from fedprompt.simulation.sites import open_encoder
 
 _PENALTY = 0.03
@@ -29,7 +28,7 @@ class Alone:
 def alone(folder: RunFolder, observer: Observer) -> list[Alone]:
     """Scored on test images."""
     study = folder.info().study
-    sites = read_splits(folder.path, open_data(study, folder.path))
+    sites = open_sites(folder.path, study)
     linear = amend(study, {"method": "probe", "probe.penalty": _PENALTY, "anchors": "text"})
     learner = new_learner(linear, open_encoder(study.backbone, study.compute), None)
     models = (probe.fit(learner, [parts], observer)[0] for parts in sites.values())

@@ -10,15 +10,13 @@ from statistics import fmean, harmonic_mean
 from typing import Any
 
 from fedprompt.client import inference
+from fedprompt.client.data.cohort import Cohort, SiteParts
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.learners.base import Learner, Tensors
 from fedprompt.common.observer import Advanced
 from fedprompt.common.tasks.scores import BASE_TO_NOVEL
 from fedprompt.common.wire.messages import Part
 from fedprompt.server.session import Session
-from fedprompt.simulation.partitioning.dealing import open_data
-from fedprompt.simulation.partitioning.partition import SiteParts
-from fedprompt.simulation.partitioning.splits import read_novel, read_splits
 from fedprompt.simulation.sites import open_learner, personal_prompts
 
 # The accuracy at each site, on all base images and on the novel ones.
@@ -32,8 +30,8 @@ def run(session: Session) -> None:
     if not (summary and checkpoint and folder.lacks_novel_scores(summary)):
         return
     observer.working("scoring base and novel classes")
-    dataset, learner = open_data(info.study, folder.path), open_learner(info)
-    dealt, novel = read_splits(folder.path, dataset), read_novel(folder.path, dataset)
+    learner = open_learner(info)
+    dealt, novel = Cohort.read(folder.path).open(info.study)
     sites = {site: dealt[site] for site in sorted(session.roster.members)}
     personal = {s: personal_prompts(folder.path, info.id, checkpoint, s, learner) for s in sites}
     shared, found = learner.tensors(checkpoint.model), {}

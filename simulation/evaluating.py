@@ -9,6 +9,7 @@ import numpy as np
 
 from fedprompt.client.cases import cases_of, outputs
 from fedprompt.client.data.checking import checked
+from fedprompt.client.data.cohort import Cohort, open_sites, pixel_digest
 from fedprompt.client.data.dataset import in_threads
 from fedprompt.client.data.loading import open_dataset
 from fedprompt.client.learners.base import Learner, Tensors
@@ -25,13 +26,6 @@ from fedprompt.common.statistics.evidence.calibrating import FEWEST_IMAGES, cali
 from fedprompt.common.statistics.evidence.cases import Cases
 from fedprompt.common.statistics.evidence.questions import Question
 from fedprompt.server.run_folder import RunFolder
-from fedprompt.simulation.partitioning.dealing import open_data
-from fedprompt.simulation.partitioning.splits import (
-    has_splits,
-    pixel_digest,
-    read_splits,
-    trained_names,
-)
 
 _OWN = ("data.", "evidence.", "compute.device")
 
@@ -110,17 +104,21 @@ class Labelled:
 
     def _overlap(self, run: Path | None) -> Iterator[str]:
         """Only a simulation's run folder knows its training images."""
-        if run is None or not has_splits(run) or (study := RunFolder(run).info().study).given_model:
+        if (
+            run is None
+            or not Cohort.exists(run)
+            or (study := RunFolder(run).info().study).given_model
+        ):
             return
         try:
-            sites = read_splits(run, open_data(study, run)).values()
+            sites = open_sites(run, study).values()
             trained = [sample for parts in sites for sample in parts["train"]]
             seen = {*in_threads(pixel_digest, trained)}
             digests = zip(self._samples, in_threads(pixel_digest, self._samples), strict=True)
             same = [sample for sample, digest in digests if digest in seen]
             how = "were trained on"
         except InputError:  # Its data has moved.
-            trained, names = [], trained_names(run)
+            trained, names = [], Cohort.read(run).training_names()
             same = [sample for sample in self._samples if sample.name in names]
             how = "have the names of training images"
         if same:

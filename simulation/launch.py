@@ -10,6 +10,7 @@ import torch
 from flwr.serverapp import ServerApp
 
 from fedprompt.client.app import client_app
+from fedprompt.client.data.cohort import Cohort
 from fedprompt.client.model import store
 from fedprompt.client.model.device import Device
 from fedprompt.common.errors import RunError
@@ -21,7 +22,6 @@ from fedprompt.common.settings.study import Study
 from fedprompt.server.app import server_app
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation import forecast
-from fedprompt.simulation.partitioning.splits import site_names
 from fedprompt.simulation.preparation import Plan, plan_new, plan_resumed
 from fedprompt.simulation.runtime import engine, progress
 from fedprompt.simulation.runtime.grid import SimulationGrid
@@ -54,7 +54,7 @@ def simulate(values: Values, out: Path, resume: bool, observer: Observer) -> Non
 
 def on_ray(folder: RunFolder, observer: Observer) -> None:
     """Takes a planned run to its end, with its sites spread over Ray's workers."""
-    study, count = folder.info().study, len(site_names(folder.path))
+    study, count = folder.info().study, len(Cohort.read(folder.path).sites)
     log, shared = folder.path / "engine.log", [folder.path, *shared_files(study)]
     with _playing(folder, observer) as server:
         observer.working("starting Ray")
@@ -70,7 +70,7 @@ def in_this_process(folder: RunFolder, observer: Observer, threads: int) -> None
     torch.set_num_threads(threads)
     with _playing(folder, observer) as server:
         sites = client_app(SimulatedSites.of(folder, threads))
-        SimulationGrid(sites, len(site_names(folder.path))).serve(server)
+        SimulationGrid(sites, len(Cohort.read(folder.path).sites)).serve(server)
 
 
 def _run(folder: RunFolder, plan: Plan, observer: Observer) -> None:

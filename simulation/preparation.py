@@ -5,8 +5,8 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from fedprompt.client.data.cohort import Cohort, SiteParts
 from fedprompt.client.data.dataset import Dataset
-from fedprompt.client.data.editions import LATEST
 from fedprompt.client.gate.policy import POLICY_NAME, DeclinedError, Policy, read_policy
 from fedprompt.client.learners.base import new_learner
 from fedprompt.client.model import store
@@ -28,16 +28,8 @@ from fedprompt.common.wire.kits import ssh_text
 from fedprompt.common.wire.messages import PARTS
 from fedprompt.server.run_folder import RunFolder, RunInfo
 from fedprompt.server.run_info import amended_info, new_info
-from fedprompt.simulation.partitioning.dealing import Deal, checked_data, deal, open_data
+from fedprompt.simulation.partitioning.dealing import Deal, checked_data, deal
 from fedprompt.simulation.partitioning.novel_classes import as_recorded
-from fedprompt.simulation.partitioning.partition import SiteParts
-from fedprompt.simulation.partitioning.splits import (
-    has_splits,
-    read_novel,
-    read_splits,
-    require_same_images,
-    write_splits,
-)
 from fedprompt.simulation.sites import state_folder, write_key
 from fedprompt.strategies.roster import Roster
 
@@ -54,7 +46,8 @@ class Plan:
     policy: Policy | None
     # For a new masked study, each site's key in its roster.
     keys: dict[str, ec.EllipticCurvePrivateKey] = field(default_factory=dict)
-    edition: int = LATEST  # of the rules that the data was read by
+    # For a resumed run, the cohort that it began with.
+    cohort: Cohort | None = None
 
     def write(self, folder: RunFolder) -> None:
         folder.write_info(self.info)
@@ -62,15 +55,14 @@ class Plan:
             write_key(folder.path, site, key)
         if self.policy:
             self.policy.write(folder.path)
-        if not has_splits(folder.path):
-            write_splits(folder.path, self.sites, self.novel, self.edition)
+        (self.cohort or Cohort.from_samples(self.sites, self.novel)).write(folder.path)
 
 
 class Planner:
     """For studies that read the same data. It is checked once, and a backbone is loaded once."""
 
-    def __init__(self, observer: Observer, edition: int = LATEST) -> None:
-        self._observer, self._edition = observer, edition
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
         self._dataset: Dataset | None = None
         self._backbones: dict[tuple[str, int | None], Backbone] = {}
 
@@ -85,7 +77,7 @@ class Planner:
         if store.find(study.backbone.model):  # A wrong path to the data is told before a download.
             study.require_fit(self._backbone(study.backbone).lacks)
         self._observer.working("checking the data")
-        self._dataset = self._dataset or checked_data(study, self._edition)
+        self._dataset = self._dataset or checked_data(study)
         dealt = deal(study, self._dataset)
         require_roster(study, len(dealt.sites))
         if study.min_sites > len(dealt.sites):
@@ -104,22 +96,27 @@ class Planner:
         keys = {site: ec.generate_private_key(ec.SECP256R1()) for site in masked}
         roster = {site: ssh_text(key.public_key()) for site, key in keys.items()}
         info = info.model_copy(update={"roster": roster or None})
-        return Plan(info, dealt.sites, dealt.novel, policy, keys, self._edition)
+        return Plan(info, dealt.sites, dealt.novel, policy, keys)
 
     def resumed(self, folder: RunFolder, values: Values) -> Plan:
         info = resumed_info(folder, values)
         study, copy = info.study, folder.path / POLICY_NAME
         policy = _policy(study, copy if copy.exists() else study.partition.policy)
         self._observer.working("checking the data")
-        if has_splits(folder.path):
-            dataset = open_data(study, folder.path)
-            sites, novel = read_splits(folder.path, dataset), read_novel(folder.path, dataset)
-            require_same_images(folder.path, sites, novel)
+        if Cohort.exists(folder.path):
+            cohort = Cohort.read(folder.path).with_patients(study, self._observer)
+            sites, novel = cohort.open(study)
+            cohort.require_same_pixels(sites, novel)
             _require_site_states(folder, info.id)
         else:
-            dealt = deal(study, checked_data(study, self._edition))
-            sites, novel = dealt.sites, dealt.novel
-        return Plan(self._fit_to_backbone(info)[0], sites, novel, policy, edition=self._edition)
+            dealt = deal(study, checked_data(study))
+            cohort, sites, novel = None, dealt.sites, dealt.novel
+        return Plan(self._fit_to_backbone(info)[0], sites, novel, policy, cohort=cohort)
+
+    def deals_alike(self, run: Path) -> bool:
+        """Whether the data, as it is read today, gives the split that a stored run has."""
+        dealt = deal(RunFolder(run).info().study, self._dataset)
+        return Cohort.read(run).has_split(dealt.sites)
 
     def _fit_to_backbone(self, info: RunInfo) -> tuple[RunInfo, list[str]]:
         """Tries the study on its backbone, and pins what was found. Also gives the notes on it."""

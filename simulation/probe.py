@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from fedprompt.client.data.cohort import SiteParts, open_sites
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.inference import BATCH_SIZE
 from fedprompt.client.learners.base import Learner, to_arrays
@@ -17,9 +18,6 @@ from fedprompt.common.files.storage import Arrays
 from fedprompt.common.observer import Observer
 from fedprompt.common.wire.messages import Part
 from fedprompt.server.session import Session
-from fedprompt.simulation.partitioning.dealing import open_data
-from fedprompt.simulation.partitioning.partition import SiteParts
-from fedprompt.simulation.partitioning.splits import read_splits
 from fedprompt.simulation.sites import open_learner
 
 # Strongest first, so that it wins a tie.
@@ -33,9 +31,7 @@ def run(session: Session) -> None:
     """The phase that makes the probe's model."""
     if session.completed is None:
         session.observer.working("fitting the probe")
-        sites = read_splits(
-            session.folder.path, open_data(session.study, session.folder.path)
-        ).values()
+        sites = open_sites(session.folder.path, session.study).values()
         session.strategy.model, penalty = fit(open_learner(session.info), sites, session.observer)
         session.strategy.load_state({}, {"penalty": penalty})
         session.commit(0)

@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Context
 
 from fedprompt.client.app import LOG_MARK, LOG_NAME
+from fedprompt.client.data.cohort import Cohort, SiteParts, open_sites
 from fedprompt.client.gate.audit_log import AuditLog
 from fedprompt.client.gate.policy import POLICY_NAME, Policy, read_policy
 from fedprompt.client.learners.base import Learner, Received, Tensors, new_learner
@@ -26,9 +27,6 @@ from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.study import BackboneSettings
 from fedprompt.common.wire.kits import SITE_KEY
 from fedprompt.server.run_folder import Checkpoint, RunFolder, RunInfo
-from fedprompt.simulation.partitioning.dealing import open_data
-from fedprompt.simulation.partitioning.partition import SiteParts
-from fedprompt.simulation.partitioning.splits import read_splits, site_names
 from fedprompt.simulation.runtime.progress import SiteProgress
 from fedprompt.strategies.roster import Roster
 
@@ -128,13 +126,13 @@ def _policy(sites: SimulatedSites) -> Policy | None:
 
 @lru_cache(maxsize=1)
 def _names(sites: SimulatedSites) -> list[str]:
-    return site_names(sites.run)
+    return list(Cohort.read(sites.run).sites)
 
 
 @lru_cache(maxsize=1)
 def _parts(sites: SimulatedSites) -> dict[str, SiteParts]:
     study = RunFolder(sites.run).info().study
-    return read_splits(sites.run, open_data(study, sites.run))
+    return open_sites(sites.run, study)
 
 
 @lru_cache(maxsize=1)

@@ -1,5 +1,6 @@
 """Several findings an image."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -28,6 +29,15 @@ def with_findings(sample: Sample, present: Iterable[str], unknown: Iterable[str]
     open_ones = tuple(sorted(set(unknown) - set(findings)))
     label = "|".join([*findings, *(f"?{name}" for name in open_ones)]) or "none"
     return replace(sample, label=label, findings=findings, unknown=open_ones)
+
+
+def parse_findings(sample: Sample, names: Iterable[str]) -> Sample:
+    """Restores the findings from a label that `with_findings` made of some of `names`."""
+    known = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    text = "" if sample.label == "none" else sample.label
+    found = re.findall(rf"(?:^|\|)(\?)??({known})(?=\||$)", text)
+    present = [name for mark, name in found if not mark]
+    return with_findings(sample, present, [name for mark, name in found if mark])
 
 
 def as_findings(dataset: Dataset) -> Dataset:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from fedprompt.client.data import companions, paths
 from fedprompt.client.data.dataset import PART_NAMES, Dataset, Sample, Skipped
-from fedprompt.client.data.editions import FIRST
 from fedprompt.client.data.images.decoding import Files
 from fedprompt.client.data.images.files import KINDS, is_image, visible_files
 from fedprompt.client.data.tables.cells import is_not_known
@@ -14,7 +13,7 @@ from fedprompt.common.language.names import folded
 from fedprompt.common.settings.data import DataSettings, Place, place_in_path
 
 
-def read_folders(root: Path, settings: DataSettings, edition: int) -> Dataset:
+def read_folders(root: Path, settings: DataSettings) -> Dataset:
     names, others = [], []
     for name in visible_files(root):
         if is_image(root / name):
@@ -23,7 +22,7 @@ def read_folders(root: Path, settings: DataSettings, edition: int) -> Dataset:
             others.append(name)
     if not names:
         raise InputError(f"No images in {root}. Put {KINDS} files into a folder for each class.")
-    aside = companions.by_name(names) if edition > FIRST and not settings.keep_all_images else {}
+    aside = {} if settings.keep_all_images else companions.by_name(names)
     names = [name for name in names if name not in aside]
     # "train" may be a class, as in CIFAR-100: only a folder that holds class folders is a part.
     tops = {name.partition("/")[0] for name in names if name.count("/") > 1}
@@ -34,10 +33,8 @@ def read_folders(root: Path, settings: DataSettings, edition: int) -> Dataset:
     inside = [name for name in names if not parts or name.partition("/")[0] in parts]
     place, notes = place_in_path(settings.label_column), list[str]()
     if not place:
-        place = ("folder", 2 if parts else 1)
-        if edition > FIRST:
-            place, notes = _class_level(inside, place[1], settings)
-    source, samples = Files(root, settings.window, edition), []
+        place, notes = _class_level(inside, 2 if parts else 1, settings)
+    source, samples = Files(root, settings.window), []
     skipped = [Skipped.no_case(name, reason) for name, reason in aside.items()]
     where = "the class folders" + (f" of {listing(sorted(parts))}" if parts else "")
     classes: dict[str, str] = {}
@@ -49,9 +46,7 @@ def read_folders(root: Path, settings: DataSettings, edition: int) -> Dataset:
             samples.append(Sample(source, name, classes.setdefault(folded(label), label), part))
     tables = [n for n in others if "/" not in n and n.lower().endswith((".csv", ".tsv", ".xlsx"))]
     hint = f"If the labels are in {tables[0]}, give that file as the data." if tables else ""
-    if classes.keys() <= PART_NAMES.keys() or (
-        edition > FIRST and paths.role_of(classes.values()) == "split"
-    ):
+    if classes.keys() <= PART_NAMES.keys() or paths.role_of(classes.values()) == "split":
         advice = hint or "Give each class a folder, or give a label table as the data."
         raise InputError(f"The images in {root} have no classes. {advice}")
     skipped += [Skipped(name, f"it is not a {KINDS} image", is_fault=False) for name in others]

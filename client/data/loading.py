@@ -1,19 +1,19 @@
 """Opens `DATA`, of whichever kind, and matches its labels to a study's classes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
-from fedprompt.client.data.dataset import Dataset
-from fedprompt.client.data.editions import FIRST, LATEST
+from fedprompt.client.data.dataset import Dataset, Source
 from fedprompt.client.data.findings import as_findings
 from fedprompt.client.data.folders import read_folders
+from fedprompt.client.data.images.decoding import Files
 from fedprompt.client.data.images.files import is_image
 from fedprompt.client.data.labels import matched
-from fedprompt.client.data.npz import read_npz
+from fedprompt.client.data.npz import Npz, read_npz
 from fedprompt.client.data.public import catalogue
 from fedprompt.client.data.structure import with_structure
-from fedprompt.client.data.tables.labelled import read_labelled
+from fedprompt.client.data.tables.labelled import image_root, read_labelled
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.data import PUBLIC, DataSettings
 
@@ -23,34 +23,46 @@ def open_dataset(
     classes: Sequence[str] = (),
     settings: DataSettings | None = None,
     multi_label: bool = False,
-    edition: int = LATEST,
 ) -> Dataset:
     """Lists the images without decoding them. Without `classes`, the data's own are used."""
-    if data is None:
-        raise InputError("No data was given. Add --data, or `path` under [data] in the study file.")
-    path, settings = Path(data), settings or DataSettings()
-    if str(data).startswith(PUBLIC):
+    kind, path, settings = _kind_of(data), Path(data or ""), settings or DataSettings()
+    if kind == "public":
         name, _, folder = str(data).removeprefix(PUBLIC).partition(":")
         dataset = catalogue.read_public(name, Path(folder) if folder else None, classes)
-    elif path.is_dir():
-        dataset = _as_export(read_folders(path, settings, edition), settings, edition)
-    elif not path.exists():
-        name = catalogue.known_name(path.name) or ""
-        hint = name and f" To download the public set, give {PUBLIC}{name}."
-        raise InputError(f"The data {path} does not exist.{hint}")
-    elif path.suffix.lower() == ".npz":
-        dataset = read_npz(path, classes, multi_label, edition)
-    elif not path.is_file() or (path.stat().st_size and is_image(path)):
-        raise InputError(f"{path} is not a folder of class folders, a label table or an .npz file.")
+    elif kind == "npz":
+        dataset = read_npz(path, classes, multi_label)
+    elif kind == "folder":
+        dataset = with_structure(read_folders(path, settings), settings)
     else:
-        dataset = read_labelled(path, classes, settings, multi_label, edition)
-        dataset = _as_export(dataset, settings, edition)
+        dataset = with_structure(read_labelled(path, classes, settings, multi_label), settings)
     if multi_label and not dataset.multi_label:
         dataset = as_findings(dataset)
     return matched(dataset, classes, settings)
 
 
-def _as_export(dataset: Dataset, settings: DataSettings, edition: int) -> Dataset:
-    if edition == FIRST:
-        return dataset
-    return replace(with_structure(dataset, settings), is_export=True)
+def open_source(settings: DataSettings) -> Source:
+    """What opens the data's images by name. A user's folder or table is not read for it."""
+    kind, path = _kind_of(settings.path), Path(settings.path or "")
+    if kind == "public":
+        return open_dataset(settings.path).samples[0].source
+    if kind == "npz":
+        return Npz(path)
+    return Files(path if kind == "folder" else image_root(path, settings), settings.window)
+
+
+def _kind_of(data: str | Path | None) -> Literal["public", "folder", "npz", "table"]:
+    if data is None:
+        raise InputError("No data was given. Add --data, or `path` under [data] in the study file.")
+    if str(data).startswith(PUBLIC):
+        return "public"
+    if (path := Path(data)).is_dir():
+        return "folder"
+    if not path.exists():
+        name = catalogue.known_name(path.name) or ""
+        hint = name and f" To download the public set, give {PUBLIC}{name}."
+        raise InputError(f"The data {path} does not exist.{hint}")
+    if path.suffix.lower() == ".npz":
+        return "npz"
+    if not path.is_file() or (path.stat().st_size and is_image(path)):
+        raise InputError(f"{path} is not a folder of class folders, a label table or an .npz file.")
+    return "table"

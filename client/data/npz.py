@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedprompt.client.data.dataset import Dataset, Sample
-from fedprompt.client.data.editions import LATEST
+from fedprompt.client.data.dataset import Dataset, Sample, UnreadableImageError
 from fedprompt.client.data.findings import SeveralLabelsError, with_findings
 from fedprompt.client.data.images.pixels import size_problem, to_rgb
 from fedprompt.common.errors import InputError, first_line
@@ -26,8 +25,8 @@ _MOST_BYTES = 32 * 2**30
 class Npz:
     """Its images are named `train/0`, `train/1` and so on."""
 
-    def __init__(self, path: Path, edition: int = LATEST) -> None:
-        self.path, self._edition = path, edition
+    def __init__(self, path: Path) -> None:
+        self.path = path
 
     @cached_property
     def arrays(self) -> dict[str, NDArray[Any]]:
@@ -48,7 +47,7 @@ class Npz:
                 f"{prefix}_images in {self.path} is {images.dtype} of shape {images.shape}. "
                 "It must be uint8, of shape (images, height, width) or (images, height, width, 3)."
             )
-        if problem := size_problem(images.shape[2], images.shape[1], self._edition):
+        if problem := size_problem(images.shape[2], images.shape[1]):
             raise InputError(f"Cannot use an image of {prefix}_images in {self.path}: {problem}.")
         return images[..., 0] if has_channels and images.shape[-1] == 1 else images
 
@@ -87,7 +86,9 @@ class Npz:
 
     def open(self, name: str) -> Image.Image:
         prefix, _, index = name.partition("/")
-        return to_rgb(Image.fromarray(self.images(prefix)[int(index)]))
+        if not index.isdecimal() or int(index) >= len(images := self.images(prefix)):
+            raise UnreadableImageError(name, f"{self.path} does not have it")
+        return to_rgb(Image.fromarray(images[int(index)]))
 
     def _array(self, name: str) -> NDArray[Any]:
         if name not in self.arrays:
@@ -96,11 +97,9 @@ class Npz:
         return self.arrays[name]
 
 
-def read_npz(
-    path: Path, classes: Sequence[str], multi_label: bool = False, edition: int = LATEST
-) -> Dataset:
+def read_npz(path: Path, classes: Sequence[str], multi_label: bool = False) -> Dataset:
     """Labels are numbers: the file's `class_names` name them, or else `classes`, in order."""
-    source = Npz(path, edition)
+    source = Npz(path)
     if "class_names" in source.arrays:
         classes = [
             name.decode(errors="replace") if isinstance(name, bytes) else str(name)

@@ -51,7 +51,7 @@ def with_structure(dataset: Dataset, settings: DataSettings) -> Dataset:
     if place := place_in_path(settings.group_column):
         samples = _grouped(samples, place)
         notes.append(f"The paths name {_patients(samples)}; each stays in one split.")
-    return replace(dataset, samples=samples, notes=notes)
+    return replace(dataset, samples=samples, notes=notes, is_export=True)
 
 
 def with_patients(samples: list[Sample]) -> tuple[list[Sample], list[str]]:

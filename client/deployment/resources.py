@@ -1,6 +1,6 @@
 """A real site's data and backbone. Both stay loaded from one message to the next."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -9,7 +9,6 @@ import torch
 
 from fedprompt.client.data.checking import checked, leaks, refusal
 from fedprompt.client.data.dataset import Dataset
-from fedprompt.client.data.editions import FIRST, LATEST, settings_for
 from fedprompt.client.data.findings import ADVICE, SeveralLabelsError
 from fedprompt.client.data.loading import open_dataset
 from fedprompt.client.data.splitting import empty_part, split
@@ -29,16 +28,16 @@ from fedprompt.common.tasks.base import Task
 from fedprompt.common.wire.messages import PARTS
 
 
-def _listed(data: DataSettings, edition: int) -> Dataset:
+def _listed(data: DataSettings) -> Dataset:
     """Before any study has said what its task is."""
     try:
-        dataset = open_dataset(data.path, (), data, edition=edition)
+        dataset = open_dataset(data.path, (), data)
         hints = [note for note in dataset.notes if ADVICE in note]
         if not hints or not refusal(dataset, data):
             return dataset
     except SeveralLabelsError as error:
         hints = [str(error)]
-    dataset = open_dataset(data.path, (), data, multi_label=True, edition=edition)
+    dataset = open_dataset(data.path, (), data, multi_label=True)
     return replace(dataset, notes=[*hints, *dataset.notes])
 
 
@@ -50,7 +49,6 @@ class SiteResources:
         backbones: Collection[str],
         compute: ComputeSettings,
         observer: Observer,
-        has_earlier_studies: bool = False,
     ) -> None:
         """Proves the device, installs `backbones`, and checks the data."""
         self._data, self._backbones, self._observer = data, backbones, observer
@@ -59,12 +57,11 @@ class SiteResources:
             torch.set_num_threads(compute.threads)
         observer.note(f"Device: {self._device}, {torch.get_num_threads()} threads.")
         # Listing is quick, and finds a wrong path before a download. Decoding comes last.
-        editions = (LATEST, FIRST) if has_earlier_studies else (LATEST,)
-        self._by_any(editions, _listed)
+        listed = _listed(data)
         for name in backbones:
             Backbone.from_folder(pull(name), BackboneSettings(model=name)).verify()
             observer.note(f"The backbone {name} is installed.")
-        dataset = self._by_any(editions, lambda own, edition: checked(_listed(own, edition), own))
+        dataset = checked(listed, data)
         self._said = set(dataset.notes)
         for note in dataset.notes:
             observer.note(note)
@@ -75,11 +72,11 @@ class SiteResources:
         self._parts = lru_cache(maxsize=1)(self._read_parts)
         self._encoder = lru_cache(maxsize=1)(self._load_encoder)
 
-    def parts_for(self, study: Study, edition: int = LATEST) -> Parts:
-        settings = settings_for(study.data.at_site(self._data), edition)
-        parts = self._parts(study.name, study.prediction_task, settings, study.seed, edition)
+    def parts_for(self, study: Study) -> Parts:
+        settings = study.data.at_site(self._data)
+        parts = self._parts(study.name, study.prediction_task, settings, study.seed)
         # A given model is scored on all images, whatever their parts.
-        if edition > FIRST and not study.given_model and not all(parts.values()):
+        if not study.given_model and not all(parts.values()):
             raise InputError(empty_part([sample for part in parts.values() for sample in part]))
         return parts
 
@@ -92,25 +89,11 @@ class SiteResources:
             device = replace(device, mixed_precision=False)
         return self._encoder(study.backbone.model, study.backbone.image_size, device)
 
-    def _by_any(
-        self, editions: Sequence[int], read: Callable[[DataSettings, int], Dataset]
-    ) -> Dataset:
-        """Data that only the earlier rules accept still serves the studies that began on them."""
-        try:
-            return read(settings_for(self._data, editions[0]), editions[0])
-        except InputError as error:
-            if len(editions) == 1:
-                raise
-            dataset = self._by_any(editions[1:], read)
-            return replace(dataset, notes=[f"A new study will refuse the data: {error}"])
-
-    def _read_parts(
-        self, study: str, task: Task, settings: DataSettings, seed: int, edition: int
-    ) -> Parts:
+    def _read_parts(self, study: str, task: Task, settings: DataSettings, seed: int) -> Parts:
         """Read anew for each study, now that its classes are known."""
         if self._loaded:
             self._loaded.begin_run()
-        listed = open_dataset(settings.path, task.classes, settings, task.is_multi, edition=edition)
+        listed = open_dataset(settings.path, task.classes, settings, task.is_multi)
         dataset = checked(listed, settings)
         samples = split(dataset.samples, settings, seed)
         for note in dataset.notes + leaks(samples, dataset.duplicates).notes():

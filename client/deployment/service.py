@@ -85,12 +85,10 @@ def _app(
 ) -> ClientApp:
     # PyTorch takes seconds to import, so the quick checks come first.
     from fedprompt.client.app import client_app
-    from fedprompt.client.data.editions import FIRST
     from fedprompt.client.deployment.resources import SiteResources
     from fedprompt.client.site import Site
 
-    earlier = state.earlier_studies(observer)
-    resources = SiteResources(data, state.path, backbones, compute, observer, bool(earlier))
+    resources = SiteResources(data, state.path, backbones, compute, observer)
     site = Site(
         kit.name,
         state.path,
@@ -99,7 +97,6 @@ def _app(
         observer,
         keeps_models=True,
         forget_data=resources.forget_data,
-        own_parts=dict.fromkeys(earlier, partial(resources.parts_for, edition=FIRST)),
         policy=policy,
         audit=AuditLog(state.path),
         signing_key=cache(kit.private_key),

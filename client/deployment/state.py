@@ -67,22 +67,6 @@ class SiteState:
                 "default, --policy strict or --policy FILE."
             ) from error
 
-    def earlier_studies(self, observer: Observer) -> list[str]:
-        """The ids of those that began under the first edition of the rules for reading data.
-
-        They are those that the folder holds when a later release first starts on it.
-        """
-        path = self.path / "earlier-studies.json"
-        if not path.exists():
-            ids = sorted(folder.name for folder in self.path.glob("[0-9a-f]" * 32))
-            storage.write_json(path, {"ids": ids}, migrations.SITE_STATE)
-        try:
-            return list(storage.read_json(path, migrations.SITE_STATE).get("ids", ()))
-        except DamagedError:
-            observer.note(f"{path} was damaged, and is kept as {storage.set_aside(path).name}.")
-            storage.write_json(path, {"ids": []}, migrations.SITE_STATE)
-            return []
-
     def node(self, kit: SiteKit) -> int | None:
         """The id that the coordinator last gave to this kit's key."""
         with suppress(DamagedError):

@@ -89,7 +89,7 @@ def _admitted(site: Site, request: Request, arrays: Arrays, memory: RecordDict) 
     study, policy, budget = request.study, site.policy, None
     learner = site.learner.serving(request, site.encoder_for)
     with failing_as(Failure.DATA):
-        parts = site.own_parts.get(request.study_id, site.parts_for)(study)
+        parts = site.parts_for(study)
     every = [sample for part in PARTS for sample in parts.get(part, ())]
     summed, offered = None, len(parts["train"])
     if study.given_model:

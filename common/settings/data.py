@@ -12,10 +12,12 @@ from fedprompt.common.settings.section import Section, dashed
 
 PUBLIC = "public:"
 COLUMN_KEYS = ("image_column", "label_column", "group_column", "site_column", "split_column")
-# The first release does not know these.
-LATER_KEYS = ("encoding", "blank_label", "held_out", "keep_all_images")
 # These describe one machine's files, so they never travel with a study.
-LOCAL_KEYS = (*COLUMN_KEYS, "sheet", "image_folder", "max_skipped_share", *LATER_KEYS)
+LOCAL_KEYS = (
+    *COLUMN_KEYS,
+    *("sheet", "encoding", "image_folder"),
+    *("blank_label", "held_out", "keep_all_images", "max_skipped_share"),
+)
 
 # In an image's path: ("folder", 2) is the second folder, ("name", 2) the name's first two pieces.
 Place = tuple[str, int]

@@ -1,13 +1,13 @@
 """Takes a comparison's runs to their end. One that fails does not stop the others."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
 
-from fedprompt.client.data.editions import LATEST
+from fedprompt.client.data.cohort import Cohort
 from fedprompt.client.model.device import Device
 from fedprompt.common.errors import InputError, RunError, first_line
 from fedprompt.common.observer import Observer
@@ -16,7 +16,6 @@ from fedprompt.server.report.writing import reporting
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation import forecast, launch
 from fedprompt.simulation.comparison.design import Design
-from fedprompt.simulation.partitioning.splits import edition_of, has_splits, lists, site_names
 from fedprompt.simulation.preparation import Plan, Planner, resumed_info
 from fedprompt.simulation.runtime import engine, heartbeat, progress
 from fedprompt.simulation.runtime.resources import Machine, Resources, resources_for
@@ -30,8 +29,7 @@ _POLL_SECONDS = 1
 def planned(design: Design, out: Path, observer: Observer) -> list[tuple[RunFolder, Plan]]:
     """The runs that have work left, each checked as `simulate` would. Nothing is written."""
     _require_same_study(design, out)
-    begun = filter(has_splits, sorted(out.glob("*/seed-*")))
-    planner, plans = Planner(observer, min(map(edition_of, begun), default=LATEST)), []
+    planner, plans = Planner(observer), []
     for name, seed, folder in design.runs(out):
         values = design.values(name, seed)
         if folder.holds_run():
@@ -39,7 +37,7 @@ def planned(design: Design, out: Path, observer: Observer) -> list[tuple[RunFold
         else:
             folder.require_unused()
             plan = planner.new(resolve(values, design.defaults))
-            _require_same_splits(plan, out.glob(f"*/{folder.path.name}"))
+            _require_same_splits(planner, plan, out, folder.path.name)
         if not folder.is_finished(plan.info.study):
             plans.append((folder, plan))
     if plans:
@@ -57,10 +55,16 @@ def write(plans: Sequence[tuple[RunFolder, Plan]], observer: Observer) -> list[R
     return [folder for folder, _ in plans]
 
 
-def _require_same_splits(plan: Plan, others: Iterable[Path]) -> None:
-    """A stored run keeps its images when the data gains more, but a new one would be dealt them."""
-    stored = next(filter(has_splits, sorted(others)), None)
-    if stored and not lists(stored, plan.sites):
+def _require_same_splits(planner: Planner, plan: Plan, out: Path, seed_folder: str) -> None:
+    """A stored run keeps its cohort, but a new one is dealt the data as it is read today."""
+    begun = list(filter(Cohort.exists, sorted(out.glob("*/seed-*"))))
+    if begun and Cohort.read(begun[0]).from_first_release and not planner.deals_alike(begun[0]):
+        raise InputError(
+            f"{begun[0]} began under release 0.1.0. The data has changed or is read differently "
+            "now, so a new run would get other images. Start another comparison."
+        )
+    stored = next((run for run in begun if run.name == seed_folder), None)
+    if stored and not Cohort.read(stored).has_split(plan.sites):
         raise InputError(
             f"The data has changed since {stored} began, so a new run would get other images. "
             "Start another comparison."
@@ -88,7 +92,7 @@ def play(
     studies = [folder.info().study for folder in folders]
     heaviest = max(studies, key=lambda study: study.backbone.prompt_mode == "full")
     shared = [out, *(path for study in studies for path in launch.shared_files(study))]
-    sites = len(site_names(folders[0].path))
+    sites = len(Cohort.read(folders[0].path).sites)
 
     def fills(resources: Resources) -> bool:
         is_light = not any(s.spec.trains or s.spec.sums_features for s in studies)

@@ -2,11 +2,10 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from fedprompt.client.data.checking import checked, leaks
+from fedprompt.client.data.cohort import SiteParts
 from fedprompt.client.data.dataset import Dataset
-from fedprompt.client.data.editions import LATEST
 from fedprompt.client.data.labels import matched
 from fedprompt.client.data.loading import open_dataset
 from fedprompt.common.errors import InputError, listing
@@ -17,9 +16,8 @@ from fedprompt.common.settings.study import Study
 from fedprompt.common.wire.messages import PARTS
 from fedprompt.simulation.partitioning.findings import require_fit_for_findings
 from fedprompt.simulation.partitioning.novel_classes import apart, divided
-from fedprompt.simulation.partitioning.partition import SiteParts, partition
+from fedprompt.simulation.partitioning.partition import partition
 from fedprompt.simulation.partitioning.schemes import settle
-from fedprompt.simulation.partitioning.splits import edition_of
 
 
 @dataclass(frozen=True)
@@ -56,19 +54,9 @@ def deal(study: Study, dataset: Dataset | None = None) -> Deal:
     return Deal(settings, sites, novel, dataset.notes + notes + _gaps(study, base, sites))
 
 
-def checked_data(study: Study, edition: int = LATEST) -> Dataset:
-    return checked(_opened(study, edition), study.data)
-
-
-def open_data(study: Study, run: Path) -> Dataset:
-    """As the run read it when it began."""
-    return _opened(study, edition_of(run))
-
-
-def _opened(study: Study, edition: int) -> Dataset:
-    return open_dataset(
-        study.data.path, study.all_classes, study.data, study.is_multi_label, edition=edition
-    )
+def checked_data(study: Study) -> Dataset:
+    listed = open_dataset(study.data.path, study.all_classes, study.data, study.is_multi_label)
+    return checked(listed, study.data)
 
 
 def _gaps(study: Study, dataset: Dataset, sites: dict[str, SiteParts]) -> list[str]:

@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+from fedprompt.client.data.cohort import SiteParts
 from fedprompt.common.errors import InputError
-from fedprompt.simulation.partitioning.partition import SiteParts
 
 _STAGING = ".partial"
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from fedprompt.client.data.cohort import SiteParts
 from fedprompt.client.data.dataset import Dataset
 from fedprompt.client.data.splitting import position, split
 from fedprompt.common.errors import InputError, suggestion
@@ -10,7 +11,6 @@ from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import amend
 from fedprompt.common.settings.study import Study
 from fedprompt.common.wire.messages import PARTS
-from fedprompt.simulation.partitioning.partition import SiteParts
 
 _KEY = "partition.novel_classes"
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from fedprompt.client.data.cohort import SiteParts
 from fedprompt.client.data.dataset import Dataset, Sample
 from fedprompt.client.data.splitting import empty_part, position, split, unit
 from fedprompt.common.errors import InputError
@@ -23,7 +24,6 @@ from fedprompt.simulation.partitioning.schemes import settle, shares_of, site_fo
 
 # One list of images for each class.
 ByClass = list[list[Sample]]
-SiteParts = dict[Part, list[Sample]]
 _Pools = dict[Part, ByClass]
 
 

@@ -11,7 +11,6 @@ from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION, TiffImageFile
 from pydicom.misc import is_dicom
 
 from fedprompt.client.data.dataset import UnreadableImageError
-from fedprompt.client.data.editions import FIRST, LATEST
 from fedprompt.client.data.images import pixels
 from fedprompt.client.data.images.dicom import read_dicom
 from fedprompt.client.data.images.files import KINDS
@@ -28,16 +27,15 @@ _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "
 class Files:
     root: Path
     window: Window | None = None
-    edition: int = LATEST
 
     def open(self, name: str) -> Image.Image:
-        return read_image(self.root / name, self.window, self.edition)
+        return read_image(self.root / name, self.window)
 
 
-def read_image(path: Path, window: Window | None = None, edition: int = LATEST) -> Image.Image:
+def read_image(path: Path, window: Window | None = None) -> Image.Image:
     """In RGB, as a viewer shows it. `window` replaces that of a grey DICOM file."""
     try:
-        return _decoded(path, window, edition)
+        return _decoded(path, window)
     except (MemoryError, UnreadableImageError):
         raise
     except Image.DecompressionBombError as error:
@@ -46,7 +44,7 @@ def read_image(path: Path, window: Window | None = None, edition: int = LATEST) 
         raise UnreadableImageError(path, first_line(error).rstrip(":")) from error
 
 
-def _decoded(path: Path, window: Window | None, edition: int) -> Image.Image:
+def _decoded(path: Path, window: Window | None) -> Image.Image:
     size = path.stat().st_size
     if not size or not path.is_file():
         raise ValueError("it is empty")
@@ -56,16 +54,16 @@ def _decoded(path: Path, window: Window | None, edition: int) -> Image.Image:
         try:
             # Given a path, Pillow maps a plain TIFF into memory, and scrambles one on its side.
             with path.open("rb") as file:
-                return _picture(file, edition)
+                return _picture(file)
         except UnidentifiedImageError as error:
             if not is_bare_dicom(path):
                 raise ValueError(f"it is not a {KINDS} image, or its header is damaged") from error
-    return read_dicom(path, window, edition)
+    return read_dicom(path, window)
 
 
-def _picture(file: BinaryIO, edition: int) -> Image.Image:
+def _picture(file: BinaryIO) -> Image.Image:
     with Image.open(file, formats=FORMATS) as image:
-        if problem := pixels.size_problem(*image.size, edition):
+        if problem := pixels.size_problem(*image.size):
             raise ValueError(problem)
         # Pillow heeds a TIFF's "white is zero" only up to 8 bits.
         is_negative = (
@@ -73,7 +71,7 @@ def _picture(file: BinaryIO, edition: int) -> Image.Image:
             and image.mode.startswith(("I", "F"))
             and image.tag_v2.get(PHOTOMETRIC_INTERPRETATION) == 0
         )
-        is_deep = edition > FIRST and _raw_mode(image).startswith(("RGB;16", "RGBA;16", "RGBX;16"))
+        is_deep = _raw_mode(image).startswith(("RGB;16", "RGBA;16", "RGBX;16"))
         picture = ImageOps.exif_transpose(image)
     picture = pixels.to_rgb(_with_low_bytes(picture, file) if is_deep else picture)
     return ImageOps.invert(picture) if is_negative else picture

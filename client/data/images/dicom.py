@@ -15,7 +15,6 @@ from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
 from pydicom.pixels.utils import pixel_array
 
 from fedprompt.client.data.dataset import NoImageError
-from fedprompt.client.data.editions import FIRST
 from fedprompt.client.data.images.pixels import brightness, from_brightness, scale_of, size_problem
 from fedprompt.client.data.images.purpose import document_kind, why_no_scan
 from fedprompt.common.settings.data import Window
@@ -24,14 +23,14 @@ _NEED_LIBJPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
 _PIXEL_DATA = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 
 
-def read_dicom(path: Path, window: Window | None, edition: int) -> Image.Image:
+def read_dicom(path: Path, window: Window | None) -> Image.Image:
     """The picture. Its `info` has the file's patient, and why it is no scan, if it is none."""
     file = pydicom.dcmread(path, defer_size="64 KB", force=True)
     if not any(name in file for name in _PIXEL_DATA):
         if kind := document_kind(file):
             raise NoImageError(path, f"it is a DICOM report or other document ({kind})")
         raise ValueError("it is a DICOM file with no image, or one that was cut short")
-    if problem := size_problem(file.Columns, file.Rows, edition):
+    if problem := size_problem(file.Columns, file.Rows):
         raise ValueError(problem)
     frame = int(file.get("NumberOfFrames") or 1) // 2
     stored = _stored_values(file, frame)
@@ -41,10 +40,10 @@ def read_dicom(path: Path, window: Window | None, edition: int) -> Image.Image:
         shown = colours / (65535 if colours.max() > 255 else 255)
     elif stored.ndim == 3:  # pydicom has turned YBR into RGB.
         top = 2**file.BitsStored - 1
-        is_deep = edition > FIRST and top > 255
+        is_deep = top > 255
         shown = brightness(stored, min(top, scale_of(stored) or top)) if is_deep else stored / top
     else:
-        shown = _greys(file, frame, stored, window, edition)
+        shown = _greys(file, frame, stored, window)
         is_inverse = file.get("PresentationLUTShape") == "INVERSE"
         if file.PhotometricInterpretation == "MONOCHROME1" or is_inverse:
             shown = 1 - shown
@@ -72,9 +71,7 @@ def _stored_values(file: Dataset, frame: int) -> NDArray[Any]:
     return pixel_array(file, index=frame, decoding_plugin="pillow" if is_plain_jpeg else "")
 
 
-def _greys(
-    file: Dataset, frame: int, stored: NDArray[Any], window: Window | None, edition: int
-) -> NDArray[Any]:
+def _greys(file: Dataset, frame: int, stored: NDArray[Any], window: Window | None) -> NDArray[Any]:
     rescale = _for_frame(file, frame, "PixelValueTransformationSequence")
     if rescale.get("ModalityLUTSequence"):
         values = apply_modality_lut(stored, rescale).astype(np.float32)
@@ -90,20 +87,20 @@ def _greys(
     if centre is not None and width is not None and width > 0:
         return _windowed(values, centre, width, view.get("VOILUTFunction") or "LINEAR")
     if view.get("VOILUTSequence"):
-        return _looked_up(values, view.VOILUTSequence[0], file.file_meta.TransferSyntaxUID, edition)
+        return _looked_up(values, view.VOILUTSequence[0], file.file_meta.TransferSyntaxUID)
     is_plain = stored.dtype.kind == "u" and np.array_equal(values, stored)
     if is_plain and file.BitsStored == 8:
         return values / 255
-    counted = _unpadded(file, stored, edition)
+    counted = _unpadded(file, stored)
     return brightness(values, 2**file.BitsStored - 1 if is_plain else None, counted)
 
 
-def _unpadded(file: Dataset, stored: NDArray[Any], edition: int) -> NDArray[np.bool_] | None:
+def _unpadded(file: Dataset, stored: NDArray[Any]) -> NDArray[np.bool_] | None:
     padding, limit = file.get("PixelPaddingValue"), file.get("PixelPaddingRangeLimit")
     if not isinstance(padding, int):
         return None
-    ends = np.array([padding, limit if isinstance(limit, int) and edition > FIRST else padding])
-    if edition > FIRST and stored.itemsize == 2:  # Some makers write them with the wrong sign.
+    ends = np.array([padding, limit if isinstance(limit, int) else padding])
+    if stored.itemsize == 2:  # Some makers write them with the wrong sign.
         ends = ends.astype(stored.dtype)
     return np.asarray((stored < ends.min()) | (stored > ends.max()))
 
@@ -117,17 +114,14 @@ def _windowed(values: NDArray[Any], centre: float, width: float, function: str) 
     return np.asarray((values - centre) / width + 0.5)
 
 
-def _looked_up(
-    values: NDArray[Any], lookup: Dataset, syntax: uid.UID, edition: int
-) -> NDArray[Any]:
+def _looked_up(values: NDArray[Any], lookup: Dataset, syntax: uid.UID) -> NDArray[Any]:
     """From 0 to 1. pydicom's own lets an index wrap around, in a long table or past its end."""
     entries, first, _ = lookup.LUTDescriptor
-    if edition > FIRST:
-        # Implicit VR does not say whether the first input is signed (C.11.2.1.1). The two
-        # readings lie 65,536 apart, and the table is for the one that is nearer to the values.
-        entries, middle = entries % 2**16, (values.min() + values.max()) / 2
-        readings = (first % 2**16, first % 2**16 - 2**16) if first % 2**16 >= 2**15 else (first,)
-        first = min(readings, key=lambda start: abs(start + (entries or 2**16) / 2 - middle))
+    # Implicit VR does not say whether the first input is signed (C.11.2.1.1). The two
+    # readings lie 65,536 apart, and the table is for the one that is nearer to the values.
+    entries, middle = entries % 2**16, (values.min() + values.max()) / 2
+    readings = (first % 2**16, first % 2**16 - 2**16) if first % 2**16 >= 2**15 else (first,)
+    first = min(readings, key=lambda start: abs(start + (entries or 2**16) / 2 - middle))
     entries, table = entries or 2**16, lookup.LUTData
     if isinstance(table, bytes):
         words = "<u2" if syntax.is_little_endian else ">u2"

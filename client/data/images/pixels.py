@@ -6,18 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedprompt.client.data.editions import FIRST
-
 MOST_PIXELS = 80_000_000
 TOO_LARGE = f"it has over {MOST_PIXELS // 10**6} million pixels"
 # A backbone scales the short side up, and the long one with it.
 _MOST_ELONGATION = 200
 
 
-def size_problem(width: int, height: int, edition: int) -> str | None:
+def size_problem(width: int, height: int) -> str | None:
     if width * height > MOST_PIXELS:
         return TOO_LARGE
-    if edition > FIRST and max(width, height) > _MOST_ELONGATION * min(width, height):
+    if max(width, height) > _MOST_ELONGATION * min(width, height):
         return f"it is over {_MOST_ELONGATION} times as long as it is wide"
     return None
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedprompt.client.data.dataset import Dataset
-from fedprompt.client.data.editions import FIRST
 from fedprompt.client.data.folders import read_folders
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.data import DataSettings
@@ -18,7 +17,8 @@ def read_imagenet(root: Path | None) -> Dataset:
     if not (root / "train").is_dir() or not any((root / "val").glob("*/")):
         raise InputError(f"{root} needs train/ and val/, each with a folder for each class.")
     # Its layout is known, so nothing is to be inferred from it.
-    found, names = read_folders(root, DataSettings(), FIRST), _names()
+    layout = DataSettings(label_column="folder:2", keep_all_images=True)
+    found, names = read_folders(root, layout), _names()
     samples = [
         replace(
             sample,

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from decimal import Decimal
 from statistics import median
 
-from fedprompt.client.data.editions import FIRST
 from fedprompt.common.language.names import identity
 
 NOTHING = ("", "na", "n/a", "#n/a", "nan", "null", "?", ".", "#ref!", "#value!", "#name?")
@@ -24,9 +23,9 @@ _SPREADSHEET_DIGITS = 15
 _OUTSIZED = 5
 
 
-def is_blank(cell: str, edition: int) -> bool:
+def is_blank(cell: str) -> bool:
     text = cell.lower()
-    return text in NOTHING or (edition > FIRST and bool(_ERROR.fullmatch(text)))
+    return text in NOTHING or bool(_ERROR.fullmatch(text))
 
 
 def is_not_known(cell: str) -> bool:

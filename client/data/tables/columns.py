@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedprompt.client.data.dataset import PART_NAMES
-from fedprompt.client.data.editions import FIRST
 from fedprompt.client.data.findings import SeveralLabelsError
 from fedprompt.client.data.images.files import SUFFIXES
 from fedprompt.client.data.tables.one_hot import (
@@ -100,10 +99,9 @@ def choose_columns(path: Path, table: Table, settings: DataSettings, multi_label
         raise chooser.lacking("image")
     split, site, patient = chooser.find("split"), chooser.find("site"), chooser.find("patient")
     lesion = chooser.find("lesion") if settings.group_column.lower() == "auto" else None
-    if table.edition > FIRST:
-        split = chooser.by_parts() if split is None else split
-        if patient is None and (patient := chooser.by_ending("patient")) is None and lesion is None:
-            lesion = chooser.by_ending("lesion")
+    split = chooser.by_parts() if split is None else split
+    if patient is None and (patient := chooser.by_ending("patient")) is None and lesion is None:
+        lesion = chooser.by_ending("lesion")
     return Columns(image, chooser.labels(multi_label), patient, lesion, site, split)
 
 
@@ -173,7 +171,7 @@ class _Chooser:
             return self._findings(unknown, binary)
         ticks = tick_counts(self.table, binary)
         is_one_hot = len(binary) > 1 and ticks.count(1) >= 0.9 * len(ticks)
-        tiers = (_LIKELY,) if is_one_hot or self.table.edition == FIRST else (_LIKELY, _PLURAL)
+        tiers = (_LIKELY,) if is_one_hot else (_LIKELY, _PLURAL)
         if (named := self.find("label", tiers)) is not None:
             if is_one_hot and not agree(self.table, named, binary):
                 raise self._question("label", f"{self._names([named])} or {self._names(binary)}")
@@ -256,7 +254,7 @@ class _Chooser:
         return sum(cell.lower().endswith(SUFFIXES) for cell in cells) * 2 > len(cells)
 
     def _is_binary(self, column: int) -> bool:
-        return is_binary(self.table.columns[column], self.table.edition)
+        return is_binary(self.table.columns[column])
 
     def _names(self, columns: list[int], joint: str = ", ") -> str:
         return joint.join(repr(self.table.header[column]) for column in columns)

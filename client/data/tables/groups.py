@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 
-from fedprompt.client.data.editions import FIRST
 from fedprompt.client.data.tables.cells import outsized_id, placeholder_ids, rounded, written_out
 from fedprompt.client.data.tables.columns import Columns
 from fedprompt.client.data.tables.reading import Table
@@ -28,10 +27,9 @@ def groups_of(table: Table, columns: Columns) -> tuple[list[str], list[str]]:
 
 
 def _ids(table: Table, column: int | None) -> tuple[list[str], list[str]]:
-    ids = [identity(cell) for cell in table.cells(column)]
-    if column is None or table.edition == FIRST:
+    ids = [identity(written_out(identity(cell))) for cell in table.cells(column)]
+    if column is None:
         return ids, []
-    ids = [identity(written_out(each)) for each in ids]
     where, notes = f"In the column {table.header[column]!r},", []
     other = "--set data.group_column=NAME takes another column."
     if blank := placeholder_ids(ids):

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from fedprompt.client.data import companions
 from fedprompt.client.data.dataset import PART_NAMES, Dataset, Sample, Skipped
-from fedprompt.client.data.editions import FIRST, LATEST
 from fedprompt.client.data.findings import ADVICE, with_findings
 from fedprompt.client.data.images.decoding import Files
 from fedprompt.client.data.public import camelyon17
@@ -26,10 +25,10 @@ from fedprompt.common.wire.messages import Part
 
 
 def read_labelled(
-    path: Path, classes: Collection[str], settings: DataSettings, multi_label: bool, edition: int
+    path: Path, classes: Collection[str], settings: DataSettings, multi_label: bool
 ) -> Dataset:
     known = partial(is_known, settings=settings)
-    table = read_table(path, known, settings.sheet, settings.encoding, edition)
+    table = read_table(path, known, settings.sheet, settings.encoding)
     camelyon17.complete(table)
     columns = choose_columns(path, table, settings, multi_label)
     if multi_label:
@@ -37,8 +36,8 @@ def read_labelled(
     else:
         named = {identity(name) for name in (*classes, *dict(settings.aliases))}
         targets = classes_of(path, table, columns.labels, named, settings.blank_label)
-    root = path.parent / Path(settings.image_folder or "").expanduser()
-    locator, source = Locator(root, edition), Files(root, settings.window, edition)
+    root = image_root(path, settings)
+    locator, source = Locator(root), Files(root, settings.window)
     groups, group_notes = groups_of(table, columns)
     rows = zip(
         table.numbers,
@@ -86,7 +85,7 @@ def read_labelled(
     if unlisted := locator.unlisted(listed):
         notes.append(f"{len(unlisted)} images have no row in the table: {listing(unlisted, 3)}.")
     kept = [found.samples[name] for name in sorted(found.samples) if name not in found.disputed]
-    if edition > FIRST and not settings.keep_all_images:
+    if not settings.keep_all_images:
         aside = companions.by_name([sample.name for sample in kept])
         found.skipped += [Skipped.no_case(name, reason) for name, reason in aside.items()]
         kept = [sample for sample in kept if sample.name not in aside]
@@ -106,6 +105,11 @@ def read_labelled(
         multi_label=multi_label,
         knows_other_findings=not targets.columns,
     )
+
+
+def image_root(table: Path, settings: DataSettings) -> Path:
+    """The folder that the names of a table's images are relative to."""
+    return table.parent / Path(settings.image_folder or "").expanduser()
 
 
 @dataclass
@@ -143,7 +147,7 @@ def _rounding_note(missing: list[str]) -> str:
 
 def _cell(columns: dict[str, list[str]], row: int, column: str) -> str:
     cells = columns.get(folded(column))
-    return "" if cells is None or is_blank(cells[row], LATEST) else cells[row]
+    return "" if cells is None or is_blank(cells[row]) else cells[row]
 
 
 def _parts(path: Path, table: Table, columns: Columns, settings: DataSettings) -> list[Part | None]:

@@ -6,7 +6,6 @@ from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 
-from fedprompt.client.data.editions import FIRST
 from fedprompt.client.data.images.files import is_image, stem, visible_files
 from fedprompt.common.errors import InputError
 from fedprompt.common.language.names import folded, identity
@@ -16,8 +15,8 @@ _SAME_SUFFIX = {".jpeg": ".jpg", ".tiff": ".tif", ".dicom": ".dcm"}
 
 
 class Locator:
-    def __init__(self, root: Path, edition: int) -> None:
-        self.root, self._edition = root, edition
+    def __init__(self, root: Path) -> None:
+        self.root = root
         self._own = _folders(f"{root.absolute().as_posix()}/")
         self._first: dict[str, str] = {}
         # Exports repeat names such as IM0001 in every folder, so those are kept by folder.
@@ -35,8 +34,6 @@ class Locator:
         typed = cell.replace("\\", "/")
         if name := self._file(cell, typed):
             return [name]
-        if self._edition == FIRST:
-            return []
         # A path may begin above the root, with the names of the folders that lead to it.
         steps = [step for step in typed.split("/") if step not in ("", ".")]
         above = range(min(len(steps) - 1, len(self._own)), 0, -1)

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from fedprompt.client.data.editions import FIRST
 from fedprompt.client.data.tables.cells import is_blank, is_not_known
 from fedprompt.client.data.tables.reading import Table
 from fedprompt.common.errors import InputError
@@ -14,10 +13,9 @@ _TICKS = ("1", "true", "yes", "x", "y")
 _NOES = ("0", "false", "no", "n")
 
 
-def is_binary(cells: list[str], edition: int) -> bool:
-    values = {value for value in map(identity, set(cells)) if not _is_open(value, edition)}
-    later = () if edition > FIRST else ("y", "n")
-    return bool(values) and values.issubset(_TICKS + _NOES) and values.isdisjoint(later)
+def is_binary(cells: list[str]) -> bool:
+    values = {value for value in map(identity, set(cells)) if not _is_open(value)}
+    return bool(values) and values.issubset(_TICKS + _NOES)
 
 
 def is_mostly_binary(cells: list[str]) -> bool:
@@ -29,8 +27,8 @@ def is_no(cell: str) -> bool:
     return identity(cell) in _NOES
 
 
-def _is_open(value: str, edition: int) -> bool:
-    return is_blank(value, edition) or (edition > FIRST and is_not_known(value))
+def _is_open(value: str) -> bool:
+    return is_blank(value) or is_not_known(value)
 
 
 def ticked(cells: list[str]) -> list[int]:
@@ -68,7 +66,7 @@ def require_no_lost_class(
         slips = {
             cell
             for cell, value in values.items()
-            if value not in _TICKS + _NOES and not _is_open(value, table.edition)
+            if value not in _TICKS + _NOES and not _is_open(value)
         }
         odd = [row for row, cell in enumerate(cells) if cell in slips]
         if 0 < len(odd) * (2 if ticks else 5) < len(cells):

@@ -9,7 +9,6 @@ from datetime import date, datetime, time
 from itertools import islice
 from pathlib import Path
 
-from fedprompt.client.data.editions import FIRST, LATEST, first_text
 from fedprompt.client.data.tables import workbook
 from fedprompt.client.data.tables.cells import is_blank
 from fedprompt.common.errors import InputError, first_line, listing
@@ -31,23 +30,18 @@ class Table:
     columns: list[list[str]]
     numbers: list[int]  # of each row, as an editor shows them
     overlong: set[int]  # the numbers of rows with cells that the header has no place for
-    edition: int
     notes: list[str] = field(default_factory=list)
 
     def cells(self, column: int | None) -> list[str]:
         """With `""` for `NA`, a spreadsheet's errors and the like."""
         if column is None:
             return [""] * len(self.numbers)
-        blank = {cell for cell in set(self.columns[column]) if is_blank(cell, self.edition)}
+        blank = {cell for cell in set(self.columns[column]) if is_blank(cell)}
         return ["" if cell in blank else cell for cell in self.columns[column]]
 
 
 def read_table(
-    path: Path,
-    is_known: IsKnown,
-    sheet: str | None = None,
-    encoding: str | None = None,
-    edition: int = LATEST,
+    path: Path, is_known: IsKnown, sheet: str | None = None, encoding: str | None = None
 ) -> Table:
     """The header is the row, among the first, with the most names that `is_known` accepts."""
     try:
@@ -58,9 +52,9 @@ def read_table(
         if start == b"\xd0\xcf\x11\xe0":
             raise InputError(f"{path} is an old or encrypted Excel file. Save it as xlsx or CSV.")
         if start == b"PK\x03\x04":
-            return _read_workbook(path, is_known, sheet, edition)
-        text, notes = _decoded(path, encoding, edition)
-        table = _read_text(path, text, is_known, edition)
+            return _read_workbook(path, is_known, sheet)
+        text, notes = _decoded(path, encoding)
+        table = _read_text(path, text, is_known)
     except UnicodeError as error:
         raise InputError(
             f"Cannot read {path} as a label table (CSV, TSV or xlsx): {first_line(error)}. Save "
@@ -72,9 +66,7 @@ def read_table(
     return table
 
 
-def _decoded(path: Path, given: str | None, edition: int) -> tuple[str, list[str]]:
-    if edition == FIRST:
-        return first_text(path.read_bytes()), []
+def _decoded(path: Path, given: str | None) -> tuple[str, list[str]]:
     (text, encoding), notes = decode(path.read_bytes(), given), []
     if not given and not is_unicode(encoding):
         word = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", text)
@@ -94,7 +86,7 @@ def _decoded(path: Path, given: str | None, edition: int) -> tuple[str, list[str
     return text.replace("\0", ""), notes
 
 
-def _read_text(path: Path, text: str, is_known: IsKnown, edition: int) -> Table:
+def _read_text(path: Path, text: str, is_known: IsKnown) -> Table:
     def rows(delimiter: str) -> Iterator[_Row]:
         lines = (line[0] for line in re.finditer(r".*\n|.+", text))
         return _filled(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
@@ -112,10 +104,10 @@ def _read_text(path: Path, text: str, is_known: IsKnown, edition: int) -> Table:
         inner = (line for cell in cells for line in cell.split("\n")[1:])
         if number > header[0] and any(s.count(delimiter) >= len(header[1]) - 1 for s in inner):
             raise InputError(f'Row {number} of {path} opens a quote (") and does not close it.')
-    return _table(path, rows(delimiter), header, edition)
+    return _table(path, rows(delimiter), header)
 
 
-def _read_workbook(path: Path, is_known: IsKnown, wanted: str | None, edition: int) -> Table:
+def _read_workbook(path: Path, is_known: IsKnown, wanted: str | None) -> Table:
     best, titles, most = None, list[str](), -1
     try:
         for sheet in workbook.sheets(path, wanted):
@@ -133,7 +125,7 @@ def _read_workbook(path: Path, is_known: IsKnown, wanted: str | None, edition: i
         raise InputError(
             f"Which sheet of {path} holds the labels: {listing(titles)}? Say so with data.sheet."
         )
-    return _table(path, _filled(workbook.rows(best[0])), best[1], edition)
+    return _table(path, _filled(workbook.rows(best[0])), best[1])
 
 
 def _filled(rows: Iterable[Sequence[object]]) -> Iterator[_Row]:
@@ -163,9 +155,9 @@ def _header(rows: Iterator[_Row], is_known: IsKnown) -> tuple[tuple[int, int], _
     return fit(best), best
 
 
-def _table(path: Path, rows: Iterator[_Row], header_row: _Row, edition: int) -> Table:
+def _table(path: Path, rows: Iterator[_Row], header_row: _Row) -> Table:
     start, header = header_row
-    table = Table(header, [[] for _ in header], [], set(), edition)
+    table = Table(header, [[] for _ in header], [], set())
     for number, cells in rows:
         # Exports that were joined together repeat their header.
         if number <= start or cells == header:

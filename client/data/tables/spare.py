@@ -36,7 +36,7 @@ def spare_notes(
             )
         elif has_finding_columns and settings.label_column.lower() == "auto":
             cells = table.columns[column]
-            if is_mostly_binary(cells) and not is_binary(cells, table.edition):
+            if is_mostly_binary(cells) and not is_binary(cells):
                 notes.append(
                     f"The column {name!r} is not taken for a finding, since it holds more than 0, "
                     "1, -1 and blanks. Correct it, or --set data.label_column=A,B,C lists them all."

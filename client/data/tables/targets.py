@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedprompt.client.data.dataset import Skipped
-from fedprompt.client.data.editions import FIRST
 from fedprompt.client.data.findings import ADVICE, SeveralLabelsError, means_none
 from fedprompt.client.data.tables.cells import is_not_known, spelled_alike
 from fedprompt.client.data.tables.joined import taken_apart
@@ -65,7 +64,7 @@ def classes_of(
 
 
 def findings_of(table: Table, columns: list[int]) -> Targets:
-    if len(columns) > 1 or is_binary(table.columns[columns[0]], table.edition):
+    if len(columns) > 1 or is_binary(table.columns[columns[0]]):
         return _finding_columns(table, columns)
     cells = table.cells(columns[0])
     apart = taken_apart(set(cells) - {""}, is_expected=True)
@@ -130,18 +129,17 @@ def _from_ticks(table: Table, columns: list[int]) -> tuple[list[Target], list[st
 def _from_cells(
     path: Path, table: Table, column: int, named: Collection[str]
 ) -> tuple[list[Target], list[str]]:
-    cells, unsure, notes = table.cells(column), set(), []
-    if table.edition > FIRST:
-        apart = taken_apart(set(cells) - {""}, is_expected=False)
-        for number, cell in zip(table.numbers, cells, strict=True):
-            if cell and len(apart[cell]) != 1 and identity(cell) not in named:
-                raise SeveralLabelsError(
-                    f"Row {number} of {path} has a list of labels, {cell!r}.",
-                    "If it is one class, name it in `classes` or data.aliases.",
-                )
-        unsure = {cell for cell in apart if is_not_known(cell) and identity(cell) not in named}
-        if {re.sub(r"\.0+$", "", cell) for cell in apart} == {"-1", "1"}:
-            unsure = set()
+    cells, notes = table.cells(column), []
+    apart = taken_apart(set(cells) - {""}, is_expected=False)
+    for number, cell in zip(table.numbers, cells, strict=True):
+        if cell and len(apart[cell]) != 1 and identity(cell) not in named:
+            raise SeveralLabelsError(
+                f"Row {number} of {path} has a list of labels, {cell!r}.",
+                "If it is one class, name it in `classes` or data.aliases.",
+            )
+    unsure = {cell for cell in apart if is_not_known(cell) and identity(cell) not in named}
+    if {re.sub(r"\.0+$", "", cell) for cell in apart} == {"-1", "1"}:
+        unsure = set()
     if unsure:
         notes.append(
             f"{sum(cell in unsure for cell in cells)} rows are left out, since "

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedprompt.client.data.editions import FIRST
 from fedprompt.client.data.labels import UnknownClassError
 from fedprompt.client.data.loading import open_dataset
 from fedprompt.client.data.tables import reading
@@ -103,7 +102,6 @@ def test_windows_1252_is_found_and_a_mix_with_utf_8_is_refused(root):
     mixed = CLEAN.encode("utf-8-sig").replace("b.1,nævus".encode(), "b.1,nævus".encode("cp1252"))
     with pytest.raises(InputError, match="line 1 is in UTF-8, but line 5 is not"):
         read(root, mixed)
-    assert rows(open_dataset(root / "table", edition=FIRST)) == EXPECTED
 
 
 @pytest.mark.parametrize("value", [None, "", " "])

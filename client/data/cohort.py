@@ -1,0 +1,157 @@
+"""A cohort: each image's name, label, patient, site and part, stored when a run begins.
+
+From then on the run opens its images by name, so a better reader cannot change its split.
+"""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fedprompt.client.data.dataset import Sample, UnreadableImageError, in_threads
+from fedprompt.client.data.findings import parse_findings
+from fedprompt.client.data.loading import open_dataset, open_source
+from fedprompt.common import migrations
+from fedprompt.common.errors import DamagedError, InputError
+from fedprompt.common.files import storage
+from fedprompt.common.observer import Observer
+from fedprompt.common.settings.study import Study
+from fedprompt.common.wire.messages import Part
+
+_FILE = "splits.json"
+_CHANGED = "The data has changed since the run began"
+
+SiteParts = dict[Part, list[Sample]]
+# For each part, the label of each image by its name.
+_Labels = dict[Part, dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Cohort:
+    sites: dict[str, _Labels]
+    # The images of the classes that no site trains on.
+    novel: _Labels
+    # By image name, where one is known. `None` in an older run that has not been resumed yet.
+    patients: dict[str, str] | None
+    # Of the pixels of all images, in order.
+    digest: str
+    # Release 0.1.0 listed some data and decoded some images differently. Messages say so.
+    from_first_release: bool = False
+
+    @classmethod
+    def from_samples(cls, sites: Mapping[str, SiteParts], novel: SiteParts) -> "Cohort":
+        samples = _flatten(sites, novel)
+        labels = {site: _labels(parts) for site, parts in sites.items()}
+        return cls(labels, _labels(novel), _patients(samples), _digest(samples))
+
+    @staticmethod
+    def exists(folder: Path) -> bool:
+        return (folder / _FILE).exists()
+
+    @classmethod
+    def read(cls, folder: Path) -> "Cohort":
+        try:
+            return cls(**storage.read_json(folder / _FILE, migrations.COHORT))
+        except TypeError as error:
+            raise DamagedError(f"{folder / _FILE} is damaged.") from error
+
+    def write(self, folder: Path) -> None:
+        storage.write_json(folder / _FILE, vars(self), migrations.COHORT)
+
+    def has_split(self, sites: Mapping[str, SiteParts]) -> bool:
+        """Whether each site's parts hold just these names and labels."""
+        return self.sites == {site: _labels(parts) for site, parts in sites.items()}
+
+    def training_names(self) -> set[str]:
+        return {name for parts in self.sites.values() for name in parts["train"]}
+
+    def open(self, study: Study) -> tuple[dict[str, SiteParts], SiteParts]:
+        """Each site's images and those of the novel classes, from the study's `data.path`.
+
+        A table is read only for the columns of subgroups, which may change when a run resumes.
+        """
+        source, patients = open_source(study.data), self.with_patients(study).patients or {}
+        listed = self._list_data(study) if study.evidence.groups else {}
+
+        def sample(site: str, part: Part, name: str, label: str) -> Sample:
+            found = Sample(source, name, label, part, patients.get(name, ""), site)
+            found = replace(found, trait=listed[name].trait) if name in listed else found
+            return parse_findings(found, study.classes) if study.is_multi_label else found
+
+        def samples(site: str, labels: _Labels) -> SiteParts:
+            return {p: [sample(site, p, *row) for row in labels[p].items()] for p in labels}
+
+        sites = {site: samples(site, labels) for site, labels in self.sites.items()}
+        return sites, samples("", self.novel)
+
+    def with_patients(self, study: Study, observer: Observer | None = None) -> "Cohort":
+        """Older runs did not store their patients, so those are looked up in the data."""
+        if self.patients is not None or not (listed := self._list_data(study, observer)):
+            return self
+        held = (*self.sites.values(), self.novel)
+        names = (name for parts in held for labels in parts.values() for name in labels)
+        return replace(self, patients=_patients(listed[name] for name in names if name in listed))
+
+    def require_same_pixels(self, sites: Mapping[str, SiteParts], novel: SiteParts) -> None:
+        """Decodes what `open` gave. Raises `InputError` if an image is gone or has changed."""
+        if _digest(_flatten(sites, novel)) == self.digest:
+            return
+        if not self.from_first_release:
+            raise InputError(f"{_CHANGED}: the same names hold other images.")
+        raise InputError(
+            "The same names hold other images than when the run began. Either the data has "
+            "changed, or it has images that release 0.1.0 decoded differently: colour of over 8 "
+            "bits, or DICOM with a VOI lookup table or padding. For those, finish the run with "
+            "release 0.2.0, or start a new one."
+        )
+
+    def _list_data(self, study: Study, observer: Observer | None = None) -> dict[str, Sample]:
+        """What the readers find today, by name. They may refuse what release 0.1.0 accepted."""
+        data = study.data
+        if self.from_first_release:
+            data = data.model_copy(update={"keep_all_images": True})
+        try:
+            dataset = open_dataset(data.path, study.all_classes, data, study.is_multi_label)
+        except InputError as error:
+            if not self.from_first_release:
+                raise
+            (observer or Observer()).note(
+                "The run keeps its images, labels and split. Its clinical scores have no "
+                f"subgroups and count each image as a patient, since the data is refused: {error}"
+            )
+            return {}
+        return {sample.name: sample for sample in dataset.samples}
+
+
+def open_sites(folder: Path, study: Study) -> dict[str, SiteParts]:
+    """Each site's images in the simulated run that `folder` holds."""
+    return Cohort.read(folder).open(study)[0]
+
+
+def pixel_digest(sample: Sample) -> bytes:
+    return hashlib.sha256(sample.decode().tobytes()).digest()
+
+
+def _flatten(sites: Mapping[str, SiteParts], novel: SiteParts) -> list[Sample]:
+    return [s for parts in (*sites.values(), novel) for part in parts.values() for s in part]
+
+
+def _labels(parts: SiteParts) -> _Labels:
+    return {part: {s.name: s.label for s in samples} for part, samples in parts.items()}
+
+
+def _patients(samples: Iterable[Sample]) -> dict[str, str]:
+    return {sample.name: sample.group for sample in samples if sample.group}
+
+
+def _digest(samples: list[Sample]) -> str:
+    def digest(sample: Sample) -> bytes:
+        try:
+            return pixel_digest(sample)
+        except UnreadableImageError as error:
+            raise InputError(
+                f"{_CHANGED}: {sample.name} of the class {sample.label!r} is gone or cannot be "
+                f"used ({error.reason})."
+            ) from error
+
+    return hashlib.sha256(b"".join(in_threads(digest, samples))).hexdigest()
