@@ -6,14 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from fedprompt.api.runs import Run
-from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer
-from fedprompt.common.settings.data import LOCAL_KEYS
-from fedprompt.common.settings.loading import backbone_name, given_values, resolve
+from fedprompt.common.settings.loading import given_values
 from fedprompt.common.wire.kits import ServerKit, SiteKit
 from fedprompt.server.deployment import provisioning, submission
-
-_SITE_DATA_KEYS = [f"data.{key}" for key in (*LOCAL_KEYS, "aliases")]
 
 
 def provision(
@@ -40,6 +36,7 @@ def keygen(out: str | Path) -> Path:
 
 
 def revoke(site: str, *, kit: str | Path) -> None:
+    """Withdraws a site's key. A running coordinator notices within a second."""
     provisioning.revoke(ServerKit.read(Path(kit)), site)
 
 
@@ -82,26 +79,10 @@ def serve_site(
     `policy` is `default`, `strict` or a file. It replaces the one in the state folder.
     """
     from fedprompt.client.deployment import service
-    from fedprompt.client.deployment.state import SiteState
-    from fedprompt.client.gate.policy import read_policy
 
-    values = given_values(None, settings or {})
-    for key in values:
-        if not key.startswith("compute.") and key not in _SITE_DATA_KEYS:
-            raise InputError(
-                f"{key} is the study's to set. A site sets only compute.* keys, and "
-                f"{', '.join(_SITE_DATA_KEYS)}."
-            )
-    own = resolve(values | given_values(None, {"data.path": data}))
+    config = service.SiteConfig.parse(data, state, backbones, policy, settings or {})
     service.serve(
-        SiteKit.read(Path(kit)),
-        own.data,
-        SiteState(Path(state).resolve()),
-        [backbone_name(name) for name in backbones],
-        own.compute,
-        None if policy is None else read_policy(policy),
-        observer or Observer(),
-        stop or threading.Event(),
+        SiteKit.read(Path(kit)), config, observer or Observer(), stop or threading.Event()
     )
 
 

@@ -24,14 +24,13 @@ from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation import forecast
 from fedprompt.simulation.preparation import Plan, plan_new, plan_resumed
 from fedprompt.simulation.runtime import engine, progress
-from fedprompt.simulation.runtime.grid import SimulationGrid
+from fedprompt.simulation.runtime.grid import RayGrid, SimulationGrid
 from fedprompt.simulation.runtime.heartbeat import StalledError
-from fedprompt.simulation.runtime.ray_grid import RayGrid
 from fedprompt.simulation.sites import SimulatedSites, latest_failure
 
 
 def simulate(values: Values, out: Path, resume: bool, observer: Observer) -> None:
-    """Nothing is written until the study has passed its checks."""
+    """Runs or resumes a study in `out`. Nothing is written until it has passed its checks."""
     folder = RunFolder(out.resolve())
     if address := values.get("compute.ray_address"):
         engine.require_listening(str(address))
@@ -56,7 +55,7 @@ def on_ray(folder: RunFolder, observer: Observer) -> None:
     """Takes a planned run to its end, with its sites spread over Ray's workers."""
     study, count = folder.info().study, len(Cohort.read(folder.path).sites)
     log, shared = folder.path / "engine.log", [folder.path, *shared_files(study)]
-    with _playing(folder, observer) as server:
+    with _serving(folder, observer) as server:
         observer.working("starting Ray")
         with engine.ray_for(study, count, log, shared) as resources:
             observer.working(f"starting {resources.workers} workers")
@@ -68,7 +67,7 @@ def on_ray(folder: RunFolder, observer: Observer) -> None:
 def in_this_process(folder: RunFolder, observer: Observer, threads: int) -> None:
     """Gives the result of `on_ray` whose workers have that many threads."""
     torch.set_num_threads(threads)
-    with _playing(folder, observer) as server:
+    with _serving(folder, observer) as server:
         sites = client_app(SimulatedSites.of(folder, threads))
         SimulationGrid(sites, len(Cohort.read(folder.path).sites)).serve(server)
 
@@ -82,7 +81,8 @@ def _run(folder: RunFolder, plan: Plan, observer: Observer) -> None:
 
 
 @contextmanager
-def _playing(folder: RunFolder, observer: Observer) -> Iterator[ServerApp]:
+def _serving(folder: RunFolder, observer: Observer) -> Iterator[ServerApp]:
+    """The run's ServerApp. If it fails, the error also says what last went wrong at a site."""
     began = time.time()
     try:
         with progress.recording(folder.path):

@@ -1,1 +1,1 @@
-"""A site as a service: its checks, its connection, its health and its state folder."""
+"""A site as a service: its checks, its data and backbone, and its state folder."""

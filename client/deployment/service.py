@@ -2,95 +2,133 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from pathlib import Path
+from typing import Any, Self
 
 import grpc
 from flwr.clientapp import ClientApp
 
 from fedprompt.client.data.images.files import require_outside
-from fedprompt.client.deployment.connection import Connection
-from fedprompt.client.deployment.health import Health
-from fedprompt.client.deployment.presence import Presence, require_not_revoked
 from fedprompt.client.deployment.state import SiteState
-from fedprompt.client.deployment.watchdog import STANDSTILL, watched
 from fedprompt.client.gate.approval import Consent
 from fedprompt.client.gate.audit_log import AuditLog
-from fedprompt.client.gate.policy import POLICY_NAME, Policy
+from fedprompt.client.gate.policy import POLICY_NAME, Policy, read_policy
 from fedprompt.client.gate.repair import Records
+from fedprompt.client.transport.connection import Connection, KeyRefusedError
+from fedprompt.client.transport.health import Health
+from fedprompt.client.transport.reconnector import Reconnector
 from fedprompt.common.errors import InputError, RevokedError, first_line
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.compute import ComputeSettings
-from fedprompt.common.settings.data import DataSettings
+from fedprompt.common.settings.data import LOCAL_KEYS, DataSettings
+from fedprompt.common.settings.loading import backbone_name, given_values, resolve
 from fedprompt.common.wire.kits import SiteKit, read_certificate
 
-_LAST_WORDS_SECONDS = 3
+_DATA_KEYS = [f"data.{key}" for key in (*LOCAL_KEYS, "aliases")]
+_WATCHDOG_SECONDS = 60
+# Checks are counted, and not seconds, so that time spent suspended is not held against the work.
+_MAX_IDLE_CHECKS = 30
+_MIN_SHARE_OF_A_CORE = 0.01
+_EXIT_SECONDS = 3
+STALLED = "Its work has stood still for half an hour. Check the drive that holds the images."
 
 
-def serve(
-    kit: SiteKit,
-    data: DataSettings,
-    state: SiteState,
-    backbones: Collection[str],
-    compute: ComputeSettings,
-    policy: Policy | None,
-    observer: Observer,
-    stop: threading.Event,
-) -> None:
-    require_outside(state.path, data.path)
+@dataclass(frozen=True)
+class SiteConfig:
+    """What a site chooses for itself. No study can change it."""
+
+    state: SiteState
+    data: DataSettings
+    compute: ComputeSettings
+    backbones: list[str]
+    # `None` keeps the policy in the state folder.
+    policy: Policy | None
+
+    @classmethod
+    def parse(
+        cls,
+        data: str | Path,
+        state: str | Path,
+        backbones: Iterable[str],
+        policy: str | Path | None,
+        settings: Mapping[str, Any],
+    ) -> Self:
+        values = given_values(None, settings)
+        for key in values:
+            if not key.startswith("compute.") and key not in _DATA_KEYS:
+                raise InputError(
+                    f"{key} is the study's to set. A site sets only compute.* keys, and "
+                    f"{', '.join(_DATA_KEYS)}."
+                )
+        own, folder = resolve(values | given_values(None, {"data.path": data})), Path(state)
+        names = [backbone_name(name) for name in backbones]
+        rules = None if policy is None else read_policy(policy)
+        require_outside(folder.resolve(), own.data.path)
+        return cls(SiteState(folder.resolve()), own.data, own.compute, names, rules)
+
+
+def serve(kit: SiteKit, config: SiteConfig, observer: Observer, stop: threading.Event) -> None:
+    """Runs the site until `stop` is set. An error that ends it is kept for `status`."""
+    state = config.state
     with state.locked():
-        state.claim(kit, observer)
+        state.claim(kit.name, observer)
         health = Health(state.path)
-        give_up = partial(_give_up, health, observer, threading.current_thread())
+        on_stall = partial(_exit_stalled, health, observer, threading.current_thread())
         try:
-            _check(kit, observer)
-            if health.was_revoked:
-                require_not_revoked(kit, state)
-            health.has_problem("It is starting, and checks its device, backbones and data.")
-            policy = state.policy(policy)
-            observer.note(f"Policy ({state.path / POLICY_NAME}): {policy.differences()}.")
-            for note in policy.notes():
-                observer.note(note)
-            records = Records(state.path, policy, observer)
-            records.mend()
-            with watched(give_up):
-                app = _app(kit, data, state, backbones, compute, policy, observer)
-            with Presence(kit, state, health, observer, stop) as presence:
+            _check_kit(kit, observer)
+            if health.was_revoked:  # Raises again if it still is, before anything is loaded.
+                with suppress(grpc.RpcError, KeyRefusedError):
+                    Connection(kit, state.node(kit)).close(sign_out=True)
+            health.record_problem("It is starting, and checks its device, backbones and data.")
+            with _watchdog(on_stall):
+                app, records = load_site(kit.name, config, observer, kit)
+            connect = partial(_connect, kit, state)
+            with Reconnector(kit, connect, health, observer, stop) as reconnector:
                 consent = Consent(state.path)
-                heard = consent.latest_decision()
-                while connection := presence.connection():
-                    _answer_one(connection, app, records, observer, give_up)
-                    if heard != (heard := consent.latest_decision()):
+                decision = consent.latest_decision()
+                while connection := reconnector.wait_for_connection():
+                    _answer_one(connection, app, records, observer, on_stall)
+                    if decision != (decision := consent.latest_decision()):
                         connection.renew()
         except InputError as error:
-            health.has_problem(str(error), is_final=True, revoked=isinstance(error, RevokedError))
+            is_revoked = isinstance(error, RevokedError)
+            health.record_problem(str(error), is_final=True, revoked=is_revoked)
             raise
 
 
-def _check(kit: SiteKit, observer: Observer) -> None:
-    kit.private_key()
-    read_certificate(kit.authority)
-    if os.name == "posix" and kit.key.stat().st_mode & 0o077:
-        observer.note(f"Other users can read the site's key. Run: chmod 600 {kit.key}")
+def load_site(
+    name: str, config: SiteConfig, observer: Observer, kit: SiteKit | None = None
+) -> tuple[ClientApp, Records]:
+    """Settles the policy, repairs the records, and checks the device, backbones and data.
+
+    The state folder must be locked. Without a kit the site cannot join a masked study.
+    """
+    policy = config.state.policy(config.policy)
+    observer.note(f"Policy ({config.state.path / POLICY_NAME}): {policy.differences()}.")
+    for note in policy.notes():
+        observer.note(note)
+    records = Records(config.state.path, policy, observer)
+    records.mend()
+    return _build_app(name, config, policy, observer, kit), records
 
 
-def _app(
-    kit: SiteKit,
-    data: DataSettings,
-    state: SiteState,
-    backbones: Collection[str],
-    compute: ComputeSettings,
-    policy: Policy,
-    observer: Observer,
+def _build_app(
+    name: str, config: SiteConfig, policy: Policy, observer: Observer, kit: SiteKit | None
 ) -> ClientApp:
     # PyTorch takes seconds to import, so the quick checks come first.
     from fedprompt.client.app import client_app
     from fedprompt.client.deployment.resources import SiteResources
     from fedprompt.client.site import Site
 
-    resources = SiteResources(data, state.path, backbones, compute, observer)
+    state = config.state
+    resources = SiteResources(config.data, state.path, config.backbones, config.compute, observer)
     site = Site(
-        kit.name,
+        name,
         state.path,
         resources.parts_for,
         resources.encoder_for,
@@ -99,9 +137,23 @@ def _app(
         forget_data=resources.forget_data,
         policy=policy,
         audit=AuditLog(state.path),
-        signing_key=cache(kit.private_key),
     )
+    if kit:
+        site = replace(site, signing_key=cache(kit.private_key))
     return client_app(lambda _: site)
+
+
+def _check_kit(kit: SiteKit, observer: Observer) -> None:
+    kit.private_key()
+    read_certificate(kit.authority)
+    if os.name == "posix" and kit.key.stat().st_mode & 0o077:
+        observer.note(f"Other users can read the site's key. Run: chmod 600 {kit.key}")
+
+
+def _connect(kit: SiteKit, state: SiteState) -> Connection:
+    connection = Connection(kit, state.node(kit))
+    state.remember(kit, connection.node_id)
+    return connection
 
 
 def _answer_one(
@@ -109,13 +161,13 @@ def _answer_one(
     app: ClientApp,
     records: Records,
     observer: Observer,
-    give_up: Callable[[], None],
+    on_stall: Callable[[], None],
 ) -> None:
-    """Whatever goes wrong on the way, the coordinator asks a new connection again."""
+    """Whatever goes wrong on the way, the coordinator repeats its request on a new connection."""
     try:
         if message := connection.receive():
             records.mend_if_changed()
-            with watched(give_up):
+            with _watchdog(on_stall):
                 connection.answer(message, app)
     except InputError:
         raise
@@ -125,10 +177,31 @@ def _answer_one(
         connection.lost.set()
 
 
-def _give_up(health: Health, observer: Observer, worker: threading.Thread) -> None:
+@contextmanager
+def _watchdog(on_stall: Callable[[], None]) -> Iterator[None]:
+    """Notices work that uses no processor time, as on a network drive that has gone away."""
+    done = threading.Event()
+
+    def watch() -> None:
+        idle_checks, used = 0, time.process_time()
+        while not done.wait(_WATCHDOG_SECONDS):
+            before, used = used, time.process_time()
+            is_idle = used - before < _MIN_SHARE_OF_A_CORE * _WATCHDOG_SECONDS
+            idle_checks = idle_checks + 1 if is_idle else 0
+            if idle_checks == _MAX_IDLE_CHECKS:
+                on_stall()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _exit_stalled(health: Health, observer: Observer, worker: threading.Thread) -> None:
     """A thread cannot be ended, but a process can, for its service manager to start it again."""
-    observer.note(STANDSTILL)
+    observer.note(STALLED)
     if worker is threading.main_thread():
-        # The state folder may be on the lost drive too.
-        threading.Timer(_LAST_WORDS_SECONDS, os._exit, [1]).start()
-        health.has_problem(STANDSTILL, is_final=True)
+        # The timer comes first, since the state folder may be on the lost drive too.
+        threading.Timer(_EXIT_SECONDS, os._exit, [1]).start()
+        health.record_problem(STALLED, is_final=True)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedprompt.client.deployment.health import Health
 from fedprompt.client.gate.approval import Consent
 from fedprompt.client.gate.policy import POLICY_NAME, Policy, read_policy
 from fedprompt.client.privacy.ledger import Ledger
+from fedprompt.client.transport.health import Health
 from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError, InputError
 from fedprompt.common.files import storage
@@ -40,20 +40,20 @@ class SiteState:
             raise InputError(f"{self.path} is not a site's state folder: it has no site.json.")
         return str(self._read()["name"])
 
-    def claim(self, kit: SiteKit, observer: Observer) -> None:
+    def claim(self, name: str, observer: Observer) -> None:
         """Two sites must never share one folder: each would train on from the other's prompts."""
         try:
-            name = self._read().get("name", kit.name)
+            stored = {"name": name} | self._read()
         except DamagedError:
-            name, kept = kit.name, storage.set_aside(self._file)
+            stored, kept = {"name": name}, storage.set_aside(self._file)
             observer.note(f"{self._file} was damaged, and is kept as {kept.name}.")
-        if name != kit.name:
+        if stored["name"] != name:
             raise InputError(
-                f"{self.path} holds the state of the site {name!r}, not {kit.name!r}. "
+                f"{self.path} holds the state of the site {stored['name']!r}, not {name!r}. "
                 "Give each site its own --state."
             )
         self.path.chmod(0o700)
-        self._write(kit, self.node(kit))
+        storage.write_json(self._file, stored, migrations.SITE_STATE)
 
     def policy(self, given: Policy | None) -> Policy:
         """A given policy replaces the folder's, so that a later start without one is no laxer."""
@@ -76,7 +76,8 @@ class SiteState:
 
     def remember(self, kit: SiteKit, node: int) -> None:
         if node != self.node(kit):
-            self._write(kit, node)
+            content = {"name": kit.name, "public_key": kit.public_key, "node": node}
+            storage.write_json(self._file, content, migrations.SITE_STATE)
 
     def status(self) -> dict[str, Any]:
         name, running, spent = self.name(), is_held(self.lock), Ledger().total()
@@ -96,7 +97,3 @@ class SiteState:
         except DamagedError as error:
             raise DamagedError(f"{error} Starting the site writes it anew.") from error
         return stored
-
-    def _write(self, kit: SiteKit, node: int | None) -> None:
-        content = {"name": kit.name, "public_key": kit.public_key, "node": node}
-        storage.write_json(self._file, content, migrations.SITE_STATE)

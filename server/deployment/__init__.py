@@ -1,1 +1,1 @@
-"""The coordinator as a service: kits, the link to the sites, and the queue of studies."""
+"""The coordinator as a service: kits, its processes, and the queue of studies."""

@@ -38,7 +38,7 @@ def authority_certificate(key: Key) -> bytes:
 
 
 def server_certificate(key: Key, hosts: Sequence[str], authority_key: Key) -> bytes:
-    """Also valid for loopback, where the coordinator's own processes reach the Control API."""
+    """It is valid for `hosts`, and for loopback."""
     names = [
         x509.IPAddress(address) if (address := ip_address(host)) else x509.DNSName(host)
         for host in dict.fromkeys([*hosts, LOOPBACK])

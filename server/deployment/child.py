@@ -1,9 +1,8 @@
 """A child process that ends with its parent.
 
-Run as a module, it calls `MODULE:FUNCTION` with the remaining arguments as the command line.
+Run as a module, it calls `MODULE:FUNCTION` with the pipe to its parent and the other arguments.
 """
 
-import importlib
 import multiprocessing
 import os
 import subprocess
@@ -11,19 +10,27 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
 
-_DYING_SECONDS = 5
+_EXIT_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """What the coordinator's working process sends while it is well, with its current study."""
+
+    study: str | None
 
 
 class Child:
-    """Its standard input is a line to this process. However this one dies, the child sees EOF."""
+    """Its standard input is a pipe to this process. However this one dies, the child sees EOF."""
 
     def __init__(self, function: str, arguments: Sequence[object], log: Path) -> None:
         self.log = log
-        self._line, theirs = multiprocessing.Pipe()
+        self._pipe, theirs = multiprocessing.Pipe()
         with theirs, log.open("ab") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", __name__, function, *map(str, arguments)],
@@ -32,34 +39,29 @@ class Child:
                 stderr=subprocess.STDOUT,
             )
 
-    def heard(self, seconds: float) -> object:
-        """What it has sent to its `parent`, or `None`. Raises `EOFError` once it has ended."""
+    def receive(self, seconds: float) -> object:
+        """What it has sent, or `None`. Raises `EOFError` once it has ended."""
         try:
-            return self._line.recv() if self._line.poll(seconds) else None
+            return self._pipe.recv() if self._pipe.poll(seconds) else None
         except OSError as error:
             raise EOFError from error
 
     def has_failed(self) -> bool:
         """Whether it has ended by an error of its own, and not by a signal."""
         with suppress(subprocess.TimeoutExpired):
-            return self._process.wait(_DYING_SECONDS) > 0
+            return self._process.wait(_EXIT_SECONDS) > 0
         return False
 
-    def last_words(self) -> str:
+    def last_log_line(self) -> str:
         lines = self.log.read_text(errors="replace").strip().splitlines()
         return lines[-1][:300] if lines else ""
 
     def kill(self) -> None:
         """It gets no time to clean up: a hung one would not, and what is on disk is whole."""
         self._process.kill()
-        self._line.close()
+        self._pipe.close()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_DYING_SECONDS)
-
-
-def parent() -> "Connection[Any, Any]":
-    """In a `Child`, the line to its parent."""
-    return Connection(os.dup(sys.stdin.fileno()))
+            self._process.wait(_EXIT_SECONDS)
 
 
 def _end_with_parent() -> None:
@@ -69,5 +71,4 @@ def _end_with_parent() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    module, _, function = sys.argv.pop(1).partition(":")
-    getattr(importlib.import_module(module), function)()
+    resolve_name(sys.argv[1])(Connection(os.dup(sys.stdin.fileno())), *sys.argv[2:])

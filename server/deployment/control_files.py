@@ -17,15 +17,6 @@ from fedprompt.server.run_folder import RunFolder, timestamp
 
 _POINTER = "runs.json"
 _SILENT_SECONDS = 30
-# What Flower's SuperLink kept here in the first release.
-_UNUSED = ("superlink.db*", "runtime.secret")
-
-
-@dataclass(frozen=True)
-class Pulse:
-    """The working process's sign of life, with the study that it is running."""
-
-    study: str | None
 
 
 @dataclass(frozen=True)
@@ -34,14 +25,11 @@ class ControlFiles:
 
     @classmethod
     def of(cls, kit: ServerKit) -> "ControlFiles | None":
-        """Those of the coordinator that last ran with this kit."""
-        pointer = kit.path / _POINTER
+        """The files of the coordinator that last ran with this kit."""
+        if not (pointer := kit.path / _POINTER).exists():
+            return None
         try:
-            return (
-                cls(Path(storage.read_json(pointer, migrations.CONTROL_FILE)["runs"]))
-                if pointer.exists()
-                else None
-            )
+            return cls(Path(storage.read_json(pointer, migrations.CONTROL_FILE)["runs"]))
         except DamagedError as error:
             raise InputError(
                 f"{error} Starting the coordinator writes it anew: "
@@ -49,11 +37,10 @@ class ControlFiles:
             ) from error
 
     def open(self, kit: ServerKit) -> None:
+        """Makes the folders, and records in the kit where they are."""
         self._queue.mkdir(parents=True, exist_ok=True)
         self.state.chmod(0o700)
         self.forget_sites()
-        for unused in (path for pattern in _UNUSED for path in self.state.glob(pattern)):
-            unused.unlink()
         try:
             storage.write_json(
                 kit.path / _POINTER, {"runs": str(self.runs)}, migrations.CONTROL_FILE
@@ -75,12 +62,11 @@ class ControlFiles:
     def log(self) -> Path:
         return self.state / "runner.log"
 
-    def is_attended(self) -> bool:
-        """Whether a coordinator is running, and its working process has lately shown life."""
+    def is_running(self) -> bool:
+        """Whether a coordinator is running, and its working process has reported lately."""
         try:
-            return time.time() - self._sites.stat().st_mtime < _SILENT_SECONDS and is_held(
-                self.lock
-            )
+            age = time.time() - self._sites.stat().st_mtime
+            return age < _SILENT_SECONDS and is_held(self.lock)
         except FileNotFoundError:
             return False
 

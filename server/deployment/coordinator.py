@@ -12,17 +12,17 @@ from fedprompt.common.files.locks import holding
 from fedprompt.common.observer import Observer
 from fedprompt.common.wire import kits
 from fedprompt.common.wire.kits import ServerKit
-from fedprompt.server.deployment.child import Child
-from fedprompt.server.deployment.control_files import ControlFiles, Pulse
+from fedprompt.server.deployment.child import Child, Heartbeat
+from fedprompt.server.deployment.control_files import ControlFiles
 from fedprompt.server.monitoring.service import DEFAULT_PORT, serving_metrics
 
 _RUNNER = "fedprompt.server.deployment.runner:main"
 _TICK_SECONDS = 0.5
-# How long the working process may give no pulse, while it starts and afterwards.
+# How long the working process may send no heartbeat, while it starts and afterwards.
 _START_SECONDS, _SILENT_SECONDS = 180, 15
 _CERTIFICATE_WARNING_DAYS = 60
 # A study is given up if its process dies this often in one round, for lack of memory say.
-_MOST_ATTEMPTS = 10
+_MAX_ATTEMPTS = 10
 
 
 class Coordinator:
@@ -43,66 +43,70 @@ class Coordinator:
         self._deaths: list[tuple[str, int]] = []
 
     def serve(self, stop: threading.Event) -> None:
+        """Starts the working process, and again whenever it ends or hangs, until `stop` is set."""
         self._check_certificate()
-        self.kit.sites()
-        with ExitStack() as held:
+        self.kit.sites()  # Raises if a key cannot be read.
+        with ExitStack() as stack:
             if_taken = f"Another coordinator is using {self.control.runs}."
-            held.enter_context(holding(self.control.lock, if_taken))
+            stack.enter_context(holding(self.control.lock, if_taken))
             self._check_port()
             self.control.open(self.kit)
-            self._offer_metrics(held)
+            self._serve_metrics(stack)
             arguments = (self.control.runs, self.kit.path, kits.address(self.listen, self.kit.port))
             while not stop.is_set():
                 runner = Child(_RUNNER, arguments, self.control.log)
                 try:
-                    pulse, fate = self._watch(runner, stop)
+                    heartbeat, outcome = self._watch(runner, stop)
                 finally:
                     runner.kill()
                     self.control.forget_sites()
                 if not stop.wait(_TICK_SECONDS):
-                    self.observer.note(f"The working process {fate}. Starting it again.")
-                    if pulse and pulse.study:
-                        self._count_death(pulse.study)
+                    self.observer.note(f"The working process {outcome}. Starting it again.")
+                    if heartbeat and heartbeat.study:
+                        self._count_death(heartbeat.study)
 
-    def _watch(self, runner: Child, stop: threading.Event) -> tuple[Pulse | None, str]:
-        """Until it ends or hangs. Ticks are counted, since this process may be suspended too."""
-        pulse, silent = None, 0.0
+    def _watch(self, runner: Child, stop: threading.Event) -> tuple[Heartbeat | None, str]:
+        """Returns its last heartbeat and what became of it, once it has ended or hangs.
+
+        Ticks are counted, and not seconds, since this process may be suspended too.
+        """
+        heartbeat, silent = None, 0.0
         try:
-            while not stop.is_set() and silent < (_SILENT_SECONDS if pulse else _START_SECONDS):
-                heard = runner.heard(_TICK_SECONDS)
-                if isinstance(heard, Pulse):
-                    pulse, silent, self._has_listened = heard, 0, True
-                elif heard is None:
+            while not stop.is_set() and silent < (_SILENT_SECONDS if heartbeat else _START_SECONDS):
+                message = runner.receive(_TICK_SECONDS)
+                if isinstance(message, Heartbeat):
+                    heartbeat, silent, self._has_listened = message, 0, True
+                elif message is None:
                     silent += _TICK_SECONDS
                 else:
-                    self.observer.note(str(heard))
+                    self.observer.note(str(message))
         except EOFError:
             if not runner.has_failed():
-                return pulse, "has been killed"
-            fate = f"has failed: {runner.last_words().rstrip('.')}. See {runner.log}"
+                return heartbeat, "has been killed"
+            outcome = f"has failed: {runner.last_log_line().rstrip('.')}. See {runner.log}"
             if not self._has_listened:
-                raise RunError(f"The working process {fate}.") from None
-            return pulse, fate
-        return pulse, "has stopped responding"
+                raise RunError(f"The working process {outcome}.") from None
+            return heartbeat, outcome
+        return heartbeat, "has stopped responding"
 
     def _count_death(self, study: str) -> None:
         with suppress(InputError, OSError):
             death = (study, len(self.control.folder(study).rounds()))
             self._deaths = [death] * (self._deaths.count(death) + 1)
-            if len(self._deaths) >= _MOST_ATTEMPTS and study in self.control.queue():
+            if len(self._deaths) >= _MAX_ATTEMPTS and study in self.control.queue():
                 self._deaths, error = [], "The study's process keeps being killed."
                 self.control.report(study, state="failed", error=error)
                 self.control.dequeue(study)
                 self.observer.note(f"The study {study} has failed. {error}")
 
-    def _offer_metrics(self, held: ExitStack) -> None:
+    def _serve_metrics(self, stack: ExitStack) -> None:
         """Studies do not need them, so a port that is taken is worth a note and no more."""
         port = DEFAULT_PORT if self.metrics_port is None else self.metrics_port
         if port == self.kit.port:
             self.observer.note(f"Serving no metrics: port {port} is the one for sites.")
         elif port:
             try:
-                held.enter_context(
+                stack.enter_context(
                     serving_metrics(self.control.runs, self.metrics_listen, port, self.observer)
                 )
             except InputError as error:
@@ -119,12 +123,12 @@ class Coordinator:
     def _check_port(self) -> None:
         """gRPC would share the port with another server, and each would get some of the sites."""
         family = socket.AF_INET6 if ":" in self.listen else socket.AF_INET
-        for patience in reversed(range(15)):  # A killed coordinator's child needs a moment.
+        for tries_left in reversed(range(15)):  # A killed coordinator's child needs a moment.
             try:
                 socket.create_server((self.listen, self.kit.port), family=family).close()
                 return
             except OSError as error:
-                if not patience:
+                if not tries_left:
                     place = kits.address(self.listen, self.kit.port)
                     raise InputError(f"Cannot listen on {place}: {first_line(error)}.") from error
                 time.sleep(0.2)

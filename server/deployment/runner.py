@@ -1,47 +1,45 @@
 """The coordinator's working process: it serves the sites, and runs the queued studies in turn."""
 
 import math
-import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, cast
-
-from flwr.serverapp import Grid
+from typing import Any
 
 from fedprompt.common.errors import InputError, RunError, first_line
 from fedprompt.common.observer import Observer
 from fedprompt.common.wire.kits import ServerKit
 from fedprompt.server.app import server_app
-from fedprompt.server.deployment import fleet
-from fedprompt.server.deployment.child import parent
-from fedprompt.server.deployment.control_files import ControlFiles, Pulse
-from fedprompt.server.deployment.link import Link
-from fedprompt.server.deployment.spares import holds_study, mend
+from fedprompt.server.deployment.child import Heartbeat
+from fedprompt.server.deployment.control_files import ControlFiles
+from fedprompt.server.deployment.spares import holds_study, repair_run
 from fedprompt.server.report.writing import reporting
+from fedprompt.server.transport import fleet
+from fedprompt.server.transport.grid import FleetGrid
 
 _TICK_SECONDS = 0.5
-# A study shows life whenever it looks for replies. One that has not for so long gives no pulse.
+# If a study has not looked for replies for so long, heartbeats stop and the process is replaced.
 _STUCK_SECONDS = 600
 
 
-class _Study(Observer):
+class _RunningStudy(Observer):
     """Runs on a thread, and keeps `progress.json` current for `status` and `submit --wait`."""
 
-    def __init__(self, name: str, control: ControlFiles, link: Link) -> None:
-        self.name, self.stop, self.seen = name, threading.Event(), time.monotonic()
+    def __init__(self, name: str, control: ControlFiles, grid: FleetGrid) -> None:
+        self.name, self.stop, self.last_active = name, threading.Event(), time.monotonic()
         self.outcome: dict[str, str] | None = None
-        self._control, self._link, self._folder = control, link, control.folder(name)
+        self._control, self._grid, self._folder = control, grid, control.folder(name)
         self._notes: list[str] = []
-        self._last: object = None
+        self._last_reported: object = None
 
     def run(self) -> None:
         try:
-            self._play()
+            self._run_server_app()
             self.outcome = {"state": "finished"}
         except (InputError, RunError) as error:
             self.outcome = {"state": "failed", "error": str(error)}
@@ -55,12 +53,12 @@ class _Study(Observer):
         self._notes = [*self._notes, text][-50:]
 
     def working(self, task: str, done: int = 0, total: int = 0) -> None:
-        self.seen = time.monotonic()
+        self.last_active = time.monotonic()
 
     def waiting(self, task: str, sites: Sequence[str], seconds_left: float) -> None:
-        self.seen = time.monotonic()
-        if self._last != (task, sites, self._notes):
-            self._last = (task, sites, self._notes)
+        self.last_active = time.monotonic()
+        if self._last_reported != (task, sites, self._notes):
+            self._last_reported = (task, sites, self._notes)
             until = None
             if math.isfinite(seconds_left):
                 deadline = datetime.now(UTC) + timedelta(seconds=seconds_left)
@@ -68,81 +66,81 @@ class _Study(Observer):
             self.report(state="running", task=task, waiting_for=list(sites), deadline=until)
 
     def round_finished(self, record: dict[str, Any]) -> None:
-        mend(self._folder, self)
+        repair_run(self._folder, self)
 
     def report(self, **progress: Any) -> None:
         self._control.report(self.name, notes=self._notes, **progress)
 
-    def _play(self) -> None:
-        link, folder = self._link, self._folder
+    def _run_server_app(self) -> None:
+        grid, folder = self._grid, self._folder
         self.report(state="running")
         with folder.locked():
-            mend(folder, self)
+            repair_run(folder, self)
+            app = server_app(
+                folder, self, self.stop, site_keys=lambda: grid.sites, news=grid.reply_arrived
+            )
             with reporting(folder, self):
-                app = server_app(
-                    folder, self, self.stop, site_keys=lambda: link.sites, news=link.news
-                )
-                app(cast(Grid, link), fleet.server_context())
+                grid.serve(app)
 
 
 class _Runner:
     def __init__(
-        self, control: ControlFiles, kit: ServerKit, tell: Callable[[str | Pulse], None]
+        self, control: ControlFiles, kit: ServerKit, send: Callable[[str | Heartbeat], None]
     ) -> None:
-        self._control, self._kit, self._tell, self._link = control, kit, tell, Link()
-        self._study: _Study | None = None
+        self._control, self._kit, self._send, self._grid = control, kit, send, FleetGrid()
+        self._study: _RunningStudy | None = None
         self._online: dict[str, bool] = {}
-        self._troubles: dict[object, str] = {}
+        self._errors: dict[object, str] = {}
 
     def serve(self, address: str) -> None:
         self._read_keys()
-        server = fleet.serve(self._link, self._kit, address)
-        self._tell(f"Listening for sites on {address}.")
+        server = fleet.start_server(self._grid, self._kit, address)
+        self._send(f"Listening for sites on {address}.")
         while server.wait_for_termination(_TICK_SECONDS):
-            for step in (self._read_keys, self._follow_sites, self._follow_queue):
+            for step in (self._read_keys, self._report_sites, self._advance_queue):
                 self._attempt(step)
             study = self._study
-            if study is None or time.monotonic() - study.seen < _STUCK_SECONDS:
-                self._tell(Pulse(study.name if study else None))
+            if study is None or time.monotonic() - study.last_active < _STUCK_SECONDS:
+                self._send(Heartbeat(study.name if study else None))
 
     def _attempt(self, step: Callable[[], None]) -> None:
         try:
             step()
-            self._troubles.pop(step, None)
+            self._errors.pop(step, None)
         except (InputError, OSError) as error:
-            if self._troubles.get(step) != first_line(error):
-                self._troubles[step] = first_line(error)
-                self._tell(f"{first_line(error)}. Trying again.")
+            if self._errors.get(step) != first_line(error):
+                self._errors[step] = first_line(error)
+                self._send(f"{first_line(error)}. Trying again.")
 
     def _read_keys(self) -> None:
-        """Every time, so that adding or revoking a site needs no restart."""
-        self._link.admit_only(self._kit.sites(), self._kit.revoked_keys())
+        """At every tick, so that adding or revoking a site needs no restart."""
+        self._grid.set_keys(self._kit.sites(), self._kit.revoked_keys())
 
-    def _follow_sites(self) -> None:
-        before, self._online = self._online, self._link.online()
+    def _report_sites(self) -> None:
+        before, self._online = self._online, self._grid.online_by_site()
         for site in sorted(self._online.keys() | before.keys()):
             if site not in self._online:
-                self._tell(f"{site} is revoked.")
+                self._send(f"{site} is revoked.")
             elif self._online[site] != before.get(site, False):
-                self._tell(f"{site} is {'online' if self._online[site] else 'offline'}.")
+                self._send(f"{site} is {'online' if self._online[site] else 'offline'}.")
         self._control.report_sites(self._online)
 
-    def _follow_queue(self) -> None:
+    def _advance_queue(self) -> None:
         queue = self._control.queue()
         if study := self._study:
             if study.name not in queue:
                 study.stop.set()
             if study.outcome:
-                self._settle(study, study.outcome)
+                self._finish_study(study, study.outcome)
         elif queue and not holds_study(self._control.folder(queue[0])):
             self._control.dequeue(queue[0])
         elif queue:
-            self._tell(f"Running the study {queue[0]}.")
-            self._study = _Study(queue[0], self._control, self._link)
+            self._send(f"Running the study {queue[0]}.")
+            self._study = _RunningStudy(queue[0], self._control, self._grid)
             threading.Thread(target=self._study.run, daemon=True).start()
 
-    def _settle(self, study: _Study, outcome: dict[str, str]) -> None:
-        self._link.withdraw_requests()
+    def _finish_study(self, study: _RunningStudy, outcome: dict[str, str]) -> None:
+        self._grid.withdraw_requests()
         if not study.stop.is_set():
             study.report(**outcome)
             self._control.dequeue(study.name)
@@ -152,9 +150,8 @@ class _Runner:
         else:
             outcome = {"state": "stopped"}
         self._study = None
-        self._tell(f"The study {study.name} has {outcome['state']}. {outcome.get('error', '')}")
+        self._send(f"The study {study.name} has {outcome['state']}. {outcome.get('error', '')}")
 
 
-def main() -> None:
-    runs, kit, address = sys.argv[1:]
-    _Runner(ControlFiles(Path(runs)), ServerKit.read(Path(kit)), parent().send).serve(address)
+def main(parent: "Connection[Any, Any]", runs: str, kit: str, address: str) -> None:
+    _Runner(ControlFiles(Path(runs)), ServerKit.read(Path(kit)), parent.send).serve(address)

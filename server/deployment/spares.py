@@ -13,11 +13,11 @@ _SPARES = ".spares"
 
 
 def holds_study(folder: RunFolder) -> bool:
-    """Also one that has lost its `run.json`."""
+    """Whether the folder holds a study, even one that has lost its `run.json`."""
     return folder.holds_run() or RunFolder(folder.path / _SPARES).holds_run()
 
 
-def mend(folder: RunFolder, observer: Observer) -> None:
+def repair_run(folder: RunFolder, observer: Observer) -> None:
     """Replaces damaged files and renews the spares of sound ones. The folder must be locked."""
     spares = RunFolder(folder.path / _SPARES)
     spares.path.mkdir(exist_ok=True)
@@ -30,7 +30,7 @@ def mend(folder: RunFolder, observer: Observer) -> None:
     needed = checkpoint.round - 1 if checkpoint else 0
 
     def read_rounds(where: RunFolder) -> None:
-        """The checkpoint holds the last."""
+        """The last round may be missing, since the checkpoint holds it too."""
         if len(where.rounds()) < needed:
             raise DamagedError(f"{where.rounds_path} is missing rounds.")
 
@@ -41,14 +41,14 @@ def mend(folder: RunFolder, observer: Observer) -> None:
         (folder.evidence_path, folder.evidence),
         (folder.failure_path, folder.failure),
     ):
-        if path.exists() and _damage(read_derived):
+        if path.exists() and _find_damage(read_derived):
             observer.note(f"{path} was damaged, and is kept as {storage.set_aside(path).name}.")
     if checkpoint and (is_behind or not folder.model_path.exists()):
         folder.publish(folder.info(), checkpoint)
     try:
         folder.require_resumable()
     except InputError as error:
-        raise _beyond_repair(folder, error) from error
+        raise _unrepairable(folder, error) from error
 
 
 def _keep_or_restore(
@@ -58,14 +58,14 @@ def _keep_or_restore(
     read: Callable[[RunFolder], object],
     observer: Observer,
 ) -> bool:
-    """Whether the spare was needed."""
-    spare, damage = spares.path / path.name, _damage(lambda: read(folder))
+    """Copies a sound file to its spare, or else the spare back. Returns whether it restored."""
+    spare, damage = spares.path / path.name, _find_damage(lambda: read(folder))
     if not damage and path.exists():
         storage.write_atomically(spare, path.read_bytes(), durable=False)
         return False
-    if not spare.exists() or _damage(lambda: read(spares)):
+    if not spare.exists() or _find_damage(lambda: read(spares)):
         if damage:
-            raise _beyond_repair(folder, damage)
+            raise _unrepairable(folder, damage)
         return False
     fate = f"damaged, and is kept as {storage.set_aside(path).name}" if path.exists() else "missing"
     storage.write_atomically(path, spare.read_bytes())
@@ -73,7 +73,7 @@ def _keep_or_restore(
     return True
 
 
-def _damage(read: Callable[[], object]) -> DamagedError | None:
+def _find_damage(read: Callable[[], object]) -> DamagedError | None:
     try:
         read()
     except DamagedError as error:
@@ -81,7 +81,7 @@ def _damage(read: Callable[[], object]) -> DamagedError | None:
     return None
 
 
-def _beyond_repair(folder: RunFolder, error: InputError) -> InputError:
+def _unrepairable(folder: RunFolder, error: InputError) -> InputError:
     return InputError(
         f"{error} It has no sound spare copy. To run the study anew, keeping this folder: "
         f"fedprompt submit STUDY_FILE --kit KIT --set name={folder.path.name}-2"

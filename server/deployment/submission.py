@@ -14,7 +14,7 @@ from fedprompt.common.wire.kits import ServerKit, read_public_key, ssh_text
 from fedprompt.common.wire.masking import roster_digest
 from fedprompt.server import records
 from fedprompt.server.deployment.control_files import ControlFiles
-from fedprompt.server.deployment.spares import holds_study, mend
+from fedprompt.server.deployment.spares import holds_study, repair_run
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.server.run_info import amended_info, new_info
 
@@ -26,23 +26,24 @@ _ENDED = ("finished", "failed", "stopped")
 
 def submit(kit: ServerKit, values: Values, observer: Observer) -> RunFolder:
     """Queues the study, anew or from its last finished round. One that is queued stays so."""
-    # A simulation's file may be submitted as it is: each site has its own data and machine.
-    own = ("data.path", "partition.", "compute.")
-    values = {key: value for key, value in values.items() if not key.startswith(own)}
+    values = without_local_settings(values)
     study = resolve(values)
-    _check(study, kit, values)
-    control = _attended_control(kit)
+    require_deployable(study)
+    if "name" not in values:
+        raise InputError("The study needs a `name`, which becomes the name of its run folder.")
+    _check_sites(study, kit)
+    control = _wait_for_coordinator(kit)
     folder = control.folder(study.name)
     if study.name in control.queue() and control.progress(study.name)["state"] in _ENDED:
         _wait_until(lambda: study.name not in control.queue())
-    # The first in the queue is running, and mends itself.
+    # The first in the queue is running, and repairs itself.
     if (
         holds_study(folder)
         and study.name in control.studies()
         and study.name not in control.queue()[:1]
     ):
         with folder.locked():
-            mend(folder, observer)
+            repair_run(folder, observer)
     if folder.holds_run() and folder.info().study.data.path:
         raise InputError(f"{folder.path} holds a simulation. Give the study another name.")
     if folder.holds_run():
@@ -72,14 +73,14 @@ def submit(kit: ServerKit, values: Values, observer: Observer) -> RunFolder:
 
 def follow(kit: ServerKit, folder: RunFolder, observer: Observer) -> None:
     """Tells `observer` of each round until the study ends. Leaving does not stop the study."""
-    study, heard, shown = folder.info().study, set(), len(folder.rounds())
+    study, seen_notes, shown = folder.info().study, set(), len(folder.rounds())
     observer.started(study, shown)
     while True:
-        control = _attended_control(kit)
+        control = _wait_for_coordinator(kit)
         progress = control.progress(study.name)
         for note in progress.get("notes", []):
-            if note not in heard:
-                heard.add(note)
+            if note not in seen_notes:
+                seen_notes.add(note)
                 observer.note(note)
         for record in folder.rounds()[shown:]:
             observer.round_finished(record)
@@ -95,8 +96,9 @@ def follow(kit: ServerKit, folder: RunFolder, observer: Observer) -> None:
 
 
 def status(kit: ServerKit) -> dict[str, Any]:
+    """Whether the coordinator is `running`, its `sites`, and its `studies`."""
     control = ControlFiles.of(kit)
-    running = control is not None and control.is_attended()
+    running = control is not None and control.is_running()
     online = control.sites() if control and running else {}
     studies = (
         {name: _study_status(control, name, running) for name in control.studies()}
@@ -107,14 +109,17 @@ def status(kit: ServerKit) -> dict[str, Any]:
     return {"running": running, "sites": sites, "studies": studies}
 
 
-def _study_status(control: ControlFiles, name: str, is_attended: bool) -> dict[str, Any]:
+def _study_status(control: ControlFiles, name: str, is_running: bool) -> dict[str, Any]:
     folder, progress = control.folder(name), control.progress(name)
     try:
         rounds, study = folder.rounds(), folder.info().study
     except InputError as error:  # One study must not hide the others, or fail a health check.
         rounds, study = [], Study()
-        progress = {"state": "unreadable", "error": f"{error} To mend it, submit the study again."}
-    if not is_attended and progress["state"] == "running":
+        progress = {
+            "state": "unreadable",
+            "error": f"{error} To repair it, submit the study again.",
+        }
+    if not is_running and progress["state"] == "running":
         progress = {"state": "interrupted"}
     return progress | {
         "rounds_completed": len(rounds),
@@ -139,23 +144,30 @@ def stop(kit: ServerKit, study: str | None) -> str:
     control.dequeue(name)
     if (
         control.progress(name)["state"] == "queued" and name != queue[0]
-    ) or not control.is_attended():
+    ) or not control.is_running():
         control.report(name, state="stopped")
     elif not _wait_until(lambda: control.progress(name)["state"] in _ENDED, 15):
         control.report(name, state="stopped")  # The coordinator had not picked it up yet.
     return name
 
 
-def _check(study: Study, kit: ServerKit, values: Values) -> None:
+def without_local_settings(values: Values) -> Values:
+    """A simulation's file may be submitted as it is: each site has its own data and machine."""
+    local = ("data.path", "partition.", "compute.")
+    return {key: value for key, value in values.items() if not key.startswith(local)}
+
+
+def require_deployable(study: Study) -> None:
     if study.spec.reference and not study.given_model:
         raise InputError(
             f"{study.method} is a reference for simulations and cannot be deployed. "
             + study.spec.reference
         )
-    if "name" not in values:
-        raise InputError("The study needs a `name`, which becomes the name of its run folder.")
     if not study.classes:
         raise InputError("The study needs `classes`: the coordinator has no data to find them in.")
+
+
+def _check_sites(study: Study, kit: ServerKit) -> None:
     for site in study.sites:
         if site not in kit.sites():
             raise InputError(f"The federation has no site {site!r}.{suggestion(site, kit.sites())}")
@@ -165,9 +177,9 @@ def _check(study: Study, kit: ServerKit, values: Values) -> None:
         raise InputError(f"min_sites is {study.min_sites}, but there are {count} sites.")
 
 
-def _attended_control(kit: ServerKit) -> ControlFiles:
+def _wait_for_coordinator(kit: ServerKit) -> ControlFiles:
     def is_running() -> bool:
-        return (control := ControlFiles.of(kit)) is not None and control.is_attended()
+        return (control := ControlFiles.of(kit)) is not None and control.is_running()
 
     if not _wait_until(is_running) or (control := ControlFiles.of(kit)) is None:
         raise RunError(

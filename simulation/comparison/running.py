@@ -118,7 +118,7 @@ def _side_by_side(
     task = ray.remote(max_calls=0, max_retries=0, **claim)(_play_in_worker)
     waiting = list(folders)
     running: dict[Any, RunFolder] = {}
-    watch = heartbeat.Watch()
+    watch = heartbeat.StallDetector()
     while waiting or running:
         while waiting and len(running) < resources.workers:
             folder = waiting.pop(0)
@@ -140,7 +140,7 @@ def _side_by_side(
 
 
 def _play_in_worker(folder: RunFolder, threads: int) -> str | None:
-    with heartbeat.beating():
+    with heartbeat.sending_heartbeats():
         return _play(folder, Observer(), threads)
 
 

@@ -1,4 +1,4 @@
-"""A look at each node of a Ray cluster that somebody else has started, and at what is free."""
+"""Checks the nodes of a Ray cluster that somebody else has started, and finds what is free."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,14 +19,14 @@ from fedprompt.simulation.runtime.heartbeat import PATIENCE_SECONDS
 from fedprompt.simulation.runtime.resources import Machine, Resources, resources_for
 
 
-class Needs(NamedTuple):
-    """What every node must have, since any worker may play any site."""
+class NodeRequirements(NamedTuple):
+    """What every node must have, since any worker may run any site."""
 
     paths: Sequence[Path] = ()
     methods: Sequence[str] = ()
 
 
-def resources(study: Study, sites: int, needs: Needs) -> Resources:
+def plan_resources(study: Study, sites: int, needs: NodeRequirements) -> Resources:
     """As many workers as can start now. Where some nodes have GPUs, only those are used."""
     compute, free = study.compute, available_resources_per_node()
     cluster = f"the Ray cluster at {compute.ray_address}"
@@ -40,7 +40,7 @@ def resources(study: Study, sites: int, needs: Needs) -> Resources:
         if with_gpus and not (cores and gpus):
             continue
         gpus = gpus if with_gpus else 0
-        idle.append(replace(_machine(node, compute, gpus, needs), cores=cores, gpus=gpus))
+        idle.append(replace(_inspect_node(node, compute, gpus, needs), cores=cores, gpus=gpus))
         # On a processor the threads change the result, so they must not follow the cluster's load.
         machines.append(replace(idle[-1], cores=cores if gpus else int(node["Resources"]["CPU"])))
     if not machines:
@@ -49,7 +49,7 @@ def resources(study: Study, sites: int, needs: Needs) -> Resources:
             "set compute.device=cpu."
         )
     wanted = resources_for(study, sites, machines)
-    if fitting := wanted.within(idle):
+    if fitting := wanted.limited_to(idle):
         return fitting
     raise InputError(
         f"A worker needs {wanted.threads} cores (compute.threads), and no node of {cluster} has "
@@ -57,17 +57,19 @@ def resources(study: Study, sites: int, needs: Needs) -> Resources:
     )
 
 
-def _machine(node: Any, compute: ComputeSettings, gpus: int, needs: Needs) -> Machine:
+def _inspect_node(
+    node: Any, compute: ComputeSettings, gpus: int, needs: NodeRequirements
+) -> Machine:
     """The node must have fedprompt and a device that works, and meet the `needs`."""
     name = node["NodeManagerHostname"]
-    look = ray.remote(_look).options(
+    inspect = ray.remote(_inspect_here).options(
         num_cpus=0,
         num_gpus=0.001 if gpus else 0,
         scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
     )
     own = compute.model_copy(update={"device": "cuda"}) if gpus else compute
     try:
-        machine, missing = ray.get(look.remote(own, needs), timeout=PATIENCE_SECONDS)
+        machine, missing = ray.get(inspect.remote(own, needs), timeout=PATIENCE_SECONDS)
     except GetTimeoutError as error:
         raise InputError(f"The Ray node {name} does not answer, or is busy.") from error
     except RayError as error:
@@ -84,7 +86,7 @@ def _machine(node: Any, compute: ComputeSettings, gpus: int, needs: Needs) -> Ma
     return machine
 
 
-def _look(compute: ComputeSettings, needs: Needs) -> tuple[Machine, list[str]]:
+def _inspect_here(compute: ComputeSettings, needs: NodeRequirements) -> tuple[Machine, list[str]]:
     for name in needs.methods:
         registry.method(name)
     Device.choose(compute).prove()

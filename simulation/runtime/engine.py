@@ -12,7 +12,6 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import ray
-from flwr.supercore import telemetry
 from ray._private import ray_constants
 
 from fedprompt.client.model import store
@@ -37,14 +36,12 @@ def ray_for(
     """
     if ray.is_initialized():
         raise InputError("Ray is already running in this process, and a simulation starts its own.")
-    # Read on import, which the calling program may have done before importing us.
-    telemetry.FLWR_TELEMETRY_ENABLED = "0"
     with ExitStack() as stack:
         stack.enter_context(_logging_to(log))
         try:
             if study.compute.ray_address:
                 methods = [each.method for each in (study, *others)]
-                yield _join(study, sites, cluster.Needs(shared, methods))
+                yield _join(study, sites, cluster.NodeRequirements(shared, methods))
             else:
                 resources = resources_for(study, sites, [Machine.here(study.compute)])
                 _start(Path(stack.enter_context(_scratch())), resources)
@@ -100,7 +97,7 @@ def _start(scratch: Path, resources: Resources) -> None:
 
 @contextmanager
 def _environment(values: dict[str, str]) -> Iterator[None]:
-    """Ray's processes take theirs from this one."""
+    """Sets variables for the processes that Ray starts meanwhile."""
     before = dict(os.environ)
     os.environ.update(values)
     try:
@@ -111,7 +108,7 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _join(study: Study, sites: int, needs: cluster.Needs) -> Resources:
+def _join(study: Study, sites: int, needs: cluster.NodeRequirements) -> Resources:
     address = study.compute.ray_address or ""
     host = require_listening(address)
     ray_constants.ENABLE_RAY_CLUSTER = host not in ("127.0.0.1", "localhost")
@@ -128,11 +125,11 @@ def _join(study: Study, sites: int, needs: cluster.Needs) -> Resources:
             f"Cannot join the Ray cluster at {address}: {first_line(error)}. Run this on one of "
             "its nodes, with the same versions of Ray and Python."
         ) from error
-    return cluster.resources(study, sites, needs)
+    return cluster.plan_resources(study, sites, needs)
 
 
 def require_listening(address: str) -> str:
-    """Ray would keep trying for many minutes. Returns the host."""
+    """Returns the host. Ray itself would keep trying a dead address for many minutes."""
     try:
         parts = urlsplit(f"//{address}")
         if not parts.hostname or not parts.port or parts.path:

@@ -1,31 +1,38 @@
-"""The grid of a simulation. By itself it plays the sites in this process, one after another."""
+"""The grids of a simulation: one that runs the sites in this process, and one on Ray."""
 
 import itertools
+import logging
+import time
 from collections.abc import Iterable, Iterator
-from typing import cast
+from functools import partial
+from typing import Any
 
-from flwr.app import Context, Message, RecordDict
+import ray
+from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
-from flwr.serverapp import Grid, ServerApp
-from flwr.supercore.task_identity import TaskIdentity
+from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
+from flwr.simulation.ray_transport.ray_actor import BasicActorPool, ClientAppActor
+from ray.exceptions import RayError
 
-_SERVER = 1
+from fedprompt.common.wire.transport import BaseGrid, node_context
+from fedprompt.simulation.runtime.heartbeat import StallDetector, sending_heartbeats
+from fedprompt.simulation.runtime.resources import Resources
+
+# How long `pull_messages` keeps the workers busy before its caller gets to show progress.
+_PULL_SECONDS = 0.5
 
 
-class SimulationGrid:
-    """As much of Flower's grid as `Exchange` uses."""
+class SimulationGrid(BaseGrid):
+    """Runs the sites in this process, one after another."""
 
     def __init__(self, client: ClientApp, sites: int) -> None:
-        give_messages_an_identity()
+        super().__init__()
         self.client = client
-        # The number of the site that each node plays.
-        self.partitions = {_SERVER + 1 + number: number for number in range(sites)}
+        # For each node, the number of its site.
+        self.partitions = {SUPERLINK_NODE_ID + 1 + number: number for number in range(sites)}
         self.waiting: list[Message] = []
         self.contexts: dict[int, Context] = {}
         self._ids = map(str, itertools.count())
-
-    def serve(self, server: ServerApp) -> None:
-        server(cast(Grid, self), context(_SERVER, 0))
 
     def get_node_ids(self) -> Iterable[int]:
         return self.partitions
@@ -37,23 +44,67 @@ class SimulationGrid:
         self.waiting += pushed
         return [message.metadata.message_id for message in pushed]
 
-    def pull_messages(self, ids: Iterable[str]) -> Iterator[Message]:
-        """A simulation waits for every reply. Each is made when the one before has been taken."""
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
+        """The replies to all that was pushed. Each is made when the one before has been taken."""
         requests, self.waiting = self.waiting, []
         return map(self.answer, requests)
 
     def answer(self, request: Message) -> Message:
-        return self.client(request, self.context_for(request))
+        return self.client(request, self._context_for(request))
 
-    def context_for(self, request: Message) -> Context:
-        """It holds only a key for masking. A site keeps all else in its folder."""
+    def _context_for(self, request: Message) -> Context:
+        """Its state holds only a key for masking. A site keeps all else in its folder."""
         node = request.metadata.dst_node_id
-        return self.contexts.setdefault(node, context(node, self.partitions[node]))
+        context = self.contexts.setdefault(node, node_context(node))
+        context.node_config["partition-id"] = self.partitions[node]
+        return context
 
 
-def give_messages_an_identity() -> None:
-    TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = _SERVER
+class RayGrid(SimulationGrid):
+    """Runs the sites on the Ray actors of Flower's simulation engine. Use it within `ray_for`.
+
+    It takes the place of Flower's own delivery, which searches all messages for each node, claims a
+    whole cluster, and waits for ever for a worker. It has no threads, so Ctrl-C simply ends it.
+    """
+
+    def __init__(self, client: ClientApp, sites: int, resources: Resources) -> None:
+        super().__init__(client, sites)
+        actor: Any = ClientAppActor
+        claim = {"num_cpus": resources.threads, "num_gpus": resources.gpu_share}
+        self._pool = BasicActorPool(actor, claim, {})
+        self._pool.add_actors_to_pool(min(self._pool.actors_capacity, resources.workers))
+        self._running: dict[Any, Message] = {}
+        self._stalls = StallDetector()
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
+        until = time.monotonic() + _PULL_SECONDS
+        self._start_tasks()
+        while self._running and time.monotonic() < until:
+            for task in ray.wait(list(self._running), timeout=_PULL_SECONDS)[0]:
+                reply = self._fetch_reply(task)
+                self._start_tasks()
+                yield reply
+            self._stalls.require_progress(self._running)
+
+    def _start_tasks(self) -> None:
+        app = partial(_answer_in_worker, self.client)
+        while self.waiting and self._pool.is_actor_available():
+            request = self.waiting.pop(0)
+            job: Any = (lambda: app, request, "", self._context_for(request))
+            task = self._pool.submit(lambda actor, *job: actor.run.remote(*job), job)
+            self._running[task] = request
+
+    def _fetch_reply(self, task: Any) -> Message:
+        request = self._running.pop(task)
+        try:
+            reply, context = self._pool.fetch_result_and_return_actor_to_pool(task)
+            self.contexts[request.metadata.dst_node_id] = context
+            return reply
+        except RayError:
+            logging.getLogger("flwr").exception("A worker has failed")
+            return Message(Error(ErrorCode.UNKNOWN), reply_to=request)
 
 
-def context(node: int, partition: int) -> Context:
-    return Context(1, node, {"partition-id": partition}, RecordDict(), {})
+def _answer_in_worker(app: ClientApp, message: Message, context: Context) -> Message:
+    with sending_heartbeats():
+        return app(message, context)

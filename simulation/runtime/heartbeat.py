@@ -28,8 +28,8 @@ class StalledError(RunError):
 
 
 @contextmanager
-def beating() -> Iterator[None]:
-    """Around a task's work, in its worker. A quick task publishes nothing."""
+def sending_heartbeats() -> Iterator[None]:
+    """A worker wraps each task in this. A quick task publishes nothing."""
     if not ray.is_initialized():  # Asking for the task would start a Ray with its own defaults.
         yield
         return
@@ -59,17 +59,17 @@ def _thread_clock() -> Callable[[], float]:
     return partial(time.clock_gettime, time.pthread_getcpuclockid(threading.get_ident()))
 
 
-class Watch:
-    """Counts its looks, not the time, so a pause of the whole simulation is no stall."""
+class StallDetector:
+    """Counts checks, and not seconds, so that a pause of the whole simulation is no stall."""
 
     def __init__(self) -> None:
-        self._looked = time.monotonic()
+        self._checked = time.monotonic()
         self._beats: dict[Any, bytes | None] = {}
         self._unchanged: Counter[Any] = Counter()
 
     def require_progress(self, tasks: Collection[Any]) -> None:
-        """To be called all the while that unfinished `tasks` are waited for."""
-        if time.monotonic() - self._looked < _BEAT_SECONDS:
+        """Raises `StalledError`. Call it repeatedly while waiting for the unfinished `tasks`."""
+        if time.monotonic() - self._checked < _BEAT_SECONDS:
             return
         beats = {task: _latest_beat(task) for task in tasks}
         for task, beat in beats.items():
@@ -85,7 +85,7 @@ class Watch:
                     "hold the cluster's cores or GPUs, or the worker's process is stopped."
                 )
         self._unchanged = Counter({task: self._unchanged[task] for task in beats})
-        self._looked, self._beats = time.monotonic(), beats
+        self._checked, self._beats = time.monotonic(), beats
 
 
 def _latest_beat(task: Any) -> bytes | None:

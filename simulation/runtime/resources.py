@@ -41,8 +41,8 @@ class Machine:
         sizes = (torch.cuda.get_device_properties(n).total_memory for n in range(gpus))
         return cls(_cores(), _memory(), gpus, min(sizes, default=0))
 
-    def room(self, worker_bytes: float) -> int:
-        """How many workers fit."""
+    def max_workers(self, worker_bytes: float) -> int:
+        """How many workers fit into its cores, memory and GPUs."""
         most = min(self.cores, max(1, int(_USABLE_SHARE * self.memory / worker_bytes)))
         on_gpus = self.gpus * max(1, int(_USABLE_SHARE * self.gpu_memory / worker_bytes))
         return min(most, on_gpus or most)
@@ -59,7 +59,7 @@ class Resources:
         """Each worker's fraction of a GPU."""
         return math.floor(1000 / math.ceil(self.workers / self.gpus)) / 1000 if self.gpus else 0
 
-    def within(self, free: Sequence[Machine]) -> "Resources | None":
+    def limited_to(self, free: Sequence[Machine]) -> "Resources | None":
         """With as many of the workers as Ray can place on these cores and GPUs, if any."""
         for workers in range(self.workers, 0, -1):
             on_a_gpu = math.ceil(workers / self.gpus) if self.gpus else 0
@@ -76,9 +76,9 @@ def resources_for(study: Study, sites: int, machines: Sequence[Machine]) -> Reso
     """
     compute, need = study.compute, _worker_bytes(study)
     machines = [machine for machine in machines if machine.gpus] or machines
-    most = min(study.sites_per_round(sites), sum(machine.room(need) for machine in machines))
+    most = min(study.sites_per_round(sites), sum(machine.max_workers(need) for machine in machines))
     # Ray places workers by cores alone, so each must claim enough of them to fit the memory.
-    threads = max(m.cores // min(most, m.room(need)) for m in machines)
+    threads = max(m.cores // min(most, m.max_workers(need)) for m in machines)
     gpus = sum(machine.gpus for machine in machines)
     return Resources(min(compute.workers or most, sites), compute.threads or threads, gpus)
 

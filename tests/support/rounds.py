@@ -14,7 +14,7 @@ from fedprompt.common.wire.messages import (
     to_record,
     unpack,
 )
-from fedprompt.simulation.runtime.grid import give_messages_an_identity
+from fedprompt.common.wire.transport import set_task_identity
 from fedprompt.strategies.roster import Roster
 
 FINGERPRINT = "f" * 64
@@ -25,7 +25,7 @@ def floats(values):
 
 
 def make_strategy(study, histograms, model, **options):
-    give_messages_an_identity()
+    set_task_identity()
     roster = Roster(fingerprint=FINGERPRINT)
     for node, (site, counts) in enumerate(histograms.items(), start=10):
         roster.admit(site, node, tuple(counts))

@@ -24,7 +24,7 @@ from fedprompt.common.wire.messages import (
     TrainRequest,
     pack,
 )
-from fedprompt.simulation.runtime.grid import context, give_messages_an_identity
+from fedprompt.common.wire.transport import node_context, set_task_identity
 from fedprompt.strategies.screening import RefusedError, opened
 from learning import make_learner
 
@@ -37,7 +37,7 @@ class Visit:
     def __init__(self, backbone, folder, samples, study, study_id="a", **rules):
         self.backbone, self.folder, self.samples = backbone, folder, samples
         self.study, self.study_id, self.policy = study, study_id * 32, Policy(**rules)
-        self.name, self.key, self.context = "north", None, context(5, 0)
+        self.name, self.key, self.context = "north", None, node_context(5)
         # For a masked study: its roster, and an attempt.
         self.masked = {}
 
@@ -64,7 +64,7 @@ class Visit:
         return self._ask(request, self.prompts(), "evaluate", EvaluateReply)
 
     def send(self, content, message_type, expected):
-        give_messages_an_identity()
+        set_task_identity()
         site = Site(
             self.name,
             self.folder,

@@ -19,7 +19,7 @@ from fedprompt.common.wire.messages import (
     pack,
     unpack,
 )
-from fedprompt.simulation.runtime.grid import context, give_messages_an_identity
+from fedprompt.common.wire.transport import node_context, set_task_identity
 from learning import samples_of
 from sites import Visit
 from studies import Federation, assert_same_prompts, study
@@ -75,10 +75,10 @@ def test_only_a_code_leaves_a_failing_site(make_site):
     def unreadable(_):
         raise OSError("cannot read patient-4711.png")
 
-    give_messages_an_identity()
+    set_task_identity()
     site = make_site(parts_for=unreadable)
     request = Message(pack(HelloRequest(**HEADING)), 5, "query")
-    reply = client_app(lambda _: site)(request, context(5, 0))
+    reply = client_app(lambda _: site)(request, node_context(5))
     assert unpack(reply.content, FailureReply)[0].failure == "data-unreadable"
     assert b"4711" not in reply.content["body"].deflate()
     assert "patient-4711.png" in (site.state_folder / "site.log").read_text()

@@ -18,9 +18,9 @@ from fedprompt.common.wire.messages import (
     pack,
     unpack,
 )
+from fedprompt.common.wire.transport import node_context, set_task_identity
 from fedprompt.server.app import server_app
 from fedprompt.server.exchange import Exchange
-from fedprompt.simulation.runtime.grid import context, give_messages_an_identity
 from rounds import floats
 from studies import Federation, assert_same_prompts
 
@@ -30,7 +30,7 @@ KEYS = {"north": b"2", "south": b"3"}
 
 class ScriptedGrid:
     def __init__(self, on_pull):
-        give_messages_an_identity()
+        set_task_identity()
         self.sessions, self.sent, self.on_pull = {2: "first", 3: "first", 4: "first"}, [], on_pull
 
     def get_nodes(self):
@@ -110,7 +110,7 @@ def run_with_keys(federation, observer=None):
     keys = {f"site-{number + 1}": number for number in range(4)}
     stop = threading.Event()
     server_app(federation.folder, observer or Observer(), stop, site_keys=lambda: keys)(
-        grid, context(1, 0)
+        grid, node_context(1)
     )
     return federation.folder.rounds()
 

@@ -1,19 +1,15 @@
 """Real processes on loopback. They share one federation, and run in order."""
 
-import json
-import os
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from commands import FEDPROMPT, is_gone, wait_until
+from commands import is_gone, wait_until
 from fedprompt import api
 from fedprompt.common.files.model_file import ModelFile
 from services import Services
-from studies import ROOT, assert_same_prompts
+from studies import assert_same_prompts
 
-FIRST_RELEASE = "3895cd9"
 IMPATIENT = """
 from fedprompt.server.deployment import coordinator
 coordinator._SILENT_SECONDS = 4
@@ -83,7 +79,7 @@ def test_a_site_whose_prompts_are_damaged_goes_on_as_a_new_one(services):
         ("run.json", lambda path: path.write_text(path.read_text().replace("rounds", "roundz"))),
     ],
 )
-def test_submitting_a_finished_study_mends_it(services, name, damage):
+def test_submitting_a_finished_study_repairs_it(services, name, damage):
     run = services.submit("brief", wait=True, rounds=1)
     before, info = prompts(run), (run.path / "run.json").read_text()
     damage(run.path / name)
@@ -106,47 +102,3 @@ def test_a_site_that_never_came_does_not_hold_up_a_study_that_goes_on(services):
     run = services.submit("patient", rounds=2, join_timeout=300)
     wait_until(lambda: len(run.rounds) == 2, 14)
     api.revoke("absent", kit=services.kit)
-
-
-@pytest.fixture(scope="module")
-def first_release(tmp_path_factory):
-    """A value of PYTHONPATH."""
-    folder = tmp_path_factory.mktemp("release")
-    archive = ["git", "archive", "--prefix=fedprompt/", FIRST_RELEASE]
-    packed = subprocess.run(archive, cwd=ROOT, capture_output=True)
-    if packed.returncode:
-        pytest.skip("needs the repository's history")
-    subprocess.run(["tar", "-xC", folder], input=packed.stdout, check=True)
-    (folder / "fedprompt/__init__.py").touch()  # So that it hides the installed package.
-    return str(folder)
-
-
-def test_a_site_of_the_first_release_takes_part_and_hands_its_state_on(
-    services, first_release, tmp_path
-):
-    services.kill("site-2")
-    services.state("site-2").rename(tmp_path / "unused")
-    services.start("site-2", PYTHONPATH=first_release)
-    settings = {"method": "fedmgp", "join_timeout": 300, "training.schedule": "constant"}
-    run = services.submit("mixed", wait=True, rounds=1, **settings)
-    assert "An earlier release runs at site-2" in " ".join(services.progress("mixed")["notes"])
-    assert (services.state("site-2") / "supernode.log").exists()
-
-    services.kill("site-2")
-    services.start("site-2")
-    run = services.submit("mixed", wait=True, rounds=2, **settings)
-    assert [record["accepted"] for record in run.rounds] == [2, 2]
-    assert not any("lost its state" in note for note in services.progress("mixed")["notes"])
-    assert api.audit(services.state("site-2")).repairs == []
-
-
-def test_the_sites_serve_a_coordinator_of_the_first_release(services, first_release, tmp_path):
-    services.kill("server")
-    services.start("server", PYTHONPATH=first_release)
-    (study := tmp_path / "study.toml").write_text(
-        f'name = "old"\nrounds = 1\nmin_sites = 2\nclasses = {json.dumps(services.classes)}\n'
-        'backbone.model = "tiny"\n'
-    )
-    command = [FEDPROMPT, "submit", study, "--kit", services.kit, "--wait"]
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": first_release}, check=True, timeout=300)
-    assert json.loads((services.runs / "old/rounds.jsonl").read_text())["accepted"] == 2

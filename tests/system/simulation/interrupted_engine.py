@@ -14,7 +14,7 @@ from flwr.serverapp import ServerApp
 
 from fedprompt.common.settings.loading import resolve
 from fedprompt.simulation.runtime import engine
-from fedprompt.simulation.runtime.ray_grid import RayGrid
+from fedprompt.simulation.runtime.grid import RayGrid
 
 server, client, driver = ServerApp(), ClientApp(), os.getpid()
 shutdown = ray.shutdown

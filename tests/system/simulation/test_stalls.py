@@ -21,8 +21,8 @@ from fedprompt.server.exchange import Exchange
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation.comparison import running
 from fedprompt.simulation.runtime import engine, heartbeat
+from fedprompt.simulation.runtime.grid import RayGrid
 from fedprompt.simulation.runtime.heartbeat import StalledError
-from fedprompt.simulation.runtime.ray_grid import RayGrid
 from studies import study
 
 ONE_WORKER = study("fedmap", {"compute.workers": 1, "compute.threads": 1})
@@ -67,7 +67,7 @@ def test_long_work_goes_on_and_a_stopped_worker_ends_the_run(monkeypatch, tmp_pa
 
 def test_a_comparison_ends_if_a_worker_hangs_or_cannot_start(monkeypatch, tmp_path):
     def hang(folder, threads):
-        with heartbeat.beating():
+        with heartbeat.sending_heartbeats():
             (folder.path / "begun").touch()
             threading.Event().wait()
 
@@ -100,7 +100,7 @@ def test_a_task_may_queue_behind_one_that_works(monkeypatch):
     monkeypatch.setattr(heartbeat, "_BEAT_SECONDS", 1e-9)
     monkeypatch.setattr(heartbeat, "PATIENCE_SECONDS", 3e-9)
     monkeypatch.setattr(heartbeat, "_latest_beat", lambda t: b"%d" % next(beats) if t else None)
-    watch = heartbeat.Watch()
+    watch = heartbeat.StallDetector()
     for _ in range(10):
         watch.require_progress([0, 1])
     with pytest.raises(StalledError, match="No worker"):

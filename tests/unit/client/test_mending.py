@@ -11,7 +11,6 @@ from fedprompt.client.gate.policy import Policy
 from fedprompt.client.gate.repair import Records
 from fedprompt.client.privacy.ledger import Ledger
 from fedprompt.common.observer import Observer
-from fedprompt.common.wire.kits import SiteKit
 from learning import samples_of
 from sites import Visit
 from studies import study
@@ -34,7 +33,7 @@ def used(tiny, pictures, tmp_path_factory):
     api.provision(folder / "kits", hosts=["localhost"], port=9092, sites=["north"])
     site = Visit(tiny, folder / "state", samples_of(pictures, every=10), study("capt", PRIVATE))
     site.hello(), site.hello()
-    SiteState(site.folder).claim(SiteKit.read(folder / "kits/north"), Observer())
+    SiteState(site.folder).claim("north", Observer())
     shutil.copy(site.folder / "privacy.json", folder / "backup.json")
     for number, base, shift in ((1, 0, 0), (1, 0, 0), (1, 0, 0.1), (2, 1, 0)):
         site.train(number, base, shift)
@@ -152,7 +151,7 @@ def test_the_sites_own_files_are_rebuilt_or_name_the_way_on(used, state, damage)
     (state / "health.json").write_text("[")
     with pytest.raises(api.InputError, match="Starting the site writes it anew"):
         site.status()
-    site.claim(SiteKit.read(used / "kits/north"), Observer())
+    site.claim("north", Observer())
     assert (site.status()["site"], site.status()["joined"]) == ("north", False)
     with pytest.raises(api.InputError, match=r"policy\.toml.*--policy strict"):
         site.policy(None)

@@ -100,9 +100,12 @@ def test_a_shared_cluster_gives_what_is_free(monkeypatch, settings, nodes, expec
     free = {number: {"CPU": node[2], "GPU": node[3]} for number, node in enumerate(nodes)}
     monkeypatch.setattr(cluster.ray, "nodes", lambda: listed)
     monkeypatch.setattr(cluster, "available_resources_per_node", lambda: free)
-    monkeypatch.setattr(cluster, "_machine", lambda *_: Machine(99, 999 * GB, 1, 12 * GB))
+    monkeypatch.setattr(cluster, "_inspect_node", lambda *_: Machine(99, 999 * GB, 1, 12 * GB))
     if isinstance(expected, str):
         with pytest.raises(InputError, match=expected):
-            cluster.resources(study("fedmap", settings), 100, cluster.Needs())
+            cluster.plan_resources(study("fedmap", settings), 100, cluster.NodeRequirements())
     else:
-        assert cluster.resources(study("fedmap", settings), 100, cluster.Needs()) == expected
+        assert (
+            cluster.plan_resources(study("fedmap", settings), 100, cluster.NodeRequirements())
+            == expected
+        )

@@ -11,7 +11,8 @@ from commands import wait_until
 from fedprompt import api
 from fedprompt.common.wire.kits import LOOPBACK, ServerKit
 from fedprompt.server.deployment import coordinator, runner
-from fedprompt.server.deployment.control_files import ControlFiles, Pulse
+from fedprompt.server.deployment.child import Heartbeat
+from fedprompt.server.deployment.control_files import ControlFiles
 from ports import free_port
 
 
@@ -34,12 +35,12 @@ def supervising(kit, tmp_path, monkeypatch):
         def child(*_):
             words = iter(said)
 
-            def heard(seconds):
+            def receive(seconds):
                 if (word := next(words, None)) is EOFError:
                     raise EOFError
                 return word or time.sleep(seconds)
 
-            return SimpleNamespace(heard=heard, has_failed=lambda: False, kill=lambda: None)
+            return SimpleNamespace(receive=receive, has_failed=lambda: False, kill=lambda: None)
 
         monkeypatch.setattr(coordinator, "Child", child)
         observer = SimpleNamespace(note=notes.append)
@@ -65,20 +66,20 @@ def test_a_study_that_keeps_killing_its_process_is_given_up(supervising, tmp_pat
     control.state.mkdir(parents=True)
     control.folder("greedy").path.mkdir()
     control.enqueue("greedy")
-    with supervising(Pulse("greedy"), EOFError) as notes:
+    with supervising(Heartbeat("greedy"), EOFError) as notes:
         wait_until(lambda: not control.queue(), 10)
     assert control.progress("greedy")["state"] == "failed"
     assert notes.index("The study greedy has failed. The study's process keeps being killed.") == 10
 
 
-@pytest.mark.parametrize(("silent_seconds", "pulses"), [(0, 3), (1000, 0)])
-def test_a_stuck_study_gives_no_pulse(kit, tmp_path, monkeypatch, silent_seconds, pulses):
+@pytest.mark.parametrize(("silent_seconds", "heartbeats"), [(0, 3), (1000, 0)])
+def test_a_stuck_study_sends_no_heartbeat(kit, tmp_path, monkeypatch, silent_seconds, heartbeats):
     control, said, ticks = ControlFiles(tmp_path / "runs"), [], iter([True, True, True, False])
     control.open(kit)
     server = SimpleNamespace(wait_for_termination=lambda _: next(ticks))
-    monkeypatch.setattr(runner.fleet, "serve", lambda *_: server)
+    monkeypatch.setattr(runner.fleet, "start_server", lambda *_: server)
     working = runner._Runner(control, kit, said.append)
-    working._study = runner._Study("slow", control, working._link)
-    working._study.seen -= silent_seconds
+    working._study = runner._RunningStudy("slow", control, working._grid)
+    working._study.last_active -= silent_seconds
     working.serve("nowhere")
-    assert said.count(Pulse("slow")) == pulses
+    assert said.count(Heartbeat("slow")) == heartbeats

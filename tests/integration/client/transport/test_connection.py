@@ -1,4 +1,4 @@
-"""A real site and the coordinator's link in one process, over TLS, with short deadlines."""
+"""A real site and the coordinator's grid in one process, over TLS, with short deadlines."""
 
 import json
 import os
@@ -9,7 +9,6 @@ import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-import grpc
 import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -17,15 +16,16 @@ from flwr.clientapp import ClientApp
 from commands import wait_until
 from fedprompt import api
 from fedprompt.cli import service as command
-from fedprompt.client.deployment import connection, diagnosis, health, presence, service, watchdog
-from fedprompt.client.deployment.connection import Connection
+from fedprompt.client.deployment import service
+from fedprompt.client.transport import connection, diagnosis, health, reconnector
+from fedprompt.client.transport.connection import Connection, KeyRefusedError
 from fedprompt.common.errors import RevokedError
 from fedprompt.common.observer import Observer
 from fedprompt.common.wire.kits import LOOPBACK, ServerKit, SiteKit
-from fedprompt.common.wire.parcels import Parcel
-from fedprompt.server.deployment import fleet
-from fedprompt.server.deployment.link import Link
+from fedprompt.common.wire.transport import SerializedMessage
 from fedprompt.server.exchange import Exchange
+from fedprompt.server.transport import fleet
+from fedprompt.server.transport.grid import FleetGrid
 from ports import free_port
 from relay import Relay
 
@@ -53,12 +53,12 @@ class Pair(Observer):
         self.notes.append(text)
 
     def come_back(self):
-        self.link = Link()
+        self.grid = FleetGrid()
         self.read_keys()
-        self.server = fleet.serve(self.link, self.kit, f"{LOOPBACK}:{self.port}")
+        self.server = fleet.start_server(self.grid, self.kit, f"{LOOPBACK}:{self.port}")
 
     def read_keys(self):
-        self.link.admit_only(self.kit.sites(), self.kit.revoked_keys())
+        self.grid.set_keys(self.kit.sites(), self.kit.revoked_keys())
 
     def go_away(self):
         self.server.stop(0).wait()
@@ -75,14 +75,15 @@ class Pair(Observer):
         self.site.start()
 
     def request(self, text):
-        fleet.server_context()
-        node = self.link.node_of(self.kit.sites()["north"])
+        node = self.grid.find_node(self.kit.sites()["north"])
         return Message(RecordDict({"body": ConfigRecord({"text": text})}), node, "query")
 
     def ask(self, text):
-        link = self.link
-        wait_until(lambda: link.online()["north"], 10)
-        exchange = Exchange(link, Observer(), threading.Event(), lambda: link.sites, link.news)
+        grid = self.grid
+        wait_until(lambda: grid.online_by_site()["north"], 10)
+        exchange = Exchange(
+            grid, Observer(), threading.Event(), lambda: grid.sites, grid.reply_arrived
+        )
         return [r.content["body"]["text"] for r in exchange("asking", [self.request(text)], 10)]
 
     def status(self):
@@ -94,11 +95,11 @@ def pair_of(tmp_path, monkeypatch):
     for module, name, value in (
         (connection, "_CALL_SECONDS", 1.5),
         (connection, "_SIGN_IN_SECONDS", 1.5),
-        (connection, "_LEAST_POLL_SECONDS", 0),
+        (connection, "_PAUSE_SECONDS", 0),
         (diagnosis, "_SECONDS", 0.5),
-        (presence, "_BEAT_SECONDS", 0.1),
-        (presence, "_TICK_SECONDS", 0.1),
-        (presence, "_RETRY_SECONDS", 0.1),
+        (reconnector, "_HEARTBEAT_SECONDS", 0.1),
+        (reconnector, "_TICK_SECONDS", 0.1),
+        (reconnector, "_RETRY_SECONDS", 0.1),
         (fleet, "_HOLD_SECONDS", 0.3),
     ):
         monkeypatch.setattr(module, name, value)
@@ -113,7 +114,7 @@ def pair_of(tmp_path, monkeypatch):
             pair.starts += 1
             return pair.app
 
-        monkeypatch.setattr(service, "_app", app)
+        monkeypatch.setattr(service, "_build_app", app)
         try:
             yield pair
         finally:
@@ -133,6 +134,16 @@ def pair(pair_of):
         pair.start_site()
         assert pair.ask("first") == ["first"]
         yield pair
+
+
+def test_the_grid_serves_any_flower_app(pair):
+    (node,) = pair.grid.get_node_ids()
+    content = RecordDict({"body": ConfigRecord({"text": "plain"})})
+    request = pair.grid.create_message(content, "query", node, "")
+    (reply,) = pair.grid.send_and_receive([request], timeout=10)
+    assert (reply.metadata.src_node_id, reply.content["body"]["text"]) == (node, "plain")
+    pair.may_answer.clear()
+    assert pair.grid.send_and_receive([pair.request("late")], timeout=0.2) == []
 
 
 def test_a_site_outlasts_an_outage_and_says_that_it_is_out_of_touch(pair):
@@ -168,7 +179,7 @@ def test_a_failed_connection_is_renewed_and_the_request_answered(pair, fault, is
 
 def test_a_busy_site_stays_in_touch_and_reconnects(pair):
     pair.may_answer.clear()
-    pair.link.push_messages([pair.request("long")])
+    pair.grid.push_messages([pair.request("long")])
     wait_until(lambda: "long" in pair.asked, 10)
     pair.relay.silence()
     wait_until(lambda: sum("has joined" in note for note in pair.notes) >= 2, 10)
@@ -176,22 +187,22 @@ def test_a_busy_site_stays_in_touch_and_reconnects(pair):
 
 
 def test_a_study_that_ends_during_the_download_leaves_the_site_free(pair, monkeypatch):
-    announced, withdrawn = Parcel.announced, []
+    announced, withdrawn = SerializedMessage.from_header, []
 
     def withdrawing(heading, tree):
         if not withdrawn:
-            withdrawn.append(pair.link.withdraw_requests())
+            withdrawn.append(pair.grid.withdraw_requests())
         return announced(heading, tree)
 
-    monkeypatch.setattr(Parcel, "announced", withdrawing)
-    pair.link.push_messages([pair.request("withdrawn")])
+    monkeypatch.setattr(SerializedMessage, "from_header", withdrawing)
+    pair.grid.push_messages([pair.request("withdrawn")])
     wait_until(lambda: withdrawn, 10)
     assert pair.ask("next") == ["next"]
     assert pair.asked == ["first", "next"]
 
 
 def test_a_suspended_site_does_not_pass_for_healthy(pair, monkeypatch):
-    monkeypatch.setattr(health.Health, "had_contact", lambda self: None)
+    monkeypatch.setattr(health.Health, "record_contact", lambda self: None)
     monkeypatch.setattr(health, "_RECENT_SECONDS", 0.5)
     wait_until(lambda: not pair.status()["joined"], 5)
     assert "not responding" in pair.status()["problem"]
@@ -210,8 +221,8 @@ def test_a_revoked_site_stops_and_a_restart_loads_nothing(pair):
 
 
 def test_a_key_that_is_missing_for_a_while_is_not_taken_for_revoked(pair, monkeypatch):
-    monkeypatch.setattr(presence, "_REFUSED_SECONDS", 0)
-    pair.link.admit_only({}, ())
+    monkeypatch.setattr(reconnector, "_REFUSED_SECONDS", 0)
+    pair.grid.set_keys({}, ())
     wait_until(lambda: "refuses the key" in (pair.status()["problem"] or ""), 10)
     time.sleep(0.5)
     pair.read_keys()
@@ -231,16 +242,16 @@ def test_under_a_restart_policy_an_error_does_not_loop(monkeypatch, capsys, erro
 
 
 def test_one_kit_cannot_be_in_two_places_nor_answer_for_another(pair):
-    with pytest.raises(grpc.RpcError):
+    with pytest.raises(KeyRefusedError):
         Connection(SiteKit.read(pair.folder / "kits/north"), None)
     pair.may_answer.clear()
-    (asked,) = pair.link.push_messages([pair.request("for north")])
-    request = pair.link.request_for(pair.link.node_of(pair.kit.sites()["north"]))
+    (asked,) = pair.grid.push_messages([pair.request("for north")])
+    request = pair.grid.pending_request(pair.grid.find_node(pair.kit.sites()["north"]))
     south, forger = Connection(SiteKit.read(pair.folder / "kits/south"), None), ClientApp()
     forger.query()(lambda message, _: Message(RecordDict(), reply_to=message))
-    south.answer(request.opened(), forger)
+    south.answer(request.to_message(), forger)
     south.close()
-    assert pair.link.pull_messages([asked]) == []
+    assert pair.grid.pull_messages([asked]) == []
 
 
 class Proxy(Relay):
@@ -270,7 +281,7 @@ def test_a_damaged_key_among_the_revoked_hides_no_other(pair):
     api.revoke("south", kit=pair.kit.path)
     (pair.kit.key_folder(revoked=True) / "east.pub").write_text("damaged")
     pair.read_keys()
-    assert (list(pair.link.sites), len(pair.link.revoked)) == (["north"], 1)
+    assert (list(pair.grid.sites), len(pair.grid.revoked)) == (["north"], 1)
 
 
 def test_status_tells_of_a_key_that_cannot_be_read(pair_of):
@@ -286,22 +297,22 @@ def test_a_site_that_stands_still_while_it_starts_exits(tmp_path):
     code = """
 import sys, time
 from fedprompt import api
-from fedprompt.client.deployment import service, watchdog
-watchdog._LOOK_SECONDS, watchdog._MOST_IDLE_LOOKS, service._LAST_WORDS_SECONDS = 0.2, 2, 1
-service._app = lambda *_: time.sleep(100)
+from fedprompt.client.deployment import service
+service._WATCHDOG_SECONDS, service._MAX_IDLE_CHECKS, service._EXIT_SECONDS = 0.2, 2, 1
+service._build_app = lambda *_: time.sleep(100)
 api.serve_site("north", data="data", state="state")
 """
     ended = subprocess.run([sys.executable, "-P", "-c", code], cwd=tmp_path, timeout=60)
     assert ended.returncode == 1
-    assert api.site_status(tmp_path / "state")["problem"] == watchdog.STANDSTILL
+    assert api.site_status(tmp_path / "state")["problem"] == service.STALLED
 
 
 @pytest.mark.parametrize("is_computing", [False, True])
 def test_only_work_that_stands_still_is_given_up(monkeypatch, is_computing):
     clock = iter(range(10**6))
     used = SimpleNamespace(process_time=lambda: next(clock) * is_computing)
-    monkeypatch.setattr(watchdog, "time", used)
-    monkeypatch.setattr(watchdog, "_LOOK_SECONDS", 0.001)
+    monkeypatch.setattr(service, "time", used)
+    monkeypatch.setattr(service, "_WATCHDOG_SECONDS", 0.001)
     given_up = threading.Event()
-    with watchdog.watched(given_up.set):
+    with service._watchdog(given_up.set):
         assert given_up.wait(0.3 if is_computing else 10) != is_computing

@@ -1,4 +1,4 @@
-"""Why the coordinator cannot be reached. gRPC reports every failure alike, so we try ourselves."""
+"""Finds out why the coordinator cannot be reached, since gRPC reports every failure alike."""
 
 import base64
 import http.client
@@ -11,7 +11,7 @@ from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined
 
 import grpc
 
-from fedprompt.client.deployment.connection import UNREACHABLE
+from fedprompt.client.transport.connection import UNREACHABLE
 from fedprompt.common.errors import first_line
 from fedprompt.common.wire.kits import LOOPBACK, SiteKit
 
@@ -23,8 +23,8 @@ _PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
 _EXEMPTION_VARIABLES = ("no_grpc_proxy", "no_proxy")
 
 
-def diagnosis(kit: SiteKit, failure: grpc.RpcError) -> tuple[str, bool]:
-    """What is wrong, and whether it is a mistake that waiting cannot mend."""
+def diagnose_failure(kit: SiteKit, failure: grpc.RpcError) -> tuple[str, bool]:
+    """What is wrong, and whether it is a mistake that waiting cannot fix."""
     if "timestamp" in (failure.details() or "").lower():
         return (
             "The coordinator refuses this machine's clock, which may be at most 5 seconds ahead "
@@ -36,11 +36,14 @@ def diagnosis(kit: SiteKit, failure: grpc.RpcError) -> tuple[str, bool]:
     context.set_alpn_protocols(["h2"])
     variable, proxy = _proxy_for(kit)
     try:
-        with closing(_way_to(kit, proxy)) as way:
-            way.connect()
-            context.wrap_socket(way.sock, server_hostname=kit.host).close()
+        with closing(_open_probe(kit, proxy)) as probe:
+            probe.connect()
+            context.wrap_socket(probe.sock, server_hostname=kit.host).close()
     except ssl.SSLCertVerificationError as error:
-        return f"The certificate of the server at {kit.address} {_fault(kit, error)}.", True
+        return (
+            f"The certificate of the server at {kit.address} {_certificate_fault(kit, error)}.",
+            True,
+        )
     except (OSError, ValueError, http.client.HTTPException) as error:
         if proxy:
             return (
@@ -50,12 +53,12 @@ def diagnosis(kit: SiteKit, failure: grpc.RpcError) -> tuple[str, bool]:
             ), False
         if isinstance(error, socket.gaierror):
             return (
-                f"The name {kit.host} cannot be resolved. Check this machine's DNS.{_hint()}",
+                f"The name {kit.host} cannot be resolved. Check this machine's DNS.{_proxy_hint()}",
                 False,
             )
     return (
         f"The coordinator at {kit.address} does not answer. Check that it is running, and that the "
-        f"firewall lets this machine out to TCP port {kit.port}.{_hint()}"
+        f"firewall lets this machine out to TCP port {kit.port}.{_proxy_hint()}"
     ), False
 
 
@@ -71,22 +74,22 @@ def _first_set(variables: tuple[str, ...]) -> str:
     return next((name for name in variables if name in os.environ), "")
 
 
-def _way_to(kit: SiteKit, proxy: SplitResult | None) -> http.client.HTTPConnection:
+def _open_probe(kit: SiteKit, proxy: SplitResult | None) -> http.client.HTTPConnection:
     if proxy is None:
         return http.client.HTTPConnection(kit.host, kit.port, timeout=_SECONDS)
-    way = http.client.HTTPConnection(proxy.hostname or "", proxy.port, timeout=_SECONDS)
+    probe = http.client.HTTPConnection(proxy.hostname or "", proxy.port, timeout=_SECONDS)
     login = base64.b64encode(unquote(proxy.netloc.rpartition("@")[0]).encode()).decode()
-    way.set_tunnel(kit.host, kit.port, {"Proxy-Authorization": f"Basic {login}"} if login else {})
-    return way
+    probe.set_tunnel(kit.host, kit.port, {"Proxy-Authorization": f"Basic {login}"} if login else {})
+    return probe
 
 
-def _hint() -> str:
+def _proxy_hint() -> str:
     if "HTTPS_PROXY" in os.environ and not _first_set(_PROXY_VARIABLES):
         return " HTTPS_PROXY is not used: to go through a proxy, set https_proxy, in lower case."
     return ""
 
 
-def _fault(kit: SiteKit, error: ssl.SSLCertVerificationError) -> str:
+def _certificate_fault(kit: SiteKit, error: ssl.SSLCertVerificationError) -> str:
     if error.verify_code in _HOST_MISMATCH_CODES:
         return f"is not made for {kit.host}. Ask for `fedprompt renew --host {kit.host}`"
     if error.verify_code in _OUT_OF_DATE_CODES:

@@ -27,7 +27,7 @@ class _Record(BaseModel):
 
 
 class Health:
-    """It is only a report: a file that cannot be read or written never stops the site."""
+    """This is only a report, so a file that cannot be read or written never stops the site."""
 
     def __init__(self, state_folder: Path) -> None:
         self._path, self._record = state_folder / _FILE, _Record()
@@ -42,10 +42,10 @@ class Health:
     def was_revoked(self) -> bool:
         return self._record.revoked
 
-    def had_contact(self) -> None:
+    def record_contact(self) -> None:
         self._write(_Record(contact=time.time(), problem=None))
 
-    def has_problem(self, text: str, *, is_final: bool = False, revoked: bool = False) -> None:
+    def record_problem(self, text: str, *, is_final: bool = False, revoked: bool = False) -> None:
         contact = self._record.contact
         since = self._record.since or contact or time.time()
         self._write(
@@ -60,9 +60,9 @@ class Health:
             problem = "Its process is not responding, or cannot write to its state folder."
         return {
             "joined": problem is None,
-            "last_contact": _shown(record.contact),
+            "last_contact": _iso_time(record.contact),
             "problem": problem,
-            "problem_since": _shown(record.since or record.contact) if problem else None,
+            "problem_since": _iso_time(record.since or record.contact) if problem else None,
         }
 
     def _write(self, record: _Record) -> None:
@@ -72,5 +72,5 @@ class Health:
             storage.write_atomically(self._path, content, durable=False)
 
 
-def _shown(moment: float | None) -> str | None:
+def _iso_time(moment: float | None) -> str | None:
     return datetime.fromtimestamp(moment, UTC).isoformat(timespec="seconds") if moment else None

@@ -1,0 +1,1 @@
+"""A site's end of the connection to the coordinator: gRPC with TLS."""

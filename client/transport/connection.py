@@ -1,0 +1,158 @@
+"""One session with the coordinator, over Flower's gRPC Fleet API. Every call has a deadline.
+
+It takes the place of Flower's SuperNode, which polls, waits without limit, and runs whatever code
+the coordinator sends. Nothing here asks for code.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import grpc
+from flwr.app import Message
+from flwr.clientapp import ClientApp
+from flwr.common.constant import PUBLIC_KEY_HEADER, SIGNATURE_HEADER, TIMESTAMP_HEADER
+from flwr.proto import fleet_pb2 as fleet
+from flwr.proto.fleet_pb2_grpc import FleetStub
+from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
+from flwr.proto.message_pb2 import PullObjectRequest, PushObjectRequest
+from flwr.proto.node_pb2 import Node
+from flwr.supercore.error import ApiErrorCode, FlowerError
+from flwr.supercore.primitives.asymmetric import sign_message
+
+from fedprompt.common.errors import RevokedError
+from fedprompt.common.wire.kits import LOOPBACK, REVOKED, SiteKit, node_key
+from fedprompt.common.wire.transport import MAX_SERIALIZED_BYTES, SerializedMessage, node_context
+
+UNREACHABLE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+
+_SIGN_IN_SECONDS = 10
+_CALL_SECONDS = 15
+# For one object, of up to 5 MB. A silent connection is ended sooner, by its heartbeat.
+_TRANSFER_SECONDS = 600
+_SIGN_OUT_SECONDS = 2
+# The coordinator counts a site as online for twice this long after a heartbeat.
+_HEARTBEAT_INTERVAL_SECONDS = 15
+# After a failed download, so that a request that never arrives whole makes no busy loop.
+_PAUSE_SECONDS = 1
+
+
+class KeyRefusedError(Exception):
+    """The coordinator does not know the site's key, or another session is using it."""
+
+
+class Connection:
+    def __init__(self, kit: SiteKit, known_node: int | None) -> None:
+        """Signs in, or raises `RevokedError`, `KeyRefusedError` or `grpc.RpcError`.
+
+        `known_node` is the id of this site's last session, which is ended first.
+        """
+        self._kit, self._key = kit, kit.private_key()
+        self._public_key = node_key(self._key.public_key())
+        self.lost, self.is_renewed = threading.Event(), False
+        options = {
+            # Without a pool of its own, it would inherit the last one's failure and back-off.
+            "grpc.use_local_subchannel_pool": 1,
+            "grpc.enable_http_proxy": int(kit.host != LOOPBACK),
+            "grpc.keepalive_time_ms": 1000 * _CALL_SECONDS,
+            "grpc.max_receive_message_length": MAX_SERIALIZED_BYTES,
+        }
+        credentials = grpc.ssl_channel_credentials(kit.authority.read_bytes())
+        self._channel = grpc.secure_channel(kit.address, credentials, list(options.items()))
+        self._fleet = FleetStub(self._channel)
+        try:
+            self.node_id = self._sign_in(known_node)
+        except BaseException:
+            self._channel.close()
+            raise
+        self._node, self._context = Node(node_id=self.node_id), node_context(self.node_id)
+
+    def send_heartbeat(self) -> None:
+        request = SendNodeHeartbeatRequest(
+            node=self._node, heartbeat_interval=_HEARTBEAT_INTERVAL_SECONDS
+        )
+        self._call(self._fleet.SendNodeHeartbeat, request, _CALL_SECONDS)
+
+    def receive(self) -> Message | None:
+        """`None` if no request has come for a few seconds, or the one that came was withdrawn."""
+        poll = fleet.PullMessagesRequest(node=self._node)
+        found = self._call(self._fleet.PullMessages, poll, _CALL_SECONDS)
+        if not found.messages_list:
+            return None
+        header, tree = found.messages_list[0], found.message_object_trees[0]
+        message = SerializedMessage.from_header(header, tree)
+        for key in sorted(message.missing):
+            request = PullObjectRequest(node=self._node, object_id=key)
+            part = self._call(self._fleet.PullObject, request, _TRANSFER_SECONDS)
+            if not message.add_object(part.object_content):
+                self.lost.wait(_PAUSE_SECONDS)
+                return None
+        return message.to_message()
+
+    def answer(self, message: Message, app: ClientApp) -> None:
+        """Sends the reply of `app`, unless the request is withdrawn meanwhile."""
+        reply = SerializedMessage.from_message(app(message, self._context))
+        offer = fleet.PushMessagesRequest(
+            node=self._node, messages_list=[reply.header], message_object_trees=[reply.tree]
+        )
+        for key in self._call(self._fleet.PushMessages, offer, _CALL_SECONDS).objects_to_push:
+            part = PushObjectRequest(node=self._node, object_content=reply.contents[key])
+            if not self._call(self._fleet.PushObject, part, _TRANSFER_SECONDS).stored:
+                return
+
+    def renew(self) -> None:
+        """Ends the session on purpose, so that the coordinator greets the site again."""
+        self.is_renewed = True
+        self.lost.set()
+
+    def close(self, *, sign_out: bool = False) -> None:
+        """Also ends the calls that other threads are waiting in."""
+        self.lost.set()
+        if sign_out:
+            with suppress(grpc.RpcError):
+                self._sign_out(self.node_id, _SIGN_OUT_SECONDS)
+        self._channel.close()
+
+    def _sign_in(self, known_node: int | None) -> int:
+        if known_node is not None:
+            try:
+                self._sign_out(known_node, _SIGN_IN_SECONDS)
+            except grpc.RpcError as error:
+                if error.code() in UNREACHABLE:
+                    raise
+        request = fleet.ActivateNodeRequest(heartbeat_interval=_HEARTBEAT_INTERVAL_SECONDS)
+        try:
+            return int(self._call(self._fleet.ActivateNode, request, _SIGN_IN_SECONDS).node_id)
+        except grpc.RpcError as error:
+            cause = FlowerError.from_json(error.details())
+            if cause is None or cause.code != ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED:
+                raise
+            refusal = (
+                f"The coordinator at {self._kit.address} refuses the key of {self._kit.name}: it "
+                "is not registered or has been revoked"
+            )
+            if cause.public_details == REVOKED:
+                raise RevokedError(
+                    f"{refusal}. It says revoked, so the site stops trying. A new kit lets it in "
+                    "again."
+                ) from error
+            raise KeyRefusedError(
+                f"{refusal}, or the same kit is in use elsewhere or was until a minute ago. Ask "
+                "the coordinator to check `fedprompt status`."
+            ) from error
+
+    def _sign_out(self, node_id: int, seconds: float) -> None:
+        request = fleet.DeactivateNodeRequest(node_id=node_id)
+        self._call(self._fleet.DeactivateNode, request, seconds)
+
+    def _call(self, method: Callable[..., Any], request: object, seconds: float) -> Any:
+        """Flower's node authentication: every call carries the time, signed by the site's key."""
+        now = datetime.now(UTC).isoformat()
+        metadata = (
+            (PUBLIC_KEY_HEADER, self._public_key),
+            (TIMESTAMP_HEADER, now),
+            (SIGNATURE_HEADER, sign_message(self._key, now.encode())),
+        )
+        return method(request, timeout=seconds, metadata=metadata)

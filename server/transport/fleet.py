@@ -1,0 +1,113 @@
+"""Serves a `FleetGrid` over the calls of Flower's gRPC Fleet API that our sites make.
+
+Unlike Flower's SuperLink it holds a site's call until there is work, so nobody polls.
+"""
+
+from types import SimpleNamespace
+from typing import Any
+
+import grpc
+from flwr.common.constant import HEARTBEAT_PATIENCE, PUBLIC_KEY_HEADER
+from flwr.proto import fleet_pb2 as fleet
+from flwr.proto import heartbeat_pb2, message_pb2
+from flwr.proto.fleet_pb2_grpc import FleetServicer, add_FleetServicer_to_server
+from flwr.server.superlink.fleet.grpc_rere.node_auth_server_interceptor import (
+    NodeAuthServerInterceptor,
+)
+from flwr.supercore.error import ApiErrorCode, FlowerError
+from flwr.supercore.grpc import generic_create_grpc_server
+from flwr.supercore.interceptors import RpcErrorTranslationServerInterceptor
+from flwr.supercore.utils import get_metadata_bytes
+
+from fedprompt.common.wire.kits import REVOKED, ServerKit
+from fedprompt.common.wire.transport import MAX_SERIALIZED_BYTES, SerializedMessage
+from fedprompt.server.transport.grid import FleetGrid
+
+_HOLD_SECONDS = 5
+_MAX_HEARTBEAT_SECONDS = 30
+_KEEPALIVE_SECONDS = 30
+
+
+def start_server(grid: FleetGrid, kit: ServerKit, address: str) -> grpc.Server:
+    """Listens on `address` with TLS. Every call must be signed with a site's key."""
+    # Flower's check of a call asks a SuperLink's state for nothing but the node of a key.
+    state = SimpleNamespace(get_node_id_by_public_key=grid.find_node)
+    factory: Any = SimpleNamespace(state=lambda: state)
+    keys = (kit.authority.read_bytes(), kit.certificate.read_bytes(), kit.key.read_bytes())
+    server = generic_create_grpc_server(
+        (_Fleet(grid), add_FleetServicer_to_server),
+        address,
+        max_message_length=MAX_SERIALIZED_BYTES,
+        keepalive_time_ms=1000 * _KEEPALIVE_SECONDS,
+        certificates=keys,
+        interceptors=[RpcErrorTranslationServerInterceptor(), NodeAuthServerInterceptor(factory)],
+    )
+    server.start()
+    return server
+
+
+class _Fleet(FleetServicer):
+    def __init__(self, grid: FleetGrid) -> None:
+        self._grid = grid
+
+    def ActivateNode(
+        self, request: fleet.ActivateNodeRequest, context: grpc.ServicerContext
+    ) -> fleet.ActivateNodeResponse:
+        # The key that signed the call. The request may name any.
+        key = get_metadata_bytes(context.invocation_metadata(), PUBLIC_KEY_HEADER) or b""
+        node = self._grid.find_node(key)
+        if node is None or not self._grid.sign_in(
+            node, _online_seconds(request.heartbeat_interval)
+        ):
+            details = REVOKED if key in self._grid.revoked else None
+            code = ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED
+            raise FlowerError(code, "A key was refused.", public_details=details)
+        return fleet.ActivateNodeResponse(node_id=node)
+
+    def DeactivateNode(
+        self, request: fleet.DeactivateNodeRequest, context: grpc.ServicerContext
+    ) -> fleet.DeactivateNodeResponse:
+        self._grid.sign_out(request.node_id)
+        return fleet.DeactivateNodeResponse()
+
+    def SendNodeHeartbeat(
+        self, request: heartbeat_pb2.SendNodeHeartbeatRequest, context: grpc.ServicerContext
+    ) -> heartbeat_pb2.SendNodeHeartbeatResponse:
+        self._grid.mark_online(request.node.node_id, _online_seconds(request.heartbeat_interval))
+        return heartbeat_pb2.SendNodeHeartbeatResponse(success=True)
+
+    def PullMessages(
+        self, request: fleet.PullMessagesRequest, context: grpc.ServicerContext
+    ) -> fleet.PullMessagesResponse:
+        if (pending := self._grid.pending_request(request.node.node_id, _HOLD_SECONDS)) is None:
+            return fleet.PullMessagesResponse()
+        return fleet.PullMessagesResponse(
+            messages_list=[pending.header], message_object_trees=[pending.tree]
+        )
+
+    def PullObject(
+        self, request: message_pb2.PullObjectRequest, context: grpc.ServicerContext
+    ) -> message_pb2.PullObjectResponse:
+        pending = self._grid.pending_request(request.node.node_id)
+        content = pending.contents.get(request.object_id, b"") if pending else b""
+        return message_pb2.PullObjectResponse(object_content=content)
+
+    def PushMessages(
+        self, request: fleet.PushMessagesRequest, context: grpc.ServicerContext
+    ) -> fleet.PushMessagesResponse:
+        header, tree = request.messages_list[0], request.message_object_trees[0]
+        reply = SerializedMessage.from_header(header, tree)
+        wanted = sorted(reply.missing)
+        is_awaited = self._grid.begin_reply(request.node.node_id, reply)
+        return fleet.PushMessagesResponse(objects_to_push=wanted if is_awaited else [])
+
+    def PushObject(
+        self, request: message_pb2.PushObjectRequest, context: grpc.ServicerContext
+    ) -> message_pb2.PushObjectResponse:
+        stored = self._grid.add_to_reply(request.node.node_id, request.object_content)
+        return message_pb2.PushObjectResponse(stored=stored)
+
+
+def _online_seconds(heartbeat_seconds: float) -> float:
+    """How long after a heartbeat a node counts as online."""
+    return HEARTBEAT_PATIENCE * min(_MAX_HEARTBEAT_SECONDS, heartbeat_seconds)

@@ -1,0 +1,23 @@
+"""A new release of Flower may move its internal names, so few modules may import them."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[3]
+SOURCE = ("api", "cli", "client", "common", "server", "simulation", "strategies")
+PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy"}
+
+
+def test_one_module_for_each_side_imports_flowers_internal_names():
+    found = {
+        path.relative_to(ROOT).as_posix()
+        for folder in SOURCE
+        for path in (ROOT / folder).rglob("*.py")
+        if set(re.findall(r"^\s*(?:from|import) (flwr\S*)", path.read_text(), re.M)) - PUBLIC
+    }
+    assert found == {
+        "client/transport/connection.py",
+        "common/wire/transport.py",
+        "server/transport/fleet.py",
+        "simulation/runtime/grid.py",
+    }
