@@ -41,5 +41,5 @@ lint: setup
 	mkdir -p .venv/links/fedprompt
 	for folder in $(SOURCE); do ln -sfn ../../../$$folder .venv/links/fedprompt/$$folder; done
 	MYPYPATH=.venv/links $(BIN)/mypy -p fedprompt
-	$(BIN)/mypy deploy/rehearsal
+	$(BIN)/mypy deploy/rehearsal deploy/requirements.py
 	PYTHONPATH=.venv/links $(BIN)/lint-imports

@@ -13,9 +13,8 @@ COPY constraints.txt ./
 # The lists alone, so that no other edit of pyproject.toml installs them again.
 FROM base AS requirements
 COPY pyproject.toml ./
-RUN python -c "import tomllib; found = tomllib.load(open('pyproject.toml', 'rb')); \
-print(*found['project']['dependencies'], sep='\n', file=open('site.txt', 'w')); \
-print(*found['build-system']['requires'], sep='\n', file=open('build.txt', 'w'))"
+COPY deploy/requirements.py deploy/
+RUN for list in server site build; do python deploy/requirements.py $list > $list.txt || exit; done
 
 FROM base AS package
 COPY --from=requirements /install/build.txt ./
@@ -24,8 +23,8 @@ COPY . /source
 RUN pip wheel --no-deps --no-build-isolation --no-index --wheel-dir /wheel /source
 
 FROM base AS server
-COPY deploy/server-requirements.txt ./
-RUN pip install --constraint constraints.txt --requirement server-requirements.txt
+COPY --from=requirements /install/server.txt ./
+RUN pip install --constraint constraints.txt --requirement server.txt
 COPY --from=package /wheel ./
 RUN pip install --no-deps --no-index ./*.whl
 USER fedprompt

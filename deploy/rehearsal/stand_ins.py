@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-import tomllib
 from pathlib import Path
 
 from programs import ROOT, expect, require, run, say, succeeds
@@ -63,17 +62,15 @@ def _import(root: Path, image: str, *settings: str) -> None:
 
 
 def _download_wheels() -> None:
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    wanted = [*project["project"]["dependencies"], *project["build-system"]["requires"]]
-    constraints, server = ROOT / "constraints.txt", ROOT / "deploy/server-requirements.txt"
-    stamp, content = (
-        WHEELS / "wanted",
-        "\n".join([*wanted, *map(Path.read_text, (constraints, server))]),
-    )
+    script, constraints = ROOT / "deploy/requirements.py", ROOT / "constraints.txt"
+    # The server's packages are among the site's.
+    lists = (run(sys.executable, script, name) for name in ("site", "build"))
+    wanted = "\n".join(lists).splitlines()
+    stamp, content = WHEELS / "wanted", "\n".join([*wanted, constraints.read_text()])
     if stamp.exists() and stamp.read_text() == content:
         return
     say(f"Downloading the wheels to {WHEELS}.")
     options = ["--only-binary=:all:", f"--python-version={_PYTHON_VERSION}", f"--dest={WHEELS}"]
-    options += [f"--constraint={constraints}", f"--requirement={server}"]
+    options += [f"--constraint={constraints}"]
     run(sys.executable, "-m", "pip", "download", *options, *wanted, seconds=3600)
     stamp.write_text(content)
