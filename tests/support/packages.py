@@ -1,4 +1,4 @@
-"""Other packages' methods, installed into a folder of their own."""
+"""Our own wheel, and other packages' methods installed into a folder of their own."""
 
 import shutil
 import subprocess
@@ -9,7 +9,15 @@ import pytest
 
 from fedprompt.common.methods import registry
 from fedprompt.common.settings import loading, study
-from studies import EXAMPLES
+from studies import EXAMPLES, ROOT
+
+
+def build_the_wheel(folder):
+    ignored = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info")
+    source = shutil.copytree(ROOT, folder / "source", ignore=ignored)
+    options = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--wheel-dir"]
+    subprocess.run([sys.executable, "-m", "pip", "wheel", *options, folder, source], check=True)
+    return next(folder.glob("*.whl"))
 
 
 def install_the_example(folder):

@@ -3,7 +3,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 
 import pytest
 from typer.main import get_command
@@ -151,21 +150,3 @@ def test_the_images_user_owns_every_volumes_mount_point():
     owned = re.search(r'ARG MOUNTS="(.*)"', (ROOT / "deploy/Dockerfile").read_text())[1].split()
     for service in ours(SERVICES).values():
         assert {target for source, target, _ in mounts(service) if source[0] != "."} <= set(owned)
-
-
-def test_the_coordinator_imports_nothing_that_its_image_lacks():
-    code = """
-import sys
-import fedprompt.api, fedprompt.cli.main
-from fedprompt.server.deployment import coordinator, runner
-import fedprompt.server.report.page
-# matplotlib brings PIL along, so that one is looked for in our modules.
-ours = [module for name, module in sys.modules.items() if name.startswith("fedprompt")]
-held = [getattr(value, "__name__", "") for module in ours for value in vars(module).values()]
-assert not [name for name in held if name.startswith("PIL")]
-print(*sorted({"torch", "ray", "pydicom", "psutil", "open_clip"} & sys.modules.keys()))
-"""
-    result = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    )
-    assert result.stdout.strip() == ""
