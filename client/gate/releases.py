@@ -6,19 +6,21 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
-from fedprompt.client.data.dataset import Sample
-from fedprompt.client.data.images.looks import content_digest
 from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError
 from fedprompt.common.files import storage
 from fedprompt.common.wire.masking import Secret, roster_digest
 from fedprompt.common.wire.messages import HelloRequest, Request
+
+# `fedprompt.api` imports this module at a coordinator too, which has no readers of images.
+if TYPE_CHECKING:
+    from fedprompt.client.data.dataset import Sample
 
 _FOLDER = "releases"
 _DAMAGED = "The record of an earlier study's sums is damaged."
@@ -50,7 +52,7 @@ class Release:
 
     state_folder: Path
     request: Request
-    samples: Sequence[Sample]
+    samples: Sequence["Sample"]
     secret: Secret = "replies"
     # (images, sums): which images each sum holds.
     members: NDArray[np.bool_] | None = None
@@ -155,8 +157,10 @@ class Release:
         return _ids(hashlib.sha256(json.dumps(s.name).encode()).digest() for s in self.samples)
 
 
-def image_ids(samples: Iterable[Sample]) -> Ids:
+def image_ids(samples: Iterable["Sample"]) -> Ids:
     """By their pixels, so that a renamed copy is the same image."""
+    from fedprompt.client.data.images.looks import content_digest
+
     return _ids(map(content_digest, samples))
 
 

@@ -23,6 +23,7 @@ from scans import dicom
 IMAGES = 48
 IMPORT_ALL = """
 import importlib, pkgutil, sys
+import fedprompt.api
 for folder in sys.argv[1:]:
     package = importlib.import_module(f"fedprompt.{folder}")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
