@@ -15,6 +15,7 @@ from fedprompt import api
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.methods import registry
 from fedprompt.common.settings.loading import given_values, resolve
+from fedprompt.common.settings.rules import drop_unused
 from fedprompt.server.monitoring.collector import RunsCollector
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation import launch
@@ -35,22 +36,23 @@ class _Interruption(api.Observer):
 def test_method_keeps_the_contract(
     name: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
+    """Runs, resumes, audits, exports and reports the method, and tries all that it supports."""
     monkeypatch.setenv("FEDPROMPT_HOME", str(tmp_path / "home"))
     spec, policy = registry.method(name), tmp_path / "policy.toml"
     # Under a policy the sites keep audit logs.
     rules = 'feature_sums = "clear"\nmin_summed_images = 1' if spec.sums_features else ""
     policy.write_text(f"format = 1\n{rules}")
-    settings = _STUDY | {"method": name, "data.path": _pictures(tmp_path / "data")}
+    settings = _STUDY | {"method": name, "data.path": _write_pictures(tmp_path / "data")}
     settings["partition.policy"] = policy
-    run = _played(_planned(tmp_path / "run", settings))
+    run = _run(_plan(tmp_path / "run", settings))
     assert run.summary, "it finishes"
     assert not run.summary["refused_updates"], "its strategy accepts its learner's updates"
     assert not run.summary["missing"], "every site scores its model"
 
-    resumed = _planned(tmp_path / "resumed", settings)
+    resumed = _plan(tmp_path / "resumed", settings)
     with pytest.raises(InterruptedError):
         launch.in_this_process(resumed, _Interruption(), 1)
-    whole, pieced = (ModelFile.read(r.path / "model.safetensors") for r in (run, _played(resumed)))
+    whole, pieced = (ModelFile.read(r.path / "model.safetensors") for r in (run, _run(resumed)))
     np.testing.assert_equal(pieced.prompts, whole.prompts, "resuming changes nothing")
 
     (audited,) = api.audit(run.path / "sites/site-1").studies
@@ -70,15 +72,13 @@ def test_method_keeps_the_contract(
 
     if spec.takes_measured_anchors:
         measured = {"anchors": "measured", "partition.policy": None}
-        assert _played(_planned(tmp_path / "measured", settings | measured)).summary, "it finishes"
+        assert _run(_plan(tmp_path / "measured", settings | measured)).summary, "it finishes"
 
     if spec.is_maskable and not spec.reference:
         three = {"partition.policy": None, "partition.clients": 3, "rounds": 1}
         three |= {f"{spec.section}.{key}": value for key, (value, _) in spec.under_masking.items()}
         plain, masked = (
-            _played(
-                _planned(tmp_path / f"masked-{on}", settings | three | {"secure_aggregation": on})
-            )
+            _run(_plan(tmp_path / f"masked-{on}", settings | three | {"secure_aggregation": on}))
             for on in (False, True)
         )
         expected = ModelFile.read(plain.path / "model.safetensors").prompts
@@ -86,23 +86,23 @@ def test_method_keeps_the_contract(
             np.testing.assert_allclose(value, expected[key], 1e-5, 1e-5, err_msg="it can be masked")
 
     if spec.trains or spec.sums_features:
-        private = _played(_planned(tmp_path / "private", settings | {"privacy.epsilon": 8}))
+        private = _run(_plan(tmp_path / "private", settings | {"privacy.epsilon": 8}))
         assert private.summary and 0 < private.summary["epsilon"] <= 8, "it keeps to a budget"
 
 
-def _planned(out: Path, settings: dict[str, Any]) -> RunFolder:
-    study = resolve(given_values(None, _PARTITION | settings))
+def _plan(out: Path, settings: dict[str, Any]) -> RunFolder:
+    study = resolve(drop_unused(given_values(None, _PARTITION | settings)))
     out.mkdir()
     plan_new(study, api.Observer()).write(RunFolder(out))
     return RunFolder(out)
 
 
-def _played(folder: RunFolder) -> api.Run:
+def _run(folder: RunFolder) -> api.Run:
     launch.in_this_process(folder, api.Observer(), 1)
     return api.load_run(folder.path)
 
 
-def _pictures(root: Path) -> Path:
+def _write_pictures(root: Path) -> Path:
     random = np.random.default_rng(0)
     for name, colour in _CLASSES.items():
         (root / name).mkdir(parents=True)

@@ -6,11 +6,9 @@ The names at a site need PyTorch, which a coordinator lacks, so they are importe
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from fedprompt.common.methods.needs import Lack
-from fedprompt.common.methods.spec import Count, Defaults, Depth, Measure, Method
+from fedprompt.common.methods.spec import Capability, Count, Defaults, Depth, Measure, Method
 from fedprompt.common.methods.vpt import VPT, VPTSettings
-from fedprompt.common.settings.limits import NonNegative, Positive
-from fedprompt.common.settings.section import Section
+from fedprompt.common.settings.section import NonNegative, Positive, Section
 from fedprompt.common.statistics.summands import Bucket, Buckets, Weighted
 from fedprompt.common.wire.messages import Report
 from fedprompt.server.diagnostics.base import Diagnostics
@@ -25,12 +23,12 @@ __all__ = [
     "VPT",
     "Bucket",
     "Buckets",
+    "Capability",
     "Classifier",
     "Count",
     "Defaults",
     "Depth",
     "Diagnostics",
-    "Lack",
     "Learner",
     "LocalState",
     "Measure",

@@ -12,6 +12,7 @@ from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import given_values, resolve
+from fedprompt.common.settings.rules import drop_unused
 from fedprompt.common.settings.study import DEFAULT_METHOD
 from fedprompt.server.report.writing import reporting
 from fedprompt.server.run_folder import RunFolder
@@ -24,6 +25,15 @@ _DEMO_CLIP: Values = {
     "rounds": 8,
     "validation_period": 2,
     "training.server_momentum": 0.5,
+}
+# The same for vit-minilm, on which the defaults for CLIP are slow and untested.
+_DEMO_VIT_MINILM: Values = {
+    "training.learning_rate": 0.004,
+    "training.batch_size": 16,
+    "training.centring": 0,
+    "training.server_momentum": 0.7,
+    "fedmap.visual_tokens": 2,
+    "fedmap.tsa_weight": 1,
 }
 
 
@@ -50,9 +60,12 @@ def demo(
 ) -> Run:
     """Runs a federation on the bundled Fashion-MNIST sample, by default into `runs/demo-METHOD`."""
     observer, own = observer or Observer(), given_values(None, settings or {})
+    values = given_values(DEMO, {})
     if "backbone.model" not in own:
-        own = _demo_backbone(observer) | own
-    values = given_values(DEMO, own)
+        values |= _demo_backbone(observer)
+    if (values | own)["backbone.model"] == "vit-minilm":
+        values |= _DEMO_VIT_MINILM
+    values = drop_unused(values, own.get("method", DEFAULT_METHOD)) | own
     if out is None:
         first = f"runs/demo-{resolve(values).method}"
         names = itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2)))
@@ -87,7 +100,7 @@ def partition(
 
     values = given_values(DEMO, {}) if demo else {}
     values |= given_values(None if study is None else Path(study), settings or {})
-    chosen = resolve(values)
+    chosen = resolve(drop_unused(values))
     require_outside(Path(out), chosen.data.path)
     return export_sites(deal(chosen).sites, Path(out), if_missing)
 

@@ -10,8 +10,7 @@ from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.libraries.opening import open_network
 from fedprompt.client.model.pull import pull
-from fedprompt.common.settings.compute import ComputeSettings
-from fedprompt.common.settings.study import BackboneSettings
+from fedprompt.common.settings.study import BackboneSettings, ComputeSettings
 
 _NAMES = ("hf:facebook/dinov2-small", "hf:google/vit-base-patch16-224", "ViT-B-32:openai")
 

@@ -17,9 +17,10 @@ from fedprompt.server.exchange import Exchange
 from fedprompt.server.session import Session
 from fedprompt.server.phases.scoring import evaluate
 from studies import Federation
+from vit_minilm import tuned
 
 # Only one site validates during a run, to save time. All do at its end.
-_USUAL = {"backbone.model": "vit-minilm", "classes": (), "validation_sites": 1}
+_USUAL = {"classes": (), "validation_sites": 1}
 # The plain loss, and the class names as they are.
 _USUAL |= {"training.prior_weight": 0, "fedmap.codebook": None, "wording.known_codes": False}
 _SHOWN = ("accuracy", "images", "epsilon", "clipped_updates")
@@ -39,7 +40,7 @@ def arguments(description, cases):
 
 
 def measure(case, given, settings, prepare=lambda federation: None, more=lambda *_: {}):
-    settings = _USUAL | settings | dict(map(parse_assignment, given.set))
+    settings = tuned(_USUAL | settings | dict(map(parse_assignment, given.set)))
     start = time.process_time()
     with tempfile.TemporaryDirectory() as folder:
         federation = Federation(Path(folder, "run"), given.data, settings["method"], settings)

@@ -20,6 +20,7 @@ from fedprompt import api  # noqa: I001  (before Flower is imported)
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from services import Services
+from vit_minilm import tuned
 
 from fedprompt.client.secagg.keys import masked
 from fedprompt.common.statistics.fixed_point import encode
@@ -41,6 +42,8 @@ def sums_seconds(sites, numbers=1_200_000):
 
 def round_seconds(folder, given):
     settings = {"backbone.model": api.pull(given.backbone), "rounds": given.rounds}
+    if given.backbone == "vit-minilm":
+        settings = tuned(settings)
     seconds = {"plain": [], "masked": []}
     with Services(folder, given.sites, relayed=False) as services:
         for name in ("server", *services.sites):

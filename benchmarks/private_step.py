@@ -1,10 +1,11 @@
-"""What a private step costs against a plain one, on vit-minilm with each method's defaults."""
+"""What a private step costs against a plain one, on vit-minilm with each method's settings."""
 
 import argparse
 import time
 from statistics import median
 
 import torch
+from vit_minilm import tuned
 
 from fedprompt.client.data.loading import open_dataset
 from fedprompt.client.learners.base import Received, new_learner
@@ -17,10 +18,11 @@ from fedprompt.client.training import train
 from fedprompt.common.language.codebook import Codebook
 from fedprompt.common.methods import registry
 from fedprompt.common.settings.loading import resolve
+from fedprompt.common.settings.rules import drop_unused
 
 
 def seconds(encoder, values, samples, charge):
-    study = resolve(values | ({"privacy.epsilon": 8} if charge else {}))
+    study = resolve(drop_unused(tuned(values | ({"privacy.epsilon": 8} if charge else {}))))
     learner = new_learner(study, encoder, Codebook.from_templates(study.classes))
     count = len(study.classes)
     received = Received(learner.first_prompts(), [3] * count, 1, {"prior": [1 / count] * count})
@@ -44,10 +46,10 @@ def main():
     torch.set_num_threads(1)
     dataset = open_dataset(given.data)
     samples = dataset.samples[:: len(dataset.samples) // given.batch][: given.batch]
-    usual = {"backbone.model": "vit-minilm", "backbone.prompt_mode": given.mode}
+    usual = {"backbone.prompt_mode": given.mode}
     usual |= {"classes": dataset.classes, "training.batch_size": given.batch}
     cache = FrozenCache(store.frozen_folder(), 10**10)
-    encoder = ImageEncoder(Backbone.load(resolve(usual).backbone), cache)
+    encoder = ImageEncoder(Backbone.load(resolve(tuned(usual)).backbone), cache)
     for method in given.methods:
         values = usual | {"method": method}
         seconds(encoder, values, samples, None)  # Fills the cache.

@@ -24,6 +24,7 @@ from statistics import median
 import numpy as np
 import psutil
 from empty_cache import empty_cache
+from vit_minilm import tuned
 
 from fedprompt import api
 
@@ -105,7 +106,7 @@ def clustering(options, folder):
 
 
 def real(options, folder):
-    settings = {"data.path": options.data, "backbone.model": "vit-minilm", "rounds": 30}
+    settings = tuned({"data.path": options.data})
     settings |= {"partition.clients": 200, "site_fraction": 0.1, "validation_sites": 20}
     settings |= {"training.prior_weight": 0, "fedmap.codebook": None, "wording.known_codes": False}
     start = time.perf_counter()

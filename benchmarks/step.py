@@ -36,9 +36,8 @@ from fedprompt.client.model.frozen_cache import FrozenCache
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.training import train
 from fedprompt.common.language.codebook import Codebook
-from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.loading import amend
-from fedprompt.common.settings.study import BackboneSettings, Study
+from fedprompt.common.settings.study import BackboneSettings, ComputeSettings, Study
 
 MODEL = "ViT-B-16-quickgelu"
 

@@ -47,15 +47,12 @@ def compare(
         bool | None,
         typer.Option("--validation/--test", help="The scores to show from now on; at first, test."),
     ] = None,
-    method: Annotated[str | None, typer.Option(hidden=True)] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="A comparison always does.")] = False,
 ) -> None:
     """Run several methods over several seeds, on identical splits, and tabulate their scores."""
     from fedprompt import api
     from fedprompt.common.settings.loading import parse_assignment
 
     flags = {
-        "method": method,
         "data.path": data,
         "backbone.model": backbone,
         "partition.clients": clients,

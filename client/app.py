@@ -21,7 +21,7 @@ from fedprompt.client.secagg import keys, sealing
 from fedprompt.client.site import Site, SiteError, failing_as
 from fedprompt.common.errors import first_line
 from fedprompt.common.files.storage import Arrays
-from fedprompt.common.methods.needs import UnfitError
+from fedprompt.common.settings.rules import MissingCapabilityError
 from fedprompt.common.wire.messages import (
     PROTOCOL,
     Body,
@@ -162,8 +162,8 @@ def _audit(
 def _code(error: Exception) -> Failure:
     if isinstance(error.__cause__, UnknownClassError):
         return Failure.CLASSES
-    if isinstance(error.__cause__, UnfitError):
-        return Failure(error.__cause__.lack)
+    if isinstance(error.__cause__, MissingCapabilityError):
+        return Failure(error.__cause__.missing.failure_code)
     if isinstance(error, SiteError):
         return error.failure
     if isinstance(error, UnreadableImageError):

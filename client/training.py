@@ -63,7 +63,7 @@ def train(
             penalty.backward()
         # Under privacy every row moves: one that rested would tell which classes a batch lacked.
         rows = {} if charge else learner.rows_to_train(batch)
-        _step(optimizer, state.prompts, rows, settings.max_gradient_norm)
+        _step(optimizer, state.prompts, rows)
         done += len(chosen)
         advanced(done, due)
     state.prompts = {name: value.detach() for name, value in state.prompts.items()}
@@ -113,9 +113,7 @@ def _optimizer(learner: Learner, server_round: int, prompts: Tensors) -> torch.o
 
 
 @torch.no_grad()
-def _step(
-    optimizer: torch.optim.Optimizer, prompts: Tensors, rows: Tensors, max_norm: float
-) -> None:
+def _step(optimizer: torch.optim.Optimizer, prompts: Tensors, rows: Tensors) -> None:
     """Rows outside `rows` are put back, moments included: a zero gradient would still move them."""
     held = []
     for name, trained in rows.items():
@@ -125,8 +123,6 @@ def _step(
             prompt.grad.masked_fill_(resting, 0)
         before = {key: value.clone() for key, value in _rowwise(optimizer, prompt).items()}
         held.append((prompt, resting, before))
-    if max_norm:
-        torch.nn.utils.clip_grad_norm_(prompts.values(), max_norm)
     optimizer.step()
     for prompt, resting, before in held:
         for key, value in _rowwise(optimizer, prompt).items():

@@ -6,6 +6,7 @@ killed halfway loses nothing. To change a format, append a step to its constant 
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,8 +34,15 @@ class Format:
         return content
 
 
-# Settings that no longer exist, as `name` or `section.name`.
-REMOVED_SETTINGS: frozenset[str] = frozenset()
+# Settings that no longer exist, each with its former default, which is what is now always done.
+# They only ever changed training, so a model that was stored with another value predicts the same.
+REMOVED_SETTINGS: dict[str, Any] = {
+    "training.max_gradient_norm": 0.0,
+    "privacy.clipping": "whole",
+    "privacy.histogram_share": 0.25,
+    "capt.prior_smoothing": 1.0,
+    "hybrid.centred": True,
+}
 
 
 def upgrade_study(stored: Mapping[str, Any]) -> Content:
@@ -56,6 +64,17 @@ def with_upgraded_study(content: Content) -> Content:
     """`content` with its `study` upgraded. A damaged one is left for validation to report."""
     study = content.get("study")
     return content | {"study": upgrade_study(study)} if isinstance(study, dict) else content
+
+
+def upgrade_run_info(content: Content) -> Content:
+    """Upgrades the study of a `run.json`, and notes the removed settings that it had changed."""
+    study, changed = content.get("study"), {}
+    for key, default in REMOVED_SETTINGS.items():
+        section, _, name = key.partition(".")
+        with suppress(KeyError, TypeError):
+            if (value := (study or {})[section][name]) != default:
+                changed[key] = value
+    return {"removed_settings": changed} | with_upgraded_study(content)
 
 
 def _release_record_2(header: Content) -> Content:

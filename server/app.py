@@ -11,6 +11,7 @@ from fedprompt.common.errors import RunError
 from fedprompt.common.observer import Observer
 from fedprompt.server.exchange import Exchange, SiteKeys
 from fedprompt.server.run_folder import RunFolder
+from fedprompt.server.run_info import require_no_removed_settings
 from fedprompt.server.session import Session, TooFewSitesError
 
 
@@ -33,6 +34,7 @@ def server_app(
 
 
 def play(folder: RunFolder, exchange: Exchange) -> None:
+    require_no_removed_settings(folder)
     folder.forget_failure()
     session = Session(folder, exchange)
     try:

@@ -19,9 +19,8 @@ from fedprompt.common.files.locks import holding
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.language.codebook import Codebook
-from fedprompt.common.settings.given_model import read_given
-from fedprompt.common.settings.limits import STORED
-from fedprompt.common.settings.loading import amend
+from fedprompt.common.settings.loading import amend, read_given_model
+from fedprompt.common.settings.section import STORED
 from fedprompt.common.settings.study import Study
 from fedprompt.common.statistics.calibration import Calibration
 
@@ -44,6 +43,8 @@ class RunInfo(BaseModel):
     images: dict[str, int] = {}
     # A masked study's sites for life, with their public keys.
     roster: dict[str, str] | None = None
+    # Settings that no longer exist, and that this run had changed from their defaults.
+    removed_settings: dict[str, Any] = {}
 
     @classmethod
     def new(cls, study: Study, codebook: Codebook | None, notes: Sequence[str]) -> "RunInfo":
@@ -133,7 +134,7 @@ class RunFolder:
 
     def write_info(self, info: RunInfo) -> None:
         if info.study.given_model and not self.holds_run():  # It may change or move meanwhile.
-            read_given(info.study.given_model).write(self.given_path)
+            read_given_model(info.study.given_model).write(self.given_path)
         storage.write_json(self.info_path, info.model_dump(mode="json"), migrations.RUN_INFO)
 
     def info(self) -> RunInfo:
@@ -141,7 +142,7 @@ class RunFolder:
             raise DamagedError(f"{self.path} is not a run folder: it has no run.json.")
         stored = storage.read_json(self.info_path, migrations.RUN_INFO)
         try:
-            return RunInfo.model_validate(migrations.with_upgraded_study(stored), context=STORED)
+            return RunInfo.model_validate(migrations.upgrade_run_info(stored), context=STORED)
         except ValidationError as error:
             place = ".".join(map(str, error.errors()[0]["loc"]))
             raise DamagedError(

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from fedprompt.common.errors import InputError
 from fedprompt.common.language.codebook import AUTO
 from fedprompt.common.language.vocabulary import codebook_of, given_names, settled
+from fedprompt.common.settings import rules
 from fedprompt.common.settings.defaults import Values
-from fedprompt.common.settings.given_model import read_given
-from fedprompt.common.settings.loading import amend, flatten
+from fedprompt.common.settings.loading import amend, flatten, read_given_model
 from fedprompt.common.settings.study import Study
 from fedprompt.server.run_folder import RunFolder, RunInfo
 
-# The paths are checked by what they hold.
+# What may change on resuming. Data and codebook may move, and are checked by their content.
 _MAY_CHANGE = (
     "rounds",
     "min_sites",
@@ -25,12 +25,13 @@ _MAY_CHANGE = (
 
 
 def new_info(study: Study, notes: Sequence[str], reads_text: bool = True) -> RunInfo:
+    """What a new run stores. Without `reads_text`, the notes on the wording are left out."""
     if study.given_model:
-        study.require_readable_evidence()
-        return RunInfo.new(study, read_given(study.given_model).codebook, list(notes))
+        rules.require_readable_evidence(study)
+        return RunInfo.new(study, read_given_model(study.given_model).codebook, list(notes))
     vocabulary = settled(study)
-    vocabulary.study.require_readable_evidence()
-    if study.sums_features and not study.spec.prompts_text:
+    rules.require_readable_evidence(vocabulary.study)
+    if study.sums_features and not study.spec.has_text_prompts:
         reads_text = False
     notes = [*notes, *vocabulary.notes] if reads_text else notes
     if study.secure_aggregation and study.spec.trains:
@@ -40,8 +41,13 @@ def new_info(study: Study, notes: Sequence[str], reads_text: bool = True) -> Run
 
 
 def amended_info(folder: RunFolder, values: Values) -> RunInfo:
+    """The stored run with `values` applied. Raises `InputError` if it cannot resume with them.
+
+    Settings that its method cannot honour are passed over, since the run may have begun with them.
+    """
     info = folder.info()
-    study = amend(info.study, _as_settled(info.study, values))
+    values = rules.drop_unused(values, info.study.method)
+    study = amend(info.study, _keep_stored_choices(info.study, values))
     before, after = flatten(info.study.model_dump()), flatten(study.model_dump())
     for key in before:
         if before[key] != after[key] and not key.startswith((*_MAY_CHANGE, *study.codebooks)):
@@ -49,11 +55,14 @@ def amended_info(folder: RunFolder, values: Values) -> RunInfo:
                 f"Cannot resume {folder.path}: it ran with {key} = {before[key]!r}, not "
                 f"{after[key]!r}. A different study needs a run folder of its own."
             )
-    study.require_readable_evidence()
+    rules.require_readable_evidence(study)
+    rules.require_compatible(study)
+    if not folder.is_finished(study):
+        require_no_removed_settings(folder)
     if study.given_model and study.rounds != 1:
         raise InputError(f"{folder.path} validates a given model, and has no rounds to add to.")
     completed = folder.require_resumable()
-    # A method may hold work back for the last round: that must lie ahead.
+    # A method may hold work back for its last round, so that round must still be to come.
     if study.rounds != info.study.rounds and study.rounds <= completed:
         raise InputError(
             f"{folder.path} has finished {completed} rounds, so `rounds` can only change to "
@@ -67,11 +76,21 @@ def amended_info(folder: RunFolder, values: Values) -> RunInfo:
     return info.model_copy(update={"study": study})
 
 
-def _as_settled(stored: Study, values: Values) -> Values:
-    """What the run has chosen for itself stays chosen."""
-    values = {key: v for key, v in values.items() if not (key in stored.codebooks and v == AUTO)}
-    settled_keys = ("evidence.subgroups", "oneshot.leave_one_out")
-    values = {key: v for key, v in values.items() if not (key in settled_keys and v == AUTO)}
+def require_no_removed_settings(folder: RunFolder) -> None:
+    """Raises `InputError` if the run trained with a setting that this release cannot follow."""
+    info = folder.info()
+    for key, value in rules.drop_unused(info.removed_settings, info.study.method).items():
+        if key.partition(".")[0] in (info.study.section, *Study.model_fields):
+            raise InputError(
+                f"{folder.path} ran with {key} = {value!r}, a setting that has been removed. Its "
+                "model still works. To train on, use fedprompt 0.2.0, or start a new study."
+            )
+
+
+def _keep_stored_choices(stored: Study, values: Values) -> Values:
+    """Where `values` say "auto", the run keeps what it chose at its start."""
+    chosen = (*stored.codebooks, "evidence.subgroups", "oneshot.leave_one_out")
+    values = {key: v for key, v in values.items() if not (key in chosen and v == AUTO)}
     if "wording.names" not in values:
         return values
     return values | {

@@ -8,7 +8,8 @@ from typing import Any
 from flwr.app import Message
 
 from fedprompt.common.errors import RunError, listing
-from fedprompt.common.methods.needs import Lack, UnfitError
+from fedprompt.common.methods.spec import Capability
+from fedprompt.common.settings.rules import MissingCapabilityError
 from fedprompt.common.statistics.calibration import Calibration
 from fedprompt.common.wire.messages import Rule
 from fedprompt.server.exchange import Exchange
@@ -127,8 +128,9 @@ class Session:
             if len(self.roster.nodes) >= needed:
                 return
         problem = f"{len(self.roster.nodes)} sites joined, and the study needs {needed}."
-        for lack in sorted({*Lack} & {*handshake.refused.values()}):
-            problem += f" {UnfitError(self.study.backbone.model, lack)}"
+        for capability in Capability:
+            if capability.failure_code in handshake.refused.values():
+                problem += f" {MissingCapabilityError(self.study.backbone.model, capability)}"
         raise TooFewSitesError(problem, self.left_out({}))
 
 

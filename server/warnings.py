@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from fedprompt.common.errors import listing
-from fedprompt.common.methods.needs import Lack
+from fedprompt.common.methods.spec import Capability
 from fedprompt.common.settings.study import Study
 
 # A score is near chance until it has come this share of the way to 100%.
@@ -18,7 +18,11 @@ def of_summary(study: Study, summary: Mapping[str, Any]) -> list[str]:
 
 
 def of_first_validation(study: Study, scores: Mapping[str, Any]) -> str | None:
-    if study.anchors != "text" or Lack.TEXT not in study.spec.fails_on or not study.spec.trains:
+    if (
+        study.anchors != "text"
+        or Capability.TEXT not in study.spec.requires
+        or not study.spec.trains
+    ):
         return None
     score, chance = scores["balanced_accuracy"], study.prediction_task.chance
     if score is None or not _is_near_chance(score, chance):

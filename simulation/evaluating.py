@@ -19,6 +19,7 @@ from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import amend, checked_values
+from fedprompt.common.settings.rules import require_readable_evidence
 from fedprompt.common.statistics.calibration import Calibration
 from fedprompt.common.statistics.evidence import subgroups
 from fedprompt.common.statistics.evidence.assessing import Record, assess
@@ -59,7 +60,7 @@ class Labelled:
         self._samples = self._dataset.samples
         groups = subgroups.settled(study.evidence.subgroups, [s.trait for s in self._samples])
         self.study = amend(study, {"evidence.subgroups": groups})
-        self.study.require_readable_evidence()
+        require_readable_evidence(self.study)
         for note in self._dataset.notes:
             self._observer.note(note)
 

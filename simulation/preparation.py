@@ -21,7 +21,7 @@ from fedprompt.common.language.codebook import AUTO
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import amend, flatten
-from fedprompt.common.settings.masking import require_roster
+from fedprompt.common.settings.rules import require_capabilities, require_roster
 from fedprompt.common.settings.study import BackboneSettings, Study
 from fedprompt.common.statistics.evidence import subgroups
 from fedprompt.common.wire.kits import ssh_text
@@ -75,7 +75,7 @@ class Planner:
         if study.partition.clients:
             require_roster(study, study.partition.clients)
         if store.find(study.backbone.model):  # A wrong path to the data is told before a download.
-            study.require_fit(self._backbone(study.backbone).lacks)
+            require_capabilities(study, self._backbone(study.backbone).capabilities)
         self._observer.working("checking the data")
         self._dataset = self._dataset or checked_data(study)
         dealt = deal(study, self._dataset)

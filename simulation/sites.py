@@ -23,8 +23,7 @@ from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.site import NO_RULES, LatestLearner, Site, kept_state
 from fedprompt.common.errors import InputError, listing, suggestion
 from fedprompt.common.files import storage
-from fedprompt.common.settings.compute import ComputeSettings
-from fedprompt.common.settings.study import BackboneSettings
+from fedprompt.common.settings.study import BackboneSettings, ComputeSettings
 from fedprompt.common.wire.kits import SITE_KEY
 from fedprompt.server.run_folder import Checkpoint, RunFolder, RunInfo
 from fedprompt.simulation.runtime.progress import SiteProgress

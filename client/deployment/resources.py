@@ -21,9 +21,8 @@ from fedprompt.client.model.pull import pull
 from fedprompt.client.site import Parts
 from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer
-from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import DataSettings
-from fedprompt.common.settings.study import BackboneSettings, Study
+from fedprompt.common.settings.study import BackboneSettings, ComputeSettings, Study
 from fedprompt.common.tasks.base import Task
 from fedprompt.common.wire.messages import PARTS
 

@@ -24,9 +24,9 @@ from fedprompt.client.transport.health import Health
 from fedprompt.client.transport.reconnector import Reconnector
 from fedprompt.common.errors import InputError, RevokedError, first_line
 from fedprompt.common.observer import Observer
-from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import LOCAL_KEYS, DataSettings
 from fedprompt.common.settings.loading import backbone_name, given_values, resolve
+from fedprompt.common.settings.study import ComputeSettings
 from fedprompt.common.wire.kits import SiteKit, read_certificate
 
 _DATA_KEYS = [f"data.{key}" for key in (*LOCAL_KEYS, "aliases")]

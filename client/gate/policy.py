@@ -21,9 +21,8 @@ from fedprompt.common.files.user_files import read_mapping
 from fedprompt.common.language.names import folded
 from fedprompt.common.methods import registry
 from fedprompt.common.settings.loading import backbone_name, spelled
-from fedprompt.common.settings.protection import Delta, Epsilon
 from fedprompt.common.settings.section import Section
-from fedprompt.common.settings.study import Study
+from fedprompt.common.settings.study import Delta, Epsilon, Study
 from fedprompt.common.statistics.evidence.subgroups import USUAL, Subgroup, parsed
 from fedprompt.common.wire.masking import FEWEST_SITES, Topic
 from fedprompt.common.wire.messages import Rule
@@ -109,7 +108,7 @@ class Policy(Section):
     @field_validator("methods", mode="before")
     @classmethod
     def _in_any_case(cls, names: Any) -> Any:
-        return list(map(registry.spelled_method, names)) if isinstance(names, list) else names
+        return list(map(registry.normalize_name, names)) if isinstance(names, list) else names
 
     @field_validator("subgroups")
     @classmethod

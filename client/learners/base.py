@@ -22,6 +22,7 @@ from fedprompt.common.files.storage import Arrays
 from fedprompt.common.language.codebook import Codebook
 from fedprompt.common.methods.spec import Depth
 from fedprompt.common.seeding import generator
+from fedprompt.common.settings.rules import require_capabilities, require_compatible
 from fedprompt.common.settings.study import PromptMode, Study
 from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.wire.messages import Report
@@ -92,8 +93,8 @@ class Learner(ABC):
         self.encoder = encoder
         self.backbone = encoder.backbone
         self.codebook = codebook
-        study.require_fit(self.backbone.lacks)
-        study.require_fit_for_task()
+        require_capabilities(study, self.backbone.capabilities)
+        require_compatible(study, at_site=True)
         self.prepare()
 
     @property

@@ -78,8 +78,6 @@ class HybridLearner(LinearLearner):
         So they are trained as if on centred features, and the bias makes up the difference. The
         model stays one of plain features, and the centre stays at the site.
         """
-        if not self.settings.centred:
-            return
         is_untrained = self._settled is None and not state.prompts["offsets"].any()
         self._settle(state.prompts)
         self._seen = min(self._seen, _CENTRE_IMAGES) + len(labels)

@@ -14,7 +14,8 @@ from fedprompt.client.model.libraries.network import Network
 from fedprompt.client.model.libraries.opening import open_network
 from fedprompt.client.model.text_tower import Sentences, TextTower
 from fedprompt.common.errors import InputError, first_line
-from fedprompt.common.methods.needs import Lack, UnfitError
+from fedprompt.common.methods.spec import Capability
+from fedprompt.common.settings.rules import MissingCapabilityError
 from fedprompt.common.settings.study import BackboneSettings
 from fedprompt.common.settings.wording import WordingSettings
 
@@ -89,20 +90,20 @@ class Backbone:
         return isinstance(self.extractor, ImageTower)
 
     @property
-    def lacks(self) -> set[Lack]:
-        present = {Lack.TEXT: self.has_text, Lack.PROMPTS: self.takes_prompts}
-        return {lack for lack, has in present.items() if not has}
+    def capabilities(self) -> set[Capability]:
+        present = {Capability.TEXT: self.has_text, Capability.PROMPTS: self.takes_prompts}
+        return {capability for capability, has in present.items() if has}
 
     @property
     def text(self) -> TextTower:
         if self._text is None:
-            raise UnfitError(self.name, Lack.TEXT, self.lacks)
+            raise MissingCapabilityError(self.name, Capability.TEXT, self.capabilities)
         return self._text
 
     @property
     def image(self) -> ImageTower:
         if not isinstance(self.extractor, ImageTower):
-            raise UnfitError(self.name, Lack.PROMPTS, self.lacks)
+            raise MissingCapabilityError(self.name, Capability.PROMPTS, self.capabilities)
         return self.extractor
 
     def require_fingerprint(self, expected: str | None) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.observer import Observer
-from fedprompt.common.settings.compute import ComputeSettings
+from fedprompt.common.settings.study import ComputeSettings
 
 # Below this, as for `tiny`, a processor spends more on converting than bf16 saves.
 _FEWEST_WEIGHTS_FOR_BF16 = 10**7

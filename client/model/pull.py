@@ -17,7 +17,7 @@ from fedprompt.client.model.libraries import weights
 from fedprompt.client.model.libraries.from_transformers import require_builtin
 from fedprompt.client.model.libraries.opening import open_network, quiet_libraries
 from fedprompt.common.errors import InputError, first_line, listing, suggestion
-from fedprompt.common.methods.needs import TIMM
+from fedprompt.common.settings.rules import TIMM
 
 _HF, _HF_HUB = "hf:", "hf-hub:"
 _PREPROCESS_KEYS = ("mean", "std", "interpolation", "resize_mode")

@@ -14,6 +14,8 @@ from fedprompt.common.wire.messages import Request, Rule
 
 # What is left of a budget counts as spent if it needs this many times the study's usual noise.
 _MOST_EXTRA_NOISE = 4
+# The share of a study's epsilon that noised label counts cost.
+_HISTOGRAM_SHARE = 0.25
 
 
 class Budget:
@@ -78,7 +80,7 @@ class Budget:
         return tuple((self.account.histogram or {}).get(name, 0) for name in classes)
 
     def plan_histogram(self) -> Charge:
-        return self.plan_release(self._study.privacy.histogram_share)
+        return self.plan_release(_HISTOGRAM_SHARE)
 
     def plan_release(self, share: float) -> Charge:
         """One sum over all images, which alone would cost that share of the study's epsilon.

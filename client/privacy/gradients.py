@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fedprompt.client.learners.base import Batch, Learner, LocalState, Received, Tensors
 from fedprompt.client.privacy import randomness
-from fedprompt.common.settings.protection import PrivacySettings
 
 # Each image needs a backward pass of its own through the text tower. So many sentences' passes
 # run as one.
@@ -35,30 +34,20 @@ def noised_backward(
 def clipped_sum(learner: Learner, state: LocalState, batch: Batch, received: Received) -> Tensors:
     sums = {name: torch.zeros_like(prompt) for name, prompt in state.prompts.items()}
     for gradients in per_image(learner, state, batch, received):
-        for name, each in _clipped(gradients, learner.study.privacy).items():
+        for name, each in _clipped(gradients, learner.study.privacy.clip_norm).items():
             sums[name] += each.sum(0)
     return sums
 
 
-def _clipped(gradients: Tensors, settings: PrivacySettings) -> Tensors:
-    """Either way, no image's whole gradient is longer than `clip_norm`."""
-    squares = {name: _squares_by_layer(each) for name, each in gradients.items()}
-    by_layer = torch.cat([each.flatten(1) for each in squares.values()], dim=1)
-    clipped = {}
-    for name, each in gradients.items():
-        if settings.clipping == "per-layer":
-            norms = (squares[name] * by_layer.shape[1]).sqrt()
-        else:
-            norms = by_layer.sum(1).sqrt().view(-1, *[1] * (each.ndim - 1))
-        # What is not finite counts for nothing, or one image would mark the whole sum.
-        clipped[name] = (each * (settings.clip_norm / norms).clamp(max=1)).nan_to_num(0, 0, 0)
-    return clipped
-
-
-def _squares_by_layer(gradient: Tensor) -> Tensor:
-    """Only (images, groups, depth, tokens, width) has layers. Any other prompt counts as one."""
-    dims = (1, 3, 4) if gradient.ndim == 5 else tuple(range(1, gradient.ndim))
-    return gradient.square().sum(dims, keepdim=True)
+def _clipped(gradients: Tensors, clip_norm: float) -> Tensors:
+    """Scales each image's gradient, over all prompts together, to at most `clip_norm`."""
+    squares = torch.stack([each.flatten(1).square().sum(1) for each in gradients.values()])
+    factors = (clip_norm / squares.sum(0).sqrt()).clamp(max=1)
+    # What is not finite counts for nothing, or one image would mark the whole sum.
+    return {
+        name: (each * factors.view(-1, *[1] * (each.ndim - 1))).nan_to_num(0, 0, 0)
+        for name, each in gradients.items()
+    }
 
 
 def per_image(

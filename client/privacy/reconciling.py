@@ -10,7 +10,7 @@ from fedprompt.client.gate.policy import DeclinedError, Policy
 from fedprompt.client.privacy.accounting import Charge, epsilon
 from fedprompt.client.privacy.ledger import Account, Ledger
 from fedprompt.common import migrations
-from fedprompt.common.settings.limits import STORED
+from fedprompt.common.settings.section import STORED
 from fedprompt.common.wire.messages import HelloRequest, SumRequest, TrainRequest
 
 Entry = dict[str, Any]

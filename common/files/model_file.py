@@ -9,9 +9,8 @@ from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError
 from fedprompt.common.files.storage import Arrays, read_tensors, write_tensors
 from fedprompt.common.language.codebook import Codebook
-from fedprompt.common.settings.compute import ComputeSettings
-from fedprompt.common.settings.limits import STORED
-from fedprompt.common.settings.study import Study
+from fedprompt.common.settings.section import STORED
+from fedprompt.common.settings.study import ComputeSettings, Study
 from fedprompt.common.statistics.calibration import Calibration
 
 

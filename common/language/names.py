@@ -4,8 +4,19 @@ import re
 import unicodedata
 from collections.abc import Collection
 
-from fedprompt.common.language.medical_terms import SYNONYMS
-
+# The codes of HAM10000 and the ISIC challenges, each followed by the words that a prompt uses for
+# it, and by its other names.
+SYNONYMS = (
+    ("mel", "melanoma"),
+    ("nv", "melanocytic nevus", "nevus", "naevus", "nevi", "melanocytic nevi"),
+    ("bcc", "basal cell carcinoma"),
+    ("ak", "actinic keratosis", "actinic keratoses"),
+    ("akiec", "actinic keratosis", "actinic keratoses and intraepithelial carcinoma"),
+    ("bkl", "benign keratosis", "benign keratosis-like lesions"),
+    ("df", "dermatofibroma"),
+    ("vasc", "vascular lesion", "vascular lesions"),
+    ("scc", "squamous cell carcinoma"),
+)
 FOLDER_NAME_RULE = "use up to 60 letters, digits, spaces, dots and dashes"
 _WHOLE_NUMBER = re.compile(r"0*([0-9]+)(?:[.,]0+)?")
 

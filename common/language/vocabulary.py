@@ -11,13 +11,17 @@ from fedprompt.common.language.codebook import (
     open_codebook,
     shipped_for,
 )
-from fedprompt.common.language.medical_terms import BLOOD_CELLS, CODES
-from fedprompt.common.language.names import folded, one_meant
+from fedprompt.common.language.names import SYNONYMS, folded, one_meant
 from fedprompt.common.settings.loading import amend
 from fedprompt.common.settings.study import SHARED_CODEBOOK, Study
 from fedprompt.common.settings.wording import USUAL_SENTENCE
 
-CODES_NOTE = "In the prompts,"
+# Blood cells' `ig` is only read as words. As a synonym it would change a running study's images.
+_CODES = (*SYNONYMS, ("ig", "immature granulocyte", "immature granulocytes"))
+_BLOOD_CELLS = (
+    *("basophil", "eosinophil", "erythroblast", "lymphocyte"),
+    *("monocyte", "neutrophil", "platelet"),
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ def settled(study: Study) -> Vocabulary:
     names, notes = given_names(study), []
     known = words_for_codes(study.all_classes) if study.wording.known_codes else {}
     if added := [f"{code!r} is {words!r}" for code, words in known.items() if code not in names]:
-        notes.append(f"{CODES_NOTE} {listing(added, 12)}. To change that, set wording.names.")
+        notes.append(f"In the prompts, {listing(added, 12)}. To change that, set wording.names.")
     study = amend(study, {"wording.names": known | names})
     _require_distinct(study)
     if study.codebook_key is None:
@@ -66,10 +70,10 @@ def settled(study: Study) -> Vocabulary:
 
 def words_for_codes(classes: Collection[str]) -> dict[str, str]:
     """Only where most classes are known ones: among others, `ak` may be Alaska."""
-    known = {name for names in (*CODES, BLOOD_CELLS) for name in names}
+    known = {name for names in (*_CODES, _BLOOD_CELLS) for name in names}
     if 2 * sum(folded(name) in known for name in classes) <= len(classes):
         return {}
-    meanings = {code: words for code, words, *_ in CODES}
+    meanings = {code: words for code, words, *_ in _CODES}
     meant = [meanings.get(folded(name), folded(name)) for name in classes]
     return {
         name: words

@@ -2,10 +2,15 @@
 
 from typing import Literal
 
-from fedprompt.common.methods.needs import Lack
-from fedprompt.common.methods.spec import Count, CountOrZero, Defaults, Depth, Method
-from fedprompt.common.settings.limits import Cap, Positive
-from fedprompt.common.settings.section import Section
+from fedprompt.common.methods.spec import (
+    Capability,
+    Count,
+    CountOrZero,
+    Defaults,
+    Depth,
+    Method,
+)
+from fedprompt.common.settings.section import Cap, Section
 
 
 class CAPTSettings(Section):
@@ -15,7 +20,6 @@ class CAPTSettings(Section):
     mapper_rank: Count | Literal["dense"] = 8
     similarity_clusters: Cap = 4
     heterogeneity_clusters: Cap = 4
-    prior_smoothing: Positive = 1.0
     period: Cap | Literal["bandit"] = "bandit"
     longest_period: Cap = 10
 
@@ -33,21 +37,12 @@ CAPT = Method(
     takes_measured_anchors=True,
     can_be_masked=True,
     under_masking={"period": (1, "the sums of CAPT's clusters overlap, and can isolate a site")},
-    prompts_text=True,
+    has_text_prompts=True,
     class_prompts=("class_tokens",),
-    single_label_only="its prior and its clusters treat a site's classes as one distribution",
-    fails_on=(Lack.TEXT, Lack.PROMPTS),
+    requires=(Capability.TEXT, Capability.PROMPTS),
     settings=CAPTSettings,
+    unused_settings={"training.visual_rate_factor": "its visual prompts are mapped from its text"},
     defaults=Defaults(
-        clip={"training.learning_rate": 0.004, "visual_depth": "all", "longest_period": 2},
-        vit_minilm={
-            "training.learning_rate": 0.005,
-            "training.server_momentum": 0.5,
-            "visual_depth": "all",
-            "longest_period": 2,
-            "rounds": 30,
-        },
-        vit_minilm_clip_norm=350,
-        first_edition={"rounds": 100},
+        pretrained={"training.learning_rate": 0.004, "visual_depth": "all", "longest_period": 2}
     ),
 )

@@ -2,10 +2,16 @@
 
 from pydantic import Field
 
-from fedprompt.common.methods.needs import Lack
-from fedprompt.common.methods.spec import Count, Defaults, Depth, Measure, Method
-from fedprompt.common.settings.limits import NonNegative, TextOrEmpty
-from fedprompt.common.settings.section import Section
+from fedprompt.common.methods.spec import (
+    ALL_TASKS,
+    Capability,
+    Count,
+    Defaults,
+    Depth,
+    Measure,
+    Method,
+)
+from fedprompt.common.settings.section import NonNegative, Section, TextOrEmpty
 
 
 class FedMAPSettings(Section):
@@ -35,21 +41,12 @@ FEDMAP = Method(
         ),
     },
     takes_measured_anchors=True,
-    single_label_only="",
-    fails_on=(Lack.TEXT, Lack.PROMPTS),
+    tasks=ALL_TASKS,
+    requires=(Capability.TEXT, Capability.PROMPTS),
     settings=FedMAPSettings,
     defaults=Defaults(
-        clip={"training.learning_rate": 0.002, "visual_tokens": 16},
-        vit_minilm={
-            "training.learning_rate": 0.004,
-            "training.server_momentum": 0.7,
-            "visual_tokens": 2,
-            "tsa_weight": 1.0,
-            "rounds": 30,
-        },
-        vit_minilm_clip_norm=100,
+        pretrained={"training.learning_rate": 0.002, "visual_tokens": 16},
         # Centred features are far less alike than plain ones, so the same weight pulls far harder.
         with_measured_anchors={"tsa_weight": 1.0},
-        first_edition={"rounds": 50},
     ),
 )

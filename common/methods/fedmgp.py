@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import model_validator
 
-from fedprompt.common.methods.needs import Lack
 from fedprompt.common.methods.spec import (
+    ALL_TASKS,
+    Capability,
     Count,
     CountOrZero,
     Defaults,
@@ -19,8 +20,7 @@ from fedprompt.common.methods.spec import (
     Method,
 )
 from fedprompt.common.seeding import generator
-from fedprompt.common.settings.limits import NonNegative, Positive
-from fedprompt.common.settings.section import Section
+from fedprompt.common.settings.section import NonNegative, Positive, Section
 
 Vectors = Mapping[str, Sequence[float]]
 
@@ -36,7 +36,7 @@ class FedMGPSettings(Section):
     visual_tokens: CountOrZero = 2
     visual_depth: Depth = 1
     diversity: Literal["l1", "l2", "cosine", "none"] = "l1"
-    # The authors' form is the Euclidean one. The first release had the other.
+    # The authors' form is Euclidean. Runs of release 0.1.0 trained with the mean square.
     l2_form: Literal["mean-square", "euclidean"] = "mean-square"
     diversity_weight: NonNegative = 1.0
     diversity_sign: Literal["apart", "together"] = "apart"
@@ -75,32 +75,19 @@ FEDMGP = Method(
     diagnostics="fedprompt.server.diagnostics.fedmgp:Draws",
     takes_measured_anchors=True,
     can_be_masked=True,
-    prompts_text=True,
-    single_label_only="",
-    fails_on=(Lack.TEXT, Lack.PROMPTS),
+    has_text_prompts=True,
+    tasks=ALL_TASKS,
+    requires=(Capability.TEXT, Capability.PROMPTS),
     settings=FedMGPSettings,
     defaults=Defaults(
-        clip={
+        pretrained={
             "training.learning_rate": 0.002,
             "text_depth": "all",
             "visual_depth": "all",
             "paired": True,
             "temperature": 0.05,
         },
-        vit_minilm={
-            "training.learning_rate": 0.04,
-            "training.visual_rate_factor": 0.125,
-            "training.server_momentum": 0.7,
-            "text_tokens": 4,
-            "text_depth": "all",
-            "visual_depth": "all",
-            "paired": True,
-            "temperature": 0.05,
-            "rounds": 30,
-        },
-        vit_minilm_clip_norm=75,
-        everywhere={"l2_form": "euclidean"},
-        first_edition={"rounds": 10, "training.epochs": 2, "training.batch_size": 8},
+        all_backbones={"l2_form": "euclidean"},
     ),
 )
 
@@ -108,6 +95,7 @@ FEDMGP = Method(
 def draw_noise(
     settings: FedMGPSettings, seed: int, site: str, server_round: int
 ) -> dict[str, list[float]]:
+    """For each modality, the Gumbel noise of a site's draw in a round: one number a group."""
     random = generator(seed, "draw", site, server_round)
     return {name: random.gumbel(size=settings.most_groups).tolist() for name in settings.modalities}
 

@@ -2,9 +2,14 @@
 
 from dataclasses import replace
 
-from fedprompt.common.methods.spec import CountOrZero, Defaults, Depth, Method
-from fedprompt.common.settings.limits import NonNegative, Positive, TextOrEmpty
-from fedprompt.common.settings.section import Section
+from fedprompt.common.methods.spec import (
+    ALL_TASKS,
+    CountOrZero,
+    Defaults,
+    Depth,
+    Method,
+)
+from fedprompt.common.settings.section import NonNegative, Positive, Section, TextOrEmpty
 
 
 class HybridSettings(Section):
@@ -14,7 +19,6 @@ class HybridSettings(Section):
     anchor_weight: NonNegative = 1.0
     patch_layers: CountOrZero = 3
     offset_rate: Positive = 65.0
-    centred: bool = True
     prior_weight: NonNegative = 1.0
 
 
@@ -31,22 +35,14 @@ HYBRID = Method(
     takes_measured_anchors=True,
     has_class_weights=True,
     can_be_masked=True,
-    single_label_only="",
+    tasks=ALL_TASKS,
     settings=HybridSettings,
     defaults=Defaults(
-        clip={
+        pretrained={
             "training.learning_rate": 0.002,
             "training.batch_size": 16,
             "training.centring": 0,
             "training.max_batches": None,
-        },
-        vit_minilm={"training.learning_rate": 0.003, "anchor_weight": 0.0, "rounds": 20},
-        vit_minilm_clip_norm=100,
-        first_edition={
-            "rounds": 20,
-            "training.optimizer": "adam",
-            "training.schedule": "cosine",
-            "training.batch_size": 16,
         },
     ),
 )

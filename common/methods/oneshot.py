@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from fedprompt.common.methods.spec import TEST, Count, Method
+from fedprompt.common.methods.spec import ALL_TASKS, TEST, Count, Method
 from fedprompt.common.settings.section import Section
 
 LayerNumbers = Annotated[
@@ -34,7 +34,7 @@ ONESHOT = Method(
     phases=("fedprompt.server.phases.oneshot:run", TEST),
     settings=OneShotSettings,
     sums_features=True,
-    single_label_only="",
+    tasks=ALL_TASKS,
     trains=False,
     can_be_masked=True,
     under_masking={"leave_one_out": (False, "leaving a site out shows it the others' totals")},

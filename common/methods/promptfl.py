@@ -2,8 +2,7 @@
 
 from typing import Literal
 
-from fedprompt.common.methods.needs import Lack
-from fedprompt.common.methods.spec import Count, Defaults, Depth, Method
+from fedprompt.common.methods.spec import ALL_TASKS, Capability, Count, Defaults, Depth, Method
 from fedprompt.common.settings.section import Section
 
 
@@ -20,20 +19,10 @@ PROMPTFL = Method(
     "after every round.",
     learner="fedprompt.client.learners.promptfl:PromptFLLearner",
     takes_measured_anchors=True,
-    prompts_text=True,
-    single_label_only="",
-    fails_on=(Lack.TEXT,),
+    has_text_prompts=True,
+    tasks=ALL_TASKS,
+    requires=(Capability.TEXT,),
     settings=PromptFLSettings,
-    defaults=Defaults(
-        clip={"training.learning_rate": 0.003, "text_depth": "all"},
-        vit_minilm={
-            "training.learning_rate": 0.04,
-            "training.server_momentum": 0.7,
-            "text_tokens": 8,
-            "text_depth": "all",
-            "rounds": 30,
-        },
-        vit_minilm_clip_norm=10,
-        first_edition={"rounds": 50},
-    ),
+    unused_settings={"training.visual_rate_factor": "it has no visual prompts"},
+    defaults=Defaults(pretrained={"training.learning_rate": 0.003, "text_depth": "all"}),
 )

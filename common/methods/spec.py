@@ -1,19 +1,19 @@
-"""One object says all that the rest of the product needs to know of a method."""
+"""`Method`: all that the rest of the product needs to know about a method."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from fedprompt.common.methods.needs import Lack
-from fedprompt.common.settings.limits import Layers
-from fedprompt.common.settings.section import Section
+from fedprompt.common.settings.section import Layers, Section
 
 # How many layers, counted from the input, get prompts of their own.
 Depth = Layers | Literal["all"]
 Count = Annotated[int, Field(gt=0, le=256)]
 CountOrZero = Annotated[int, Field(ge=0, le=256)]
+ALL_TASKS = ("single-label", "multi-label")
 
 # A phase is a function of the study's `Session`. It does what the run folder shows to be left.
 ANCHORS = "fedprompt.server.phases.anchors:run"
@@ -26,20 +26,26 @@ TEST = "fedprompt.server.phases.scoring:test"
 BASE_TO_NOVEL = "fedprompt.simulation.base_to_novel:run"
 
 
+class Capability(StrEnum):
+    """What a method may require of a backbone."""
+
+    TEXT = "text-tower"
+    PROMPTS = "visual-prompts"
+
+    @property
+    def failure_code(self) -> str:
+        """What a site answers if its backbone does not have this."""
+        return "no-text-tower" if self is Capability.TEXT else "takes-no-prompts"
+
+
 @dataclass(frozen=True)
 class Defaults:
-    """On top of those of every method. Keys are dotted, but for the method's own settings."""
+    """A method's defaults for new studies. Keys are dotted, except for its own settings."""
 
-    # Tuned on CLIP. They serve any backbone but `vit-minilm` and `tiny`; see `Backbone`.
-    clip: Mapping[str, Any] = field(default_factory=dict)
-    vit_minilm: Mapping[str, Any] = field(default_factory=dict)
-    # About an image's gradient norm at the first prompts. Far below it, a private study's accuracy
-    # suffers even without noise.
-    vit_minilm_clip_norm: float | None = None
+    # For every backbone but `tiny`. Ours were tuned on CLIP.
+    pretrained: Mapping[str, Any] = field(default_factory=dict)
+    all_backbones: Mapping[str, Any] = field(default_factory=dict)
     with_measured_anchors: Mapping[str, Any] = field(default_factory=dict)
-    everywhere: Mapping[str, Any] = field(default_factory=dict)
-    # In place of `clip` and `everywhere`, for a comparison that began with the first release.
-    first_edition: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Measure(NamedTuple):
@@ -65,30 +71,32 @@ class Method:
     # The method whose section of a study this one reads, if not its own.
     section_of: str = ""
     defaults: Defaults = field(default_factory=Defaults)
+    # Common settings that have no effect on it, each with the reason. A user cannot set them.
+    unused_settings: Mapping[str, str] = field(default_factory=dict)
 
-    # Whether the method itself does. The others use them only to name the tail classes.
+    # When it cannot work without the sites' label counts. Otherwise they only name the tail.
     needs_label_counts: Literal["never", "under privacy", "always"] = "never"
-    # What a backbone must not lack. A learner that asks for a missing tower is refused anyway.
-    fails_on: tuple[Lack, ...] = ()
+    # What it needs of a backbone. A learner that asks for a missing tower is refused anyway.
+    requires: tuple[Capability, ...] = ()
+    # The values of the setting `task` that it supports.
+    tasks: tuple[str, ...] = ("single-label",)
     # Whether its learner takes its classes from `class_vectors`, and so can have measured anchors.
     takes_measured_anchors: bool = False
-    # If so, it needs a text tower even with those.
-    prompts_text: bool = False
+    # Whether it trains text prompts. If so, it needs a text tower even with measured anchors.
+    has_text_prompts: bool = False
     # Whether its model is solved for from sums of features.
     sums_features: bool = False
     # Whether it trains weights for each class. Without noise, they count as sums of features.
     has_class_weights: bool = False
     # Its tensors of text tokens for each class. A site takes any other such tensor for weights.
     class_prompts: tuple[str, ...] = ()
-    # If not, it has one round, and sites take no steps.
+    # Whether sites train. If not, it has one round.
     trains: bool = True
     # Whether a strategy of its own does no more than average by the learner's `row_weights`.
     can_be_masked: bool = False
     # The settings that a masked study must have, each with its value and the reason.
     under_masking: Mapping[str, tuple[Any, str]] = field(default_factory=dict)
-    # Why it cannot have several findings an image. Another package's method has to say that it can.
-    single_label_only: str = "its package does not say that it can"
-    # Why it is no federation. Only a simulation runs such a method, to compare with.
+    # For a baseline that only a simulation runs: a sentence on why it is not federated.
     reference: str = ""
     # What leaves a site besides prompts and counts, as a sentence.
     also_sends: str = ""

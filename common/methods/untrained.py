@@ -3,17 +3,15 @@
 from dataclasses import replace
 from typing import Literal
 
-from fedprompt.common.methods.needs import Lack
 from fedprompt.common.methods.oneshot import LayerNumbers
-from fedprompt.common.methods.spec import ROUNDS, TEST, CountOrZero, Method
-from fedprompt.common.settings.limits import Positive
-from fedprompt.common.settings.section import Section
+from fedprompt.common.methods.spec import ALL_TASKS, ROUNDS, TEST, Capability, CountOrZero, Method
+from fedprompt.common.settings.section import Positive, Section
 
 
 class ProbeSettings(Section):
     penalty: Positive | Literal["auto"] = "auto"
     patch_layers: CountOrZero = 0
-    # With these it has the features of `oneshot` instead.
+    # If set, the probe reads the features that `oneshot` takes from these layers.
     layers: LayerNumbers | Literal["auto"] | None = None
 
 
@@ -24,8 +22,8 @@ ZEROSHOT = Method(
     reference="Nothing is trained, so all three models are the same.",
     learner="fedprompt.client.learners.untrained:FixedLearner",
     strategy="fedprompt.strategies.untrained:Unchanged",
-    fails_on=(Lack.TEXT,),
-    single_label_only="",
+    requires=(Capability.TEXT,),
+    tasks=ALL_TASKS,
     trains=False,
 )
 PROBE = replace(
@@ -38,6 +36,6 @@ PROBE = replace(
     reference="It pools the sites' data, which hospitals could not do.",
     learner="fedprompt.client.learners.untrained:ProbeLearner",
     phases=("fedprompt.simulation.probe:run", ROUNDS, TEST),
-    fails_on=(),
+    requires=(),
     settings=ProbeSettings,
 )

@@ -7,8 +7,18 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from fedprompt.common.language.names import identity
-from fedprompt.common.settings.limits import ENTRIES, REAL, Cap, Pairs, Positive, Seed, Sites, Text
-from fedprompt.common.settings.section import Section, dashed
+from fedprompt.common.settings.section import (
+    ENTRIES,
+    REAL,
+    Cap,
+    Pairs,
+    Positive,
+    Section,
+    Seed,
+    Sites,
+    Text,
+    dashed,
+)
 
 PUBLIC = "public:"
 COLUMN_KEYS = ("image_column", "label_column", "group_column", "site_column", "split_column")
@@ -117,13 +127,13 @@ class PartitionSettings(Section):
 
 
 def place_in_path(column: str) -> Place | None:
-    """For a column's setting that names a part of the path instead."""
+    """The part of an image's path that a column setting such as `folder:2` names, if it does."""
     kind, _, number = column.lower().partition(":")
     return (kind, int(number)) if _PLACE.fullmatch(column.lower()) else None
 
 
 def as_pairs(value: Any, expected: str) -> Any:
-    """From a table, a list of pairs, or `a=b,c=d`."""
+    """Parses a table, a list of pairs, or `a=b,c=d`. `expected` is the error for all else."""
     if isinstance(value, str):
         value = [pair.split("=") for pair in value.split(",")]
     elif isinstance(value, Mapping):

@@ -1,31 +1,19 @@
-"""What a study starts from, before its method's own defaults and the user's settings apply."""
+"""What a new study starts from: the defaults of its method, or the study of a given model."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import Any
 
+from fedprompt.common.errors import InputError
 from fedprompt.common.language.codebook import AUTO
-from fedprompt.common.methods.spec import Method
 from fedprompt.common.settings.study import SHARED_CODEBOOK, Study
 
-# Dotted keys, as `--set` takes them.
+# Settings by their dotted keys, as `--set` takes them.
 Values = dict[str, Any]
 
-# A comparison keeps the edition of the defaults that it began with.
-EDITION = 2
-
 # These and the methods' own were chosen on validation data; `docs/results.md` says how.
-_ADAM: Values = {
-    "backbone.prompt_mode": "read-only",
-    "training.optimizer": "adam",
-    "training.schedule": "cosine",
-    "training.batch_size": 16,
-}
-_CLIP: Values = {
-    "rounds": 20,
-    "training.batch_size": 32,
-    "training.max_batches": 12,
-    "training.centring": 0.9,
-}
+_ADAM: Values = {"training.optimizer": "adam", "training.schedule": "cosine"}
+_PRETRAINED: Values = _ADAM | {"rounds": 20, "training.max_batches": 12, "training.centring": 0.9}
+_TINY: Values = _ADAM | {"rounds": 5, "training.batch_size": 16, "training.learning_rate": 0.01}
 # Every step costs privacy, so there are fewer. Server momentum overshoots in so few rounds.
 _PRIVATE: Values = {
     "rounds": 10,
@@ -35,52 +23,58 @@ _PRIVATE: Values = {
     "training.centring": 0,
     "training.max_batches": None,
 }
+# What a study that validates a given model may set. The model's fingerprint is still checked, so
+# `backbone.model` can only say where the same backbone lies.
+_FREE_OF_THE_MODEL = (
+    *("given_model", "name", "min_sites", "round_timeout", "join_timeout", "evidence.subgroups"),
+    *("secure_aggregation", "sites", "backbone.model", "data.", "partition.", "compute."),
+)
+# The keys that `default_values` reads of its study.
+DECIDING_KEYS = ("method", "anchors", "secure_aggregation", "backbone.model", "privacy.epsilon")
 
 
-def defaults(method: Method, backbone: str, is_private: bool, edition: int = EDITION) -> Values:
-    values = _plain(method, backbone, edition) | (_PRIVATE if is_private else {})
-    if is_private and backbone == "vit-minilm" and method.defaults.vit_minilm_clip_norm:
-        values["privacy.clip_norm"] = method.defaults.vit_minilm_clip_norm
-    if edition == 1:
-        return values
-    values |= {"wording.known_codes": True, SHARED_CODEBOOK: AUTO}
-    values |= {"evidence.calibrate": not is_private, "evidence.subgroups": AUTO}
-    if method.trains and not is_private and not method.key("prior_weight"):
-        values["training.prior_weight"] = 1.0
-    return values | _dotted(method, method.defaults.everywhere)
-
-
-def conditional(study: Study) -> Values:
-    """The defaults that come with measured anchors, or with masking."""
+def default_values(study: Study, given: Collection[str]) -> Values:
+    """The defaults that go with the study's `DECIDING_KEYS`. `given` are the keys the user set."""
     spec = study.spec
-    values: Values = {}
+    values: Values = {
+        "backbone.prompt_mode": "read-only",
+        "wording.known_codes": True,
+        SHARED_CODEBOOK: AUTO,
+        "evidence.calibrate": not study.is_private,
+        "evidence.subgroups": AUTO,
+    }
+    if study.backbone.model == "tiny":
+        values |= _TINY
+    elif spec.trains:
+        values |= {**_PRETRAINED, **spec.defaults.pretrained}
+    if study.is_private:
+        values |= _PRIVATE
+    elif spec.trains and not spec.key("prior_weight"):
+        values["training.prior_weight"] = 1.0
+    values |= spec.defaults.all_backbones
     if study.anchors == "measured":
         values |= spec.defaults.with_measured_anchors
     if study.secure_aggregation:
         values |= {key: value for key, (value, _) in spec.under_masking.items()}
-    return _dotted(spec, values)
+    if not spec.trains:
+        values["rounds"] = 1
+    if "training.batch_size" in given:  # A batch size that the user chose does not grow.
+        values.pop("training.max_batches", None)
+    return {spec.key(key) or key: value for key, value in values.items()}
 
 
-def fixed(method: Method) -> Values:
-    """What a reference has no use for, so that one study file serves all methods."""
-    unused: Values = {"training.server_momentum": 0, "robust.max_norm": None}
-    unused["secure_aggregation"] = False
-    values = (unused if method.reference else {}) | ({} if method.trains else {"rounds": 1})
-    return values | ({"anchors": "text"} if method.reference or not method.trains else {})
-
-
-def _plain(method: Method, backbone: str, edition: int) -> Values:
-    if backbone == "vit-minilm":
-        common = {"backbone.image_size": 96, "training.server_momentum_steps": 4}
-        return _ADAM | common | _dotted(method, method.defaults.vit_minilm)
-    if backbone == "tiny":
-        return _ADAM | {"rounds": 5, "training.learning_rate": 0.01}
-    if edition == 1:
-        return _dotted(method, method.defaults.first_edition)
-    if not method.trains:
-        return {"backbone.prompt_mode": "read-only"}
-    return _ADAM | _CLIP | _dotted(method, method.defaults.clip)
-
-
-def _dotted(method: Method, values: Mapping[str, Any]) -> Values:
-    return {method.key(key) or key: value for key, value in values.items()}
+def inherit_from_model(stored: Values, given: Values) -> Values:
+    """The settings of a study that validates a model, whose own study had the settings `stored`."""
+    stored = stored | {"evidence.calibrate": False}
+    for key, value in given.items():
+        is_same = value == stored.get(key) or (key == "classes" and (*value,) == stored[key])
+        if not key.startswith(_FREE_OF_THE_MODEL) and not is_same:
+            raise InputError(
+                f"A study of a given model trains nothing, and keeps the model's {key} = "
+                f"{stored.get(key)!r}. Leave that setting out."
+            )
+    kept = ("backbone.model", "data.aliases", "data.window")
+    values = {k: v for k, v in stored.items() if not k.startswith(_FREE_OF_THE_MODEL) or k in kept}
+    values |= {"name": "validation", "rounds": 1}
+    values |= {"evidence.subgroups": AUTO, "compute.precision": "fp32"}
+    return values | {k: v for k, v in given.items() if k.startswith(_FREE_OF_THE_MODEL)}

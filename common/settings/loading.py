@@ -3,28 +3,37 @@
 import reprlib
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from fedprompt.common.errors import InputError, suggestion
+from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.files.user_files import read_mapping
 from fedprompt.common.language.codebook import AUTO, shipped_name
 from fedprompt.common.methods import registry
-from fedprompt.common.methods.needs import TIMM, Lack
-from fedprompt.common.methods.spec import Method
-from fedprompt.common.settings import given_model
+from fedprompt.common.methods.spec import Capability, Method
+from fedprompt.common.migrations import REMOVED_SETTINGS
+from fedprompt.common.settings import rules
 from fedprompt.common.settings.data import PUBLIC
-from fedprompt.common.settings.defaults import EDITION, Values, conditional, defaults, fixed
-from fedprompt.common.settings.limits import STORED
-from fedprompt.common.settings.masking import require_maskable
-from fedprompt.common.settings.protection import POLICY_PRESETS
-from fedprompt.common.settings.section import Section, choices
-from fedprompt.common.settings.study import DEFAULT_METHOD, Study, codebook_keys, method_sections
-from fedprompt.common.settings.variants import own_values, variant_name
+from fedprompt.common.settings.defaults import (
+    DECIDING_KEYS,
+    Values,
+    default_values,
+    inherit_from_model,
+)
+from fedprompt.common.settings.section import STORED, Section, choices
+from fedprompt.common.settings.study import (
+    DEFAULT_METHOD,
+    POLICY_PRESETS,
+    Study,
+    codebook_keys,
+    method_sections,
+)
 
 _ONLY = "only"
 _LONGEST_SHOWN = 300
@@ -69,8 +78,16 @@ def given_values(
     return values | own_values(chosen.method, only) | flags
 
 
+def own_values(variant: str, only: Mapping[str, Values]) -> Values:
+    """A variant's settings among the `[only.NAME]` tables. It inherits those that it can honour."""
+    section, method, _ = registry.lineage(variant)
+    inherited = rules.drop_unused(only.get(section, {}), method)
+    return inherited | only.get(method, {}) | only.get(variant, {})
+
+
 def checked_values(nested: Mapping[str, Any], folder: Path = Path()) -> Values:
-    return _located(flatten(nested), folder)
+    """Settings by their dotted keys, with paths made absolute. Unknown keys are refused."""
+    return _resolve_paths(flatten(nested), folder)
 
 
 def read_study_file(path: Path | None) -> tuple[Values, dict[str, Values]]:
@@ -84,7 +101,7 @@ def read_study_file(path: Path | None) -> tuple[Values, dict[str, Values]]:
         if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
             raise InputError(f"In {path}, `only` takes a table for a method, such as [only.capt].")
         for typed, table in tables.items():
-            if (name := variant_name(typed)) in only:
+            if (name := registry.parse_variant(typed)) in only:
                 raise InputError(f"[only.{name}] is given twice in {path}.")
             only[name] = _file_values(table, path.parent)
             if "method" in only[name]:
@@ -110,61 +127,36 @@ def _unsets(key: str, text: str) -> bool:
     )
 
 
-def resolve(values: Values, edition: int = EDITION) -> Study:
-    """The study that `values` make on top of the defaults for their method and backbone."""
-    if path := values.get(given_model.KEY):
-        stored = flatten(given_model.read_given(path).study.model_dump())
-        return _validate(given_model.on_top_of(stored, values), STORED)
-    deciding = ("method", "anchors", "secure_aggregation", "backbone.model", "privacy.epsilon")
-    chosen = _validate({key: values[key] for key in deciding if key in values})
-    if chosen.is_private and not (chosen.spec.trains or chosen.spec.sums_features):
-        raise InputError(f"{chosen.method} has no training that privacy.epsilon could protect.")
-    usual = defaults(chosen.spec, chosen.backbone.model, chosen.is_private, edition)
-    usual |= conditional(chosen)
-    if "training.server_momentum" in values:  # One that the user chose is not faded.
-        usual.pop("training.server_momentum_steps", None)
-    if "training.batch_size" in values:  # Nor do their batches grow.
-        usual.pop("training.max_batches", None)
-    study = _validate(usual | _for_method(values, chosen.spec))
-    study.require_fit([Lack.TEXT] if study.backbone.model.startswith(TIMM) else [])
-    require_maskable(study)
-    study.require_fit_for_task()
-    if study.is_private and study.evidence.calibrate:
-        raise InputError(
-            "evidence.calibrate would fit the model to validation images, which privacy.epsilon "
-            "does not cover. Calibrate it afterwards, with `fedprompt calibrate`."
-        )
-    if study.evidence.flag and not study.evidence.calibrate:
-        raise InputError(
-            "evidence.flag needs evidence.calibrate. For a private study, use `fedprompt "
-            "calibrate --flag` afterwards."
-        )
-    if study.anchors == "measured" and not study.spec.takes_measured_anchors:
-        raise InputError(f'{study.method} cannot use anchors = "measured".')
-    if study.sums_features and study.partition.novel_classes:
-        raise InputError(
-            "Sums of features say nothing of a class that no site trains on, so oneshot and "
-            'anchors = "measured" cannot have partition.novel_classes.'
-        )
-    if study.is_private and study.training.prior_weight and not study.spec.key("prior_weight"):
-        raise InputError(
-            "training.prior_weight would let a site's exact counts shape its prompts, which "
-            "privacy.epsilon does not cover. Set it to 0, or use hybrid, which has noised counts."
-        )
-    if study.is_private and study.training.centring:
-        raise InputError(
-            "training.centring would carry one image into another's gradient, which "
-            "privacy.epsilon does not cover. Set it to 0."
-        )
+def resolve(values: Values, defaults: Values | None = None) -> Study:
+    """The checked study that `values` make, on top of `defaults` or else those of their method."""
+    if path := values.get("given_model"):
+        stored = flatten(read_given_model(path).study.model_dump())
+        return _validate(inherit_from_model(stored, values), STORED)
+    used = rules.drop_unused(values)
+    chosen = _validate({key: used[key] for key in DECIDING_KEYS if key in used})
+    defaults = defaults or default_values(chosen, used)
+    study = _validate(defaults | _with_own_prior_weight(used, chosen.spec))
+    if unused := [key for key in values if key not in used]:
+        rules.require_honoured(_validate(defaults | values), study, unused)
+    if study.backbone.model.startswith(rules.TIMM):
+        rules.require_capabilities(study, [Capability.PROMPTS])
+    rules.require_compatible(study)
     if not study.is_private and study.privacy != chosen.privacy and "privacy.epsilon" not in values:
         raise InputError("The privacy settings do nothing without privacy.epsilon. Set it too.")
     return study
 
 
+def read_given_model(path: str) -> ModelFile:
+    """Reads an exported model, or the model of a run folder."""
+    file = Path(path) / "model.safetensors" if Path(path).is_dir() else Path(path)
+    if not file.is_file():
+        raise InputError(f"{path} is neither an exported model nor a run folder with a model.")
+    return ModelFile.read(file)
+
+
 def amend(study: Study, values: Values) -> Study:
-    """A stored study that is older than a limit, and beyond it, is not held to the limits."""
-    changes = _for_method(values, study.spec)
-    amended = flatten(study.model_dump()) | changes
+    """The study with `values` changed. One that was stored beyond a limit is not held to them."""
+    amended = flatten(study.model_dump()) | _with_own_prior_weight(values, study.spec)
     try:
         require_within_limits(study)
     except InputError:
@@ -173,15 +165,15 @@ def amend(study: Study, values: Values) -> Study:
 
 
 def require_within_limits(study: Study) -> None:
-    """For a stored study that is to train again, since its sites would refuse it."""
+    """Raises `InputError` if a stored study is beyond a limit, since sites would refuse it."""
     _validate(flatten(study.model_dump()))
 
 
-def _for_method(values: Values, method: Method) -> Values:
+def _with_own_prior_weight(values: Values, method: Method) -> Values:
     """A method may have its own key for the loss for long tails, which the common one sets too."""
     if (own := method.key("prior_weight")) and "training.prior_weight" in values:
-        values = {own: values["training.prior_weight"]} | values
-    return values | fixed(method)
+        return {own: values["training.prior_weight"]} | values
+    return values
 
 
 def parse_assignment(assignment: str) -> tuple[str, Any]:
@@ -189,6 +181,8 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in assignment.partition("="))
     if not equals:
         raise InputError(f"--set takes KEY=VALUE, such as training.epochs=2, not {assignment!r}.")
+    if spelled(key) in REMOVED_SETTINGS:  # `flatten` judges its value.
+        return spelled(key), text
     key = _known_key(key)
     if _unsets(key, text):
         return key, fields()[key].default
@@ -205,9 +199,13 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> Values:
+    """Turns nested tables into dotted keys, and refuses a key that is unknown or given twice."""
     values: Values = {}
     for name, value in nested.items():
         key = f"{prefix}{name}"
+        if spelled(key) in REMOVED_SETTINGS:
+            _require_former_default(spelled(key), value)
+            continue
         if isinstance(value, Mapping) and spelled(key) in _sections():
             found = flatten(value, f"{key}.")
         else:
@@ -218,7 +216,20 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> Values:
     return values
 
 
+def _require_former_default(key: str, value: object) -> None:
+    """A file may still hold a removed setting, as long as it asks for what is now always done."""
+    default = REMOVED_SETTINGS[key]
+    with suppress(ValidationError):
+        if TypeAdapter(type(default)).validate_python(value) == default:
+            return
+    raise InputError(
+        f"The setting {key} has been removed: it is always {default!r}, and cannot be {value!r}. "
+        "Leave it out."
+    )
+
+
 def spelled(key: str) -> str:
+    """A typed key as the schema spells it."""
     return key.strip().lower().replace("-", "_")
 
 
@@ -246,7 +257,7 @@ def _known_key(typed: str) -> str:
     )
 
 
-def _located(values: Values, folder: Path) -> Values:
+def _resolve_paths(values: Values, folder: Path) -> Values:
     located = dict(values)
     for key in ("data.path", *codebook_keys()):
         if isinstance(values.get(key), str | Path) and (typed := str(values[key]).strip()):
@@ -259,8 +270,8 @@ def _located(values: Values, folder: Path) -> Values:
         is_preset = isinstance(policy, str) and spelled(policy) in POLICY_PRESETS
         typed, key = str(policy).strip(), "partition.policy"
         located[key] = spelled(typed) if is_preset else _absolute(typed, folder, key)
-    if isinstance(given := values.get(given_model.KEY), str | Path) and str(given).strip():
-        located[given_model.KEY] = _absolute(str(given).strip(), folder, given_model.KEY)
+    if isinstance(given := values.get("given_model"), str | Path) and str(given).strip():
+        located["given_model"] = _absolute(str(given).strip(), folder, "given_model")
     if isinstance(model := values.get("backbone.model"), str):
         located["backbone.model"] = backbone_name(model, folder)
     return located
@@ -295,7 +306,7 @@ def _absolute(typed: str, folder: Path, key: str) -> str:
 
 
 def _validate(values: Values, context: object = None) -> Study:
-    registry.method(registry.spelled_method(values.get("method", DEFAULT_METHOD)))
+    registry.method(registry.normalize_name(values.get("method", DEFAULT_METHOD)))
     nested: dict[str, Any] = {}
     for key, value in values.items():
         section, _, name = key.rpartition(".")

@@ -1,11 +1,68 @@
-"""The base of every group of settings."""
+"""The base of every group of settings, and their bounded types."""
 
-from typing import Any, Literal, get_args, get_origin
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    ValidationInfo,
+    field_validator,
+)
+
+# The context for validating what is already stored, which may be older than the limits.
+STORED = {"stored": True}
+
+
+@dataclass(frozen=True)
+class AtMost:
+    """Bounds a number's magnitude, or a length. Unlike pydantic's `le`, `STORED` lifts it."""
+
+    limit: float
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return AfterValidator(self._check).__get_pydantic_core_schema__(source, handler)
+
+    def _check(self, value: Any, info: ValidationInfo) -> Any:
+        is_number = isinstance(value, int | float)
+        if (abs(value) if is_number else len(value)) <= self.limit or info.context == STORED:
+            return value
+        limit = f"{self.limit:,}" if self.limit <= 10**6 else f"{self.limit:g}"
+        if is_number:
+            bound = f"at most {limit}" if value > 0 else f"at least -{limit}"
+            raise ValueError(f"it should be {bound}")
+        unit = "characters" if isinstance(value, str) else "entries"
+        raise ValueError(f"it should have at most {limit} {unit}")
+
+
+Epochs = Annotated[int, Field(gt=0), AtMost(10**4)]
+Threads = Annotated[int, Field(gt=0), AtMost(10**4)]
+Layers = Annotated[int, Field(gt=0), AtMost(10**4)]
+Rounds = Annotated[int, Field(gt=0), AtMost(10**6)]
+Sites = Annotated[int, Field(gt=0), AtMost(10**6)]
+# Any large value means "all" or "never", and costs no more. Every 64-bit integer fits.
+Cap = Annotated[int, Field(gt=0), AtMost(10**20)]
+# A 256-bit digest fits.
+Seed = Annotated[int, Field(ge=0), AtMost(10**80)]
+
+# A large real number costs no time or memory, so the bound is the range of float32.
+REAL = AtMost(1e38)
+Positive = Annotated[float, Field(gt=0), REAL]
+NonNegative = Annotated[float, Field(ge=0), REAL]
+
+ENTRIES = AtMost(10**5)
+_CHARACTERS = AtMost(10**4)
+TextOrEmpty = Annotated[str, _CHARACTERS]
+Text = Annotated[str, Field(min_length=1), _CHARACTERS]
+Pairs = Annotated[tuple[tuple[Text, Text], ...], ENTRIES]
 
 
 class Section(BaseModel):
+    """One table of a study file. It is immutable, and refuses keys that it does not know."""
+
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
@@ -27,6 +84,7 @@ class Section(BaseModel):
 
 
 def dashed(word: object) -> str:
+    """The word in small letters, with dashes for underscores."""
     return str(word).strip().lower().replace("_", "-")
 
 

@@ -1,12 +1,11 @@
 """The schema of a study. `docs/settings.md` explains every key.
 
 A stored study that lacks a key gets the value here, so these never change. What a new study starts
-from is in `defaults.py`.
+from is in `defaults.py`, and which settings go together in `rules.py`.
 """
 
 import math
 import unicodedata
-from collections.abc import Collection
 from functools import cache
 from operator import attrgetter
 from typing import Annotated, Any, Literal
@@ -23,26 +22,24 @@ from pydantic import (
 from fedprompt.common.errors import InputError, suggestion
 from fedprompt.common.language.names import FOLDER_NAME_RULE, folded, is_folder_name, one_meant
 from fedprompt.common.methods import registry
-from fedprompt.common.methods.needs import Lack, UnfitError
 from fedprompt.common.methods.spec import ANCHORS, BASE_TO_NOVEL, COUNT, GIVEN, TEST, Method
-from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import DataSettings, PartitionSettings
-from fedprompt.common.settings.evidence import EvidenceSettings
-from fedprompt.common.settings.limits import (
+from fedprompt.common.settings.section import (
     ENTRIES,
     Cap,
     Epochs,
     NonNegative,
     Positive,
     Rounds,
+    Section,
     Seed,
     Sites,
     Text,
     TextOrEmpty,
+    Threads,
 )
-from fedprompt.common.settings.protection import PrivacySettings, RobustSettings
-from fedprompt.common.settings.section import Section
 from fedprompt.common.settings.wording import WordingSettings
+from fedprompt.common.statistics.evidence.subgroups import MOST_SUBGROUPS, Subgroup, parsed
 from fedprompt.common.tasks.base import Task
 from fedprompt.common.tasks.multi_label import MultiLabel
 from fedprompt.common.tasks.single_label import SingleLabel
@@ -51,10 +48,13 @@ DEFAULT_BACKBONE = "ViT-B-16:openai"
 DEFAULT_METHOD = "fedmap"
 # It serves every method that reads a codebook and is given none of its own.
 SHARED_CODEBOOK = "fedmap.codebook"
-# A batch is held in memory whole.
+# A batch grows at most by this factor, since it has to fit in memory.
 _MOST_BATCH_GROWTH = 4
+POLICY_PRESETS = ("default", "strict")
 
 PromptMode = Literal["full", "read-only"]
+Epsilon = Annotated[float, Field(ge=0.1, le=1000)]
+Delta = Annotated[float, Field(ge=1e-12, le=0.01)]
 
 
 class BackboneSettings(Section):
@@ -77,7 +77,6 @@ class TrainingSettings(Section):
     visual_rate_factor: Positive = 1.0
     momentum: float = Field(default=0.9, ge=0, lt=1)
     weight_decay: NonNegative = 0.0
-    max_gradient_norm: NonNegative = 0.0
     schedule: Literal["constant", "cosine"] = "constant"
     server_momentum: float = Field(default=0.0, ge=0, lt=1)
     server_momentum_steps: Cap | None = None
@@ -88,9 +87,51 @@ class TrainingSettings(Section):
     centring: float = Field(default=0.0, ge=0, lt=1)
 
     def batch_size_for(self, images: int) -> int:
-        """Hundreds of small steps a round throw the prompts about, where a few large ones learn."""
+        """Batches grow at a large site, because many small steps a round make training noisy."""
         grown = math.ceil(images / self.max_batches) if self.max_batches else 0
         return max(self.batch_size, min(grown, _MOST_BATCH_GROWTH * self.batch_size))
+
+
+class ComputeSettings(Section):
+    """How a machine does the work. These may change when a run is resumed."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    workers: Cap | None = None
+    threads: Threads | None = None
+    cache_gb: NonNegative = 10.0
+    step_gb: Positive | None = None
+    ray_address: Text | None = None
+
+
+class PrivacySettings(Section):
+    epsilon: Epsilon | None = None
+    delta: Delta = 1e-5
+    clip_norm: float = Field(default=1.0, ge=1e-6, le=1e6)
+
+
+class RobustSettings(Section):
+    average: Literal["mean", "median", "trimmed-mean"] = "mean"
+    trim: float = Field(default=0.2, gt=0, lt=0.5)
+    max_norm: Positive | Literal["auto"] | None = None
+    max_weight: float = Field(default=1.0, gt=0, le=1)
+
+
+class EvidenceSettings(Section):
+    calibrate: bool = False
+    subgroups: Annotated[tuple[Text, ...], Field(max_length=MOST_SUBGROUPS)] | Literal["auto"] = ()
+    flag: Text | None = None
+    sensitivity: float = Field(default=0.95, gt=0, le=1)
+
+    @field_validator("subgroups", mode="before")
+    @classmethod
+    def _none_as_empty(cls, value: object) -> object:
+        return () if value in (None, "none", "", ["none"], [""]) else value
+
+    @property
+    def groups(self) -> tuple[Subgroup, ...]:
+        """The parsed subgroups. "auto" needs data, so at a coordinator it means none."""
+        return () if self.subgroups == "auto" else parsed(self.subgroups)
 
 
 class Study(Section):
@@ -129,16 +170,16 @@ class Study(Section):
     @model_validator(mode="before")
     @classmethod
     def _with_methods_sections(cls, values: Any, info: ValidationInfo) -> Any:
-        """That of a method which is not installed stays as it came, so that a site can decline."""
+        """The section of a method that is not installed stays unparsed, so a site can decline."""
         if not isinstance(values, dict):
             return values
-        name = registry.spelled_method(values.get("method", DEFAULT_METHOD))
+        name = registry.normalize_name(values.get("method", DEFAULT_METHOD))
         known = registry.installed().get(name)
         plain = {
             k: v for k, v in values.items() if k in cls.model_fields or (k == name and not known)
         }
         given = {key: value for key, value in values.items() if key not in plain}
-        kept = (*registry.FIRST_RELEASE, known.section if known else name)
+        kept = (*registry.ALWAYS_STORED, known.section if known else name)
         sections = _sections_schema().model_validate(given, context=info.context)
         return plain | {"method": name} | {key: each for key, each in sections if key in kept}
 
@@ -229,36 +270,9 @@ class Study(Section):
         when = "never" if self.given_model else self.spec.needs_label_counts
         return when == "always" or (when == "under privacy" and self.is_private)
 
-    def require_fit(self, lacks: Collection[Lack]) -> None:
-        """Raises `UnfitError` if the study needs what its backbone lacks."""
-        fatal = {*self.spec.fails_on, *([Lack.TEXT] if self.partition.novel_classes else [])}
-        if self.anchors == "measured" and not self.spec.prompts_text:
-            fatal.discard(Lack.TEXT)
-        if (tokens := self.spec.key("visual_tokens")) and not self.value(tokens):
-            fatal.discard(Lack.PROMPTS)
-        for lack in Lack:
-            if lack in fatal and lack in lacks:
-                raise UnfitError(self.backbone.model, lack, lacks)
-
-    def require_fit_for_task(self) -> None:
-        """Sites check this too, since their privacy depends on it."""
-        if not self.is_multi_label or self.given_model:
-            return
-        if reason := self.spec.single_label_only:
-            raise InputError(f'{self.method} cannot have task = "multi-label": {reason}.')
-        if self.is_private and (self.sums_features or self.needs_label_counts):
-            raise InputError(
-                "The noise on counts and sums allows for one class an image. With privacy.epsilon "
-                'and task = "multi-label", use fedmap, fedmgp, promptfl or vpt, with text anchors.'
-            )
-
-    def require_readable_evidence(self) -> None:
-        """Before the training, and not after it."""
-        _ = self.flag, self.evidence.groups
-
     @property
     def prior_weight(self) -> float:
-        """Of the log of a site's class counts in the loss. A method may have a key of its own."""
+        """The weight of the log class counts in the loss. A method may have its own key for it."""
         return float(self.value(self.spec.key("prior_weight") or "training.prior_weight"))
 
     @property
@@ -272,15 +286,16 @@ class Study(Section):
 
     @property
     def codebooks(self) -> dict[str, str | None]:
-        """Every setting that can name one."""
+        """Every setting that can name a codebook, with its value."""
         return {key: self.value(key) for key in codebook_keys() if hasattr(self, key.split(".")[0])}
 
     def value(self, key: str) -> Any:
+        """The value of a setting, by its dotted key."""
         return attrgetter(key)(self)
 
     @property
     def all_classes(self) -> tuple[str, ...]:
-        """With those that a simulation holds back from training."""
+        """The classes, followed by the novel ones that a simulation holds back from training."""
         novel = self.partition.novel_classes
         if novel == "half" or not self.classes:
             return self.classes
@@ -311,6 +326,7 @@ class Study(Section):
 
 
 def method_sections() -> dict[str, type[Section]]:
+    """The schema of each installed method that has settings, by the section's name."""
     methods = registry.installed().values()
     return {each.section: each.settings for each in methods if each.settings.model_fields}
 

@@ -7,8 +7,7 @@ from pydantic import field_validator
 
 from fedprompt.common.language.names import identity, spoken
 from fedprompt.common.settings.data import as_pairs
-from fedprompt.common.settings.limits import Pairs, TextOrEmpty
-from fedprompt.common.settings.section import Section
+from fedprompt.common.settings.section import Pairs, Section, TextOrEmpty
 
 USUAL_SENTENCE = "a photo of a {}."
 _PLACE = "{}"

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.language.codebook import Codebook
-from fedprompt.common.methods.needs import Lack
+from fedprompt.common.methods.spec import Capability
 from fedprompt.common.settings.study import Study
 from fedprompt.common.statistics.evidence.assessing import Table
 from fedprompt.common.statistics.evidence.questions import SCORES, Kind, Question
@@ -43,8 +43,8 @@ class Failure(StrEnum):
 
     BAD_REQUEST = "bad-request"
     BACKBONE = "backbone-unavailable"
-    NO_TEXT = Lack.TEXT.value
-    NO_PROMPTS = Lack.PROMPTS.value
+    NO_TEXT = Capability.TEXT.failure_code
+    NO_PROMPTS = Capability.PROMPTS.failure_code
     DATA = "data-unreadable"
     STATE = "state-unavailable"
     OUT_OF_MEMORY = "out-of-memory"

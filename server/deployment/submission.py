@@ -8,7 +8,7 @@ from fedprompt.common.errors import InputError, RunError, listing, suggestion
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import require_within_limits, resolve
-from fedprompt.common.settings.masking import require_roster
+from fedprompt.common.settings.rules import drop_unused, require_roster
 from fedprompt.common.settings.study import Study
 from fedprompt.common.wire.kits import ServerKit, read_public_key, ssh_text
 from fedprompt.common.wire.masking import roster_digest
@@ -27,7 +27,9 @@ _ENDED = ("finished", "failed", "stopped")
 def submit(kit: ServerKit, values: Values, observer: Observer) -> RunFolder:
     """Queues the study, anew or from its last finished round. One that is queued stays so."""
     values = without_local_settings(values)
-    study = resolve(values)
+    study, stored = resolve(drop_unused(values)), ControlFiles.of(kit)
+    if not (stored and stored.folder(study.name).holds_run()):
+        resolve(values)  # A new study's method must honour every setting.
     require_deployable(study)
     if "name" not in values:
         raise InputError("The study needs a `name`, which becomes the name of its run folder.")

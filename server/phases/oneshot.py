@@ -9,7 +9,7 @@ import numpy as np
 from flwr.app import Message, MessageType
 
 from fedprompt.common.files.storage import Arrays
-from fedprompt.common.settings.protection import RobustSettings
+from fedprompt.common.settings.study import RobustSettings
 from fedprompt.common.statistics.discriminant import NEVER, ClassMeans, discriminants
 from fedprompt.common.statistics.feature_sums import TEMPERATURES
 from fedprompt.common.statistics.fixed_point import Real

@@ -6,6 +6,8 @@ from typing import Any
 import tomlkit
 
 from fedprompt.common.settings.data import PUBLIC
+from fedprompt.common.settings.loading import flatten
+from fedprompt.common.settings.rules import drop_unused
 from fedprompt.common.settings.study import SHARED_CODEBOOK, Study, method_sections
 
 _LOCAL_DIR = "local-dir:"
@@ -13,6 +15,9 @@ _LOCAL_DIR = "local-dir:"
 
 def study_file(study: Study) -> str:
     values = study.model_dump(mode="json", exclude_none=True)
+    for key in (flat := flatten(values)).keys() - drop_unused(flat).keys():
+        section, _, name = key.rpartition(".")
+        del (values[section] if section else values)[name]
     for method in method_sections().keys() - {study.section}:
         values.pop(method, None)
     if study.codebook_key and study.codebook:

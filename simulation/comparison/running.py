@@ -11,11 +11,13 @@ from fedprompt.client.data.cohort import Cohort
 from fedprompt.client.model.device import Device
 from fedprompt.common.errors import InputError, RunError, first_line
 from fedprompt.common.observer import Observer
-from fedprompt.common.settings.loading import resolve
+from fedprompt.common.settings.defaults import Values
+from fedprompt.common.settings.loading import flatten, resolve
 from fedprompt.server.report.writing import reporting
 from fedprompt.server.run_folder import RunFolder
+from fedprompt.server.run_info import require_no_removed_settings
 from fedprompt.simulation import forecast, launch
-from fedprompt.simulation.comparison.design import Design
+from fedprompt.simulation.comparison.design import SAME_FOR_ALL, Design
 from fedprompt.simulation.preparation import Plan, Planner, resumed_info
 from fedprompt.simulation.runtime import engine, heartbeat, progress
 from fedprompt.simulation.runtime.resources import Machine, Resources, resources_for
@@ -36,7 +38,7 @@ def planned(design: Design, out: Path, observer: Observer) -> list[tuple[RunFold
             plan = planner.resumed(folder, values)
         else:
             folder.require_unused()
-            plan = planner.new(resolve(values, design.defaults))
+            plan = planner.new(resolve(values, _stored_settings(out / name)))
             _require_same_splits(planner, plan, out, folder.path.name)
         if not folder.is_finished(plan.info.study):
             plans.append((folder, plan))
@@ -53,6 +55,19 @@ def write(plans: Sequence[tuple[RunFolder, Plan]], observer: Observer) -> list[R
         observer.note(note)
     forecast.announce([(plan, len(folder.rounds())) for folder, plan in plans], observer)
     return [folder for folder, _ in plans]
+
+
+def _stored_settings(folder: Path) -> Values | None:
+    """The resolved settings of a method's first run, which its further seeds get as defaults.
+
+    So all its seeds are runs of one study, even if a later release has other defaults.
+    """
+    first = next(filter(RunFolder.holds_run, map(RunFolder, sorted(folder.glob("seed-*")))), None)
+    if first is None:
+        return None
+    require_no_removed_settings(first)
+    stored = flatten(first.info().study.model_dump())
+    return {key: value for key, value in stored.items() if not key.startswith(SAME_FOR_ALL)}
 
 
 def _require_same_splits(planner: Planner, plan: Plan, out: Path, seed_folder: str) -> None:

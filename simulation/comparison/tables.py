@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from fedprompt.common.errors import counted
 from fedprompt.common.methods import registry
+from fedprompt.common.methods.registry import method_of
 from fedprompt.common.settings.study import Study
-from fedprompt.common.settings.variants import method_of
 from fedprompt.server.report.formatting import MISSING, in_order
 from fedprompt.simulation.comparison.scores import ALONE, HeldOut, Row, Spread
 

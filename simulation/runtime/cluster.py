@@ -13,8 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from fedprompt.client.model.device import Device
 from fedprompt.common.errors import InputError, listing
 from fedprompt.common.methods import registry
-from fedprompt.common.settings.compute import ComputeSettings
-from fedprompt.common.settings.study import Study
+from fedprompt.common.settings.study import ComputeSettings, Study
 from fedprompt.simulation.runtime.heartbeat import PATIENCE_SECONDS
 from fedprompt.simulation.runtime.resources import Machine, Resources, resources_for
 

@@ -14,9 +14,8 @@ import torch
 from fedprompt.client.data.public import catalogue, medmnist
 from fedprompt.client.model import store
 from fedprompt.client.model.device import Device
-from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import PUBLIC
-from fedprompt.common.settings.study import Study
+from fedprompt.common.settings.study import ComputeSettings, Study
 
 # Python with its libraries, or CUDA's context, and a step without `full` prompts.
 _WORKER_BYTES = 1.2e9

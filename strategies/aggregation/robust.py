@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from fedprompt.common.files.storage import Array, Arrays
-from fedprompt.common.settings.protection import RobustSettings
+from fedprompt.common.settings.study import RobustSettings
 from fedprompt.common.statistics.summands import Weighted
 from fedprompt.strategies.aggregation.plain import Aggregator
 

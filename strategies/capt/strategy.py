@@ -48,7 +48,7 @@ class CAPT(PromptStrategy):
             self._redraw()
         if server_round == progress.last_global_round + 1:
             progress.period = self._next_period()
-        smoothed = np.array(self.roster.class_totals()) + self.settings.prior_smoothing
+        smoothed = np.array(self.roster.class_totals()) + 1.0
         return {"prior": (smoothed / smoothed.sum()).tolist()}
 
     def instruct(self, server_round: int, site: str) -> tuple[Arrays, Vectors]:

@@ -13,8 +13,10 @@ from fedprompt.client.gate.audit_log import AuditLog
 from fedprompt.client.gate.policy import Policy
 from fedprompt.client.site import Site
 from fedprompt.common.observer import Observer
-from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import DataSettings
+from fedprompt.common.settings.loading import flatten
+from fedprompt.common.settings.rules import drop_unused
+from fedprompt.common.settings.study import ComputeSettings
 from fedprompt.common.wire.kits import ssh_text
 from fedprompt.server.app import server_app
 from fedprompt.server.run_folder import RunFolder
@@ -67,7 +69,8 @@ class Study:
 
     def __init__(self, out, hospitals, method, settings=None):
         self.hospitals, self.folder = hospitals, RunFolder(out)
-        chosen = study(method, {"name": out.name, "rounds": 1} | (settings or {}))
+        values = flatten({"name": out.name, "rounds": 1} | (settings or {}))
+        chosen = study(method, drop_unused(values, method))
         info = new_info(chosen, [])
         if chosen.secure_aggregation:
             roster = {each.name: ssh_text(each.key.public_key()) for each in hospitals}

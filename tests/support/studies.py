@@ -9,7 +9,8 @@ from fedprompt.client.app import client_app
 from fedprompt.client.model.pull import pull
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.observer import Observer
-from fedprompt.common.settings.loading import given_values, resolve
+from fedprompt.common.settings.loading import flatten, given_values, resolve
+from fedprompt.common.settings.rules import drop_unused
 from fedprompt.server.app import server_app
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation.preparation import Planner
@@ -34,7 +35,8 @@ def study(method, settings=None):
 class Federation:
     def __init__(self, out, data, method, settings=None, seed=0):
         values = {"data.path": data, "partition.clients": 4, "rounds": 3} | (settings or {})
-        chosen, planner = study(method, values), Planner(Observer())
+        # As in a comparison, one set of settings serves every method.
+        chosen, planner = study(method, drop_unused(flatten(values), method)), Planner(Observer())
         if chosen.backbone.model == "tiny":
             pull("tiny")
             planner._backbones = _TINY_BACKBONES

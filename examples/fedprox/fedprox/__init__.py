@@ -15,7 +15,7 @@ FEDPROX = Method(
     "averages. A penalty keeps each site's prompts near the global ones meanwhile.",
     learner="fedprox.learner:FedProxLearner",
     takes_measured_anchors=True,
-    single_label_only="",
+    tasks=("single-label", "multi-label"),
     settings=FedProxSettings,
     defaults=VPT.defaults,
     measures={"drift": Measure("Drift", "how far a site's prompts move in one round")},

@@ -14,7 +14,6 @@ from fedprompt import api
 from fedprompt.client.model import store
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import amend
-from fedprompt.common.wire.messages import TrainRequest
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation import launch
 from fedprompt.simulation.comparison import running
@@ -67,15 +66,19 @@ def test_its_comparison_gives_further_runs_the_defaults_that_it_began_with(tmp_p
     shared |= {"fedmgp.diversity": "l2", "fedmgp.diversity_weight": 10}
     stored = {"format": 1, "names": ["fedmgp"], "seeds": 1, "shared": shared, "only": {}}
     (tmp_path / "comparison.json").write_text(json.dumps(stored))
-    Design.read(tmp_path).amended(None, ["fedmgp", "fedmap"], None, {}).write(tmp_path)
-    (_, fedmgp), (_, fedmap) = running.planned(Design.read(tmp_path), tmp_path, Observer())
-    first = RunFolder(STORED / "clip/run").info().study
-    assert fedmgp.info.study == amend(first, {"data.path": str(coded)})
-    assert fedmap.info.codebook.descriptions["nv"][0] == "a photo of a nv."
+    first = RunFolder(shutil.copytree(STORED / "clip/run", tmp_path / "fedmgp/seed-0"))
+    design = Design.read(tmp_path).amended(None, None, 2, {})
+    ((_, added),) = running.planned(design, tmp_path, Observer())
+    assert added.info.study == amend(first.info().study, {"data.path": str(coded), "seed": 1})
 
 
-def test_its_sites_get_the_requests_that_they_know():
-    sent = (STORED / "request.json").read_text().strip()
-    request = TrainRequest.model_validate_json(sent)
-    study = amend(request.study, {"validation_period": 5, "training.server_momentum_steps": 4})
-    assert request.model_copy(update={"study": study}).model_dump_json() == sent
+def test_a_run_that_had_changed_a_removed_setting_opens_but_trains_no_further(tmp_path, tiny):
+    folder = RunFolder(shutil.copytree(STORED / "run", tmp_path / "run"))
+    stored = json.loads(folder.info_path.read_text())
+    stored["study"]["training"]["max_gradient_norm"] = 2.0
+    folder.info_path.write_text(json.dumps(stored))
+    values = {"data.path": str(write_class_folders(tmp_path / "pictures", 6))}
+    plan_resumed(folder, values, Observer()).write(folder)
+    assert api.load_run(folder.path).summary["rounds_completed"] == 1
+    with pytest.raises(api.InputError, match=r"ran with training\.max_gradient_norm = 2"):
+        plan_resumed(folder, values | {"rounds": 2}, Observer())

@@ -52,7 +52,7 @@ def test_at_weight_0_it_is_vpt_and_a_weight_holds_the_prompts_back(
     assert drifts == [None, None] if privacy else drifts[0] < drifts[1] / 2
 
 
-@pytest.mark.parametrize("backbone", ["tiny", "vit-minilm", "ViT-B-32:openai"])
+@pytest.mark.parametrize("backbone", ["tiny", "ViT-B-32:openai"])
 def test_it_inherits_the_defaults_under_its_own_keys(installed, backbone):
     ours, theirs = (resolve({"method": m, "backbone.model": backbone}) for m in ("fedprox", "vpt"))
     assert (ours.training, ours.rounds) == (theirs.training, theirs.rounds)

@@ -11,8 +11,8 @@ from commands import fedprompt
 from fedprompt import api
 from fedprompt.client.data.labels import UnknownClassError
 from fedprompt.client.deployment.resources import SiteResources
-from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import DataSettings
+from fedprompt.common.settings.study import ComputeSettings
 from fedprompt.simulation.partitioning.dealing import deal
 from layouts import table
 from pictures import COLOURS, write_class_folders

@@ -6,7 +6,7 @@ import torch
 from fedprompt.client.learners.base import to_arrays
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.frozen_cache import FrozenCache
-from fedprompt.common.settings.compute import ComputeSettings
+from fedprompt.common.settings.study import ComputeSettings
 from learning import batch_of, first_round, make_learner, samples_of, trained
 from models import load, write_biomedclip, write_clip
 from studies import METHODS, Federation, assert_same_prompts, study

@@ -153,7 +153,6 @@ SETTINGS = st.fixed_dictionaries(
         "backbone.prompt_mode": st.just("full"),
         "hybrid.visual_tokens": st.just(0),
         "hybrid.anchor_weight": st.just(0),
-        "hybrid.centred": st.just(False),
         "evidence.subgroups": st.lists(
             st.sampled_from(["patient_id<5003", "surname=Name7|Other", "secret=yes|no", "age<33"]),
             min_size=1,

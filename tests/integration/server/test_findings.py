@@ -104,7 +104,10 @@ def test_images_that_a_sum_would_single_out_are_left_out_of_all_sums():
 
 @pytest.mark.parametrize(
     ("method", "settings", "message"),
-    [("capt", {}, "one distribution"), ("oneshot", {"privacy.epsilon": 8}, "one class an image")],
+    [
+        ("capt", {}, "made for single-label"),
+        ("oneshot", {"privacy.epsilon": 8}, "one class an image"),
+    ],
 )
 def test_what_cannot_have_them_says_why(method, settings, message):
     with pytest.raises(api.InputError, match=message):

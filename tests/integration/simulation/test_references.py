@@ -26,8 +26,8 @@ def test_predict_gives_a_references_own_figures(tmp_path, pictures, method):
     assert "no federation" in run.report().read_text()
 
 
-def test_zeroshot_is_the_untrained_model_whatever_the_rounds(tmp_path, pictures):
-    federation = Federation(tmp_path / "run", pictures, "zeroshot", {"rounds": 7}).run()
+def test_zeroshot_is_the_untrained_model(tmp_path, pictures):
+    federation = Federation(tmp_path / "run", pictures, "zeroshot").run()
     summary = federation.folder.summary()
     assert summary["rounds_completed"] == 1
     assert summary["confusion"] == summary["zero_shot"]["confusion"]
@@ -36,7 +36,7 @@ def test_zeroshot_is_the_untrained_model_whatever_the_rounds(tmp_path, pictures)
 
 
 def test_a_site_alone_learns_the_same_whoever_else_is_there(tmp_path, pictures):
-    settings = {"partition.clients": 3, "training.server_momentum": 0.5}
+    settings = {"partition.clients": 3}
     together = Federation(tmp_path / "a", pictures, "local", settings).run()
     sizes = {site: len(parts["train"]) for site, parts in together.plan.sites.items()}
     largest = sorted(sizes).index(max(sizes, key=sizes.get))

@@ -33,7 +33,7 @@ def assert_same_model(*runs):
     "method", ["promptfl", "fedmgp", "capt", "fedmap", "hybrid", "vpt", "oneshot"]
 )
 def test_a_masked_study_gives_the_plain_one_s_model(services, method):
-    settings = {"method": method, "rounds": 2, "capt.period": 1}
+    settings = {"method": method, "rounds": 1 if method == "oneshot" else 2, "capt.period": 1}
     settings["anchors"] = "measured" if method == "fedmap" else "text"
     plain = services.submit(f"plain-{method}", True, **settings)
     masked = services.submit(f"masked-{method}", True, **settings, **MASKED)

@@ -14,8 +14,8 @@ from fedprompt.client.deployment import resources
 from fedprompt.client.model import device
 from fedprompt.client.model.device import Device
 from fedprompt.common.errors import InputError
-from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import DataSettings
+from fedprompt.common.settings.study import ComputeSettings
 from fedprompt.simulation.runtime import engine
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]

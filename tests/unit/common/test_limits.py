@@ -11,8 +11,8 @@ from fedprompt import api
 from fedprompt.client.app import LOG_NAME
 from fedprompt.common.errors import InputError
 from fedprompt.common.files.model_file import ModelFile
-from fedprompt.common.settings.limits import STORED
 from fedprompt.common.settings.loading import amend, fields, require_within_limits, resolve
+from fedprompt.common.settings.section import STORED
 from fedprompt.common.settings.study import Study
 from learning import samples_of
 from sites import Visit

@@ -1,3 +1,5 @@
+import json
+import re
 from contextlib import suppress
 
 import pytest
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 
 from fedprompt.common.errors import InputError
 from fedprompt.common.methods import registry
+from fedprompt.common.migrations import REMOVED_SETTINGS
 from fedprompt.common.settings.loading import (
     amend,
     fields,
@@ -13,6 +16,8 @@ from fedprompt.common.settings.loading import (
     parse_assignment,
     resolve,
 )
+from fedprompt.common.settings.rules import drop_unused
+from fedprompt.common.settings.study import Study
 from studies import ROOT
 
 STUDY = """name = "lésions"
@@ -38,15 +43,9 @@ def test_flags_override_the_file_and_the_file_overrides_the_defaults(tmp_path):
     assert study.data.path == str(tmp_path / "images")
 
 
-def test_clip_starts_from_cached_prompts_and_a_stored_comparison_from_the_papers_settings():
-    assert {resolve({"method": m}).backbone.prompt_mode for m in registry.installed()} == {
-        "read-only"
-    }
-    study = resolve({"method": "fedmgp"}, edition=1)
-    assert (study.backbone.model, study.backbone.prompt_mode) == ("ViT-B-16:openai", "full")
-    training = study.training
-    assert (study.rounds, training.epochs, training.batch_size) == (10, 2, 8)
-    assert (training.optimizer, training.learning_rate) == ("sgd", 0.001)
+def test_every_method_starts_from_cached_prompts():
+    modes = {resolve({"method": m}).backbone.prompt_mode for m in registry.installed()}
+    assert modes == {"read-only"}
 
 
 @pytest.mark.parametrize(
@@ -199,7 +198,48 @@ def test_a_mistake_under_only_is_named(tmp_path, text, message):
         read(tmp_path, text.encode())
 
 
-def test_only_the_default_server_momentum_fades():
-    usual = {"backbone.model": "vit-minilm"}
-    assert resolve(usual).training.server_momentum_steps == 4
-    assert resolve(usual | {"training.server_momentum": 0.7}).training.server_momentum_steps is None
+def test_no_method_can_hide_an_attribute_of_the_study():
+    attributes = {*Study.model_fields, *dir(Study)}
+    assert set(filter(re.compile(registry.NAME).fullmatch, attributes)) <= registry.RESERVED_NAMES
+
+
+UNUSED = [
+    ("oneshot", "rounds", 5),
+    ("oneshot", "robust.average", "median"),
+    ("oneshot", "site_fraction", 0.5),
+    ("oneshot", "anchors", "measured"),
+    ("oneshot", "privacy.clip_norm", 5),
+    ("zeroshot", "training.epochs", 2),
+    ("probe", "secure_aggregation", True),
+    ("local", "training.server_momentum", 0.5),
+    ("local", "robust.max_norm", 2),
+    ("capt", "training.visual_rate_factor", 0.1),
+]
+
+
+@pytest.mark.parametrize(("method", "key", "value"), UNUSED)
+def test_a_setting_that_the_method_cannot_honour_is_refused(method, key, value):
+    with pytest.raises(InputError, match=f"{method} cannot use {key} = .* Leave it out"):
+        resolve({"method": method, key: value})
+    assert resolve(drop_unused({"method": method, key: value})) == resolve({"method": method})
+
+
+def test_a_setting_may_ask_for_what_the_method_does_anyway():
+    same = {"rounds": "1", "robust.average": "Mean", "anchors": "text"}
+    assert resolve({"method": "oneshot"} | same) == resolve({"method": "oneshot"})
+
+
+def test_local_inherits_from_hybrid_what_it_can_honour(tmp_path):
+    text = b"[only.hybrid]\nrounds = 3\ntraining.server_momentum = 0.5"
+    study = read(tmp_path, text, method="local")
+    assert (study.rounds, study.training.server_momentum) == (3, 0)
+
+
+@pytest.mark.parametrize(("key", "default"), REMOVED_SETTINGS.items())
+def test_a_removed_setting_is_taken_only_at_its_former_default(tmp_path, key, default):
+    assert key not in fields()
+    text = json.dumps(default)
+    assert read(tmp_path, f"{key} = {text}".encode()) == resolve({})
+    assert given_values(None, dict([parse_assignment(f"{key}={default}")])) == {}
+    with pytest.raises(InputError, match=f"{key} has been removed"):
+        read(tmp_path, f"{key} = 0.5".encode())

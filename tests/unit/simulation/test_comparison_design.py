@@ -57,3 +57,20 @@ def test_a_later_flag_wins_and_local_follows_hybrid():
     first = Design().amended(None, ["hybrid", "local"], 1, {"hybrid:rounds": 2})
     assert first.values("local")["rounds"] == 2
     assert first.amended(None, None, None, {"rounds": 9}).values("hybrid")["rounds"] == 9
+
+
+def test_each_method_gets_the_shared_settings_that_it_can_honour():
+    shared = {"rounds": 7, "robust.average": "median"}
+    design = Design().amended(None, ["vpt", "oneshot"], 1, shared)
+    assert design.values("vpt") == shared | {"method": "vpt"}
+    assert design.values("oneshot") == {"method": "oneshot"}
+    with pytest.raises(InputError, match="oneshot cannot use rounds = 2"):
+        design.amended(None, None, None, {"oneshot:rounds": 2})
+
+
+def test_a_stored_comparison_may_hold_what_is_now_refused(tmp_path):
+    stored = {"format": 1, "names": ["oneshot"], "seeds": 1, "defaults": 2}
+    stored |= {"shared": {"privacy.clipping": "whole"}, "only": {"oneshot": {"rounds": 2}}}
+    (tmp_path / "comparison.json").write_text(json.dumps(stored))
+    design = Design.read(tmp_path).amended(None, None, 2, {})
+    assert design.values("oneshot") == {"method": "oneshot"}

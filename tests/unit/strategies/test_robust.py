@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedprompt.common.methods.fedmgp import draw
-from fedprompt.common.settings.protection import RobustSettings
+from fedprompt.common.settings.study import RobustSettings
 from fedprompt.common.statistics.summands import Bucket, Weighted
 from fedprompt.common.wire.messages import Report, digests
 from fedprompt.strategies.aggregation.plain import Aggregator

@@ -61,8 +61,9 @@ def test_privacy_has_neither(tiny, skewed, key):
     with pytest.raises(InputError, match=f"{key} would"):
         study("vpt", {"privacy.epsilon": 8, key: 0.5})
 
-    def gradient(private):
+    def gradient(used):
         learner = make_learner(tiny, private)
+        learner.study = used
         logits = torch.zeros(2, 4, requires_grad=True)
         received = replace(first_round(learner, skewed), label_counts=())
         learner.loss(logits, torch.tensor([0, 1]), received).sum().backward()
@@ -70,6 +71,8 @@ def test_privacy_has_neither(tiny, skewed, key):
 
     # A coordinator that does not check its study gains nothing by it.
     private = study("vpt", {"privacy.epsilon": 8})
+    with pytest.raises(InputError, match=f"{key} would"):
+        make_learner(tiny, amend(private, {key: 0.5}))
     torch.testing.assert_close(gradient(amend(private, {key: 0.5})), gradient(private))
 
 

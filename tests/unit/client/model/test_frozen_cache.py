@@ -9,8 +9,8 @@ from fedprompt.client.model.frozen_cache import FrozenCache
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer
-from fedprompt.common.settings.compute import ComputeSettings
 from fedprompt.common.settings.data import DataSettings
+from fedprompt.common.settings.study import ComputeSettings
 from learning import samples_of
 from models import load, write_clip
 from studies import study

@@ -81,23 +81,8 @@ def test_removing_one_image_moves_the_clipped_sum_by_its_own_clipped_gradient(be
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_clipping_by_layer_keeps_the_same_bound_and_shares_it_equally(begin, method):
-    settings = {"privacy.clipping": "per-layer", "privacy.clip_norm": 1e-5}
-    learner, state, samples, received = begin(method, settings)
-    whole, rest = (
-        gradients.clipped_sum(learner, state, batch_of(learner, some), received)
-        for some in (samples, samples[1:])
-    )
-    moved = [whole[name] - rest[name] for name in whole]
-    layers = [part for each in moved for part in (each.unbind(1) if each.ndim == 4 else [each])]
-    norms = [float(layer.norm()) for layer in layers]
-    assert norms == pytest.approx([1e-5 / len(layers) ** 0.5] * len(layers), rel=1e-3)
-
-
-@pytest.mark.parametrize("clipping", ["whole", "per-layer"])
-@pytest.mark.parametrize("method", METHODS)
-def test_an_image_that_gives_nan_spoils_no_other(begin, monkeypatch, method, clipping):
-    learner, state, samples, received = begin(method, {"privacy.clipping": clipping})
+def test_an_image_that_gives_nan_spoils_no_other(begin, monkeypatch, method):
+    learner, state, samples, received = begin(method)
     expected = gradients.clipped_sum(learner, state, batch_of(learner, samples[1:]), received)
     features = learner.image_features
     poison = torch.tensor([torch.nan] + [1.0] * (len(samples) - 1))[:, None]
