@@ -1,12 +1,9 @@
 """The public Python interface. The commands call these same functions."""
 
-from fedprompt.api.audits import Audit, audit, repair, write_audit
 from fedprompt.api.backbones import InstalledBackbone, clear_cache, list_backbones, pull
 from fedprompt.api.checks import DataReport, check
 from fedprompt.api.codebooks import check_codebook, draft_codebook
 from fedprompt.api.comparisons import Comparison, compare, load_comparison
-from fedprompt.api.consent import Proposal, approve, decline, proposals
-from fedprompt.api.evaluations import Evaluation
 from fedprompt.api.federation import (
     keygen,
     provision,
@@ -19,10 +16,12 @@ from fedprompt.api.federation import (
     stop,
     submit,
 )
-from fedprompt.api.models import Model, Prediction, load_model
-from fedprompt.api.monitoring import monitor
-from fedprompt.api.runs import Run, SiteModels, load_run, load_site_models
+from fedprompt.api.models import Evaluation, Model, Prediction, load_model
+from fedprompt.api.runs import Run, SiteModels, load_run, load_site_models, monitor
+from fedprompt.api.site_records import approve, decline, proposals, repair, write_audit
 from fedprompt.api.studies import demo, partition, simulate
+from fedprompt.client.gate.approval import Proposal
+from fedprompt.client.gate.audit import Audit, audit
 from fedprompt.common.errors import InputError, RunError
 from fedprompt.common.observer import Observer
 

@@ -1,12 +1,13 @@
-"""A trained model: classifying images with it, and carrying it elsewhere as one file."""
+"""A trained model: classifying and scoring images with it, and exporting it as one file."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fedprompt.api.evaluations import Evaluation
+from fedprompt.common import migrations
 from fedprompt.common.errors import InputError, first_line
+from fedprompt.common.files import storage
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import amend, backbone_name
@@ -14,6 +15,37 @@ from fedprompt.common.settings.study import Study
 from fedprompt.common.statistics.calibration import Calibration
 
 Paths = str | Path | Iterable[str | Path]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Get one from `Model.evaluate`."""
+
+    scores: dict[str, Any]
+    study: Study
+
+    def as_json(self) -> str:
+        return storage.as_json(self.scores, migrations.EVALUATION).decode()
+
+    def write(self, out: str | Path) -> Path:
+        """Writes `evaluation.json`, the tables as CSV and `report.html`, which it returns."""
+        from fedprompt.server.report.page import files
+
+        folder = require_unused(Path(out))
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            written = files(self.study, self.scores) | {"evaluation.json": self.as_json().encode()}
+            for name, content in written.items():
+                storage.write_atomically(folder / name, content)
+        except OSError as error:
+            raise InputError(f"Cannot write to {folder}: {first_line(error)}.") from error
+        return folder / "report.html"
+
+
+def require_unused(folder: Path) -> Path:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is in use. --out takes a new or empty folder.")
+    return folder
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""Reading a run, or what a site keeps of one."""
+"""Reading and monitoring a run, and reading what a site keeps of one."""
 
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ from fedprompt.client.deployment.state import SiteState
 from fedprompt.client.snapshots import model_path
 from fedprompt.common.errors import InputError, listing
 from fedprompt.common.files.model_file import ModelFile
+from fedprompt.common.observer import Observer
 from fedprompt.common.settings.study import Study
 from fedprompt.server.report.writing import write_report
 from fedprompt.server.run_folder import RunFolder
@@ -110,3 +112,19 @@ def load_site_models(state: str | Path, study: str | None = None) -> SiteModels:
 
 def load_run(path: str | Path) -> Run:
     return Run(Path(path))
+
+
+def monitor(
+    runs: str | Path,
+    *,
+    port: int | None = None,
+    listen: str | None = None,
+    observer: Observer | None = None,
+    stop: threading.Event | None = None,
+) -> None:
+    """Serves the metrics of the runs under a folder until `stop` is set."""
+    from fedprompt.server.monitoring.collector import DEFAULT_PORT, serving_metrics
+
+    port = DEFAULT_PORT if port is None else port
+    with serving_metrics(Path(runs), listen, port, observer or Observer()):
+        (stop or threading.Event()).wait()

@@ -6,9 +6,8 @@ from statistics import median
 
 import torch
 
-from fedprompt.client.model.backbone import Backbone
+from fedprompt.client.model.backbone import Backbone, open_network
 from fedprompt.client.model.device import Device
-from fedprompt.client.model.libraries.opening import open_network
 from fedprompt.client.model.pull import pull
 from fedprompt.common.settings.study import BackboneSettings, ComputeSettings
 

@@ -5,27 +5,94 @@ import gc
 import io
 import os
 import sys
+from collections.abc import Callable
 from importlib import metadata
-from typing import Annotated
+from typing import Annotated, get_type_hints
 
+import click
 import typer
+from typer.core import TyperArgument, TyperCommand, TyperGroup
+from typer.main import get_command_name
 
-from fedprompt.cli import (
-    backbone_commands,
-    codebook_command,
-    comparison_command,
-    consent_commands,
-    data_commands,
-    evidence_commands,
-    federation_commands,
-    kit_commands,
-    model_commands,
-    result_commands,
-    simulation_commands,
-)
+from fedprompt.cli import coordinator, inputs, models, simulation, site
 from fedprompt.cli.display import printable
-from fedprompt.cli.help import ByReader, WithExample
 from fedprompt.common.errors import InputError, RunError, first_line
+
+# For each reader, the commands in the order of use, with the arguments of an example.
+READERS: dict[str, dict[Callable[..., None], str]] = {
+    "To try a study on one machine": {
+        simulation.demo: "--out runs/demo",
+        inputs.check: "images/ --sheet sheet.png",
+        simulation.simulate: (
+            "--data images/ --backbone ViT-B-32:openai --method oneshot --out runs/first"
+        ),
+        simulation.report: "runs/first",
+    },
+    "To use a model": {
+        models.evaluate: "runs/first other-hospital/ --out validation",
+        models.calibrate: "runs/first labelled/ --flag melanoma --out calibrated.safetensors",
+        models.predict: "runs/first new-images/ --uncertainty",
+        models.export: "runs/first --out model.onnx",
+    },
+    "For the consortium's lead, at the coordinator": {
+        coordinator.provision: "--host study.example.org --site north --site south --out kits",
+        coordinator.server: "kits/server --runs runs",
+        coordinator.submit: "study.toml --kit kits/server --wait",
+        coordinator.status: "--kit kits/server",
+        coordinator.stop: "--kit kits/server",
+        coordinator.monitor: "runs",
+        coordinator.revoke: "south --kit kits/server",
+        coordinator.renew: "--kit kits/server",
+    },
+    "For a hospital's engineer": {
+        site.keygen: "--out site.key",
+        inputs.pull: "ViT-B-32:openai",
+        site.site: "kits/north --data images/ --state state",
+        site.studies: "state",
+        site.approve: "state CODE",
+        site.decline: "state CODE",
+        site.audit: "state --out record.html",
+        site.repair: "state",
+        inputs.clear_cache: "state",
+    },
+    "For a researcher": {
+        simulation.compare: (
+            "--data images/ --methods oneshot,fedmap,local --seeds 3 --out runs/compare"
+        ),
+        inputs.backbones: "",
+        inputs.codebook: "--check skin-lesions --backbone ViT-B-32:openai",
+        simulation.partition: "--demo --clients 3 --out sites",
+    },
+}
+
+
+class ByReader(TyperGroup):
+    """Lists the commands under the reader who needs them."""
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for reader, commands in READERS.items():
+            names = [get_command_name(command.__name__) for command in commands]
+            with formatter.section(reader):
+                formatter.write_dl(
+                    [(n.ljust(width), self.commands[n].get_short_help_str(200)) for n in names]
+                )
+
+
+class WithExample(TyperCommand):
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Example"):
+            formatter.write(f"  {self.epilog}\n")  # Unwrapped, to be copied.
+
+    def get_help(self, ctx: click.Context) -> str:
+        # Newer releases of Click drop the help that Typer gives an argument.
+        hints = get_type_hints(self.callback, include_extras=True)
+        for each in self.params:
+            if isinstance(each, TyperArgument):
+                each.help = hints[each.name or ""].__metadata__[0].help
+        # Typer escapes "[required]" for Rich, even where Rich does not print it.
+        return super().get_help(ctx).replace("\\[", "[")
+
 
 app = typer.Typer(
     cls=ByReader,
@@ -35,21 +102,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (
-    simulation_commands,
-    comparison_command,
-    data_commands,
-    codebook_command,
-    result_commands,
-    model_commands,
-    evidence_commands,
-    backbone_commands,
-    kit_commands,
-    federation_commands,
-    consent_commands,
-):
-    for command in module.COMMANDS:
-        app.command(cls=WithExample)(command)
+for commands in READERS.values():
+    for command, arguments in commands.items():
+        example = f"fedprompt {get_command_name(command.__name__)} {arguments}"
+        app.command(cls=WithExample, epilog=example.strip())(command)
 
 
 def _show_version(asked: bool) -> None:

@@ -10,8 +10,7 @@ from fedprompt.client.data.dataset import Dataset
 from fedprompt.client.gate.policy import POLICY_NAME, DeclinedError, Policy, read_policy
 from fedprompt.client.learners.base import new_learner
 from fedprompt.client.model import store
-from fedprompt.client.model.anchors import coinciding
-from fedprompt.client.model.backbone import Backbone
+from fedprompt.client.model.backbone import Backbone, coinciding
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.model.pull import pull

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from fedprompt.client.data.dataset import Sample
-from fedprompt.client.model.anchors import class_anchors
-from fedprompt.client.model.backbone import PROMPT_DEVIATION
+from fedprompt.client.model.backbone import PROMPT_DEVIATION, class_anchors
 from fedprompt.client.model.image_encoder import ImageEncoder, Need
 from fedprompt.client.model.text_tower import Sentences
 from fedprompt.client.task import site_task

@@ -8,8 +8,7 @@ from torch import Tensor
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.learners.base import Classifier, Tensors
 from fedprompt.client.learners.untrained import FixedLearner
-from fedprompt.client.model.image_encoder import Need
-from fedprompt.client.model.layer_features import LayerFeatures
+from fedprompt.client.model.image_encoder import LayerFeatures, Need
 
 # Noise goes into every number that is sent, so a private study projects its features to so few.
 _PRIVATE_FEATURES = 256

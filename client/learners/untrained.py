@@ -8,8 +8,7 @@ from torch import Tensor
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.learners.base import Classifier, LocalState, Received, Tensors
 from fedprompt.client.learners.linear import LinearLearner
-from fedprompt.client.model.image_encoder import Need
-from fedprompt.client.model.layer_features import LayerFeatures
+from fedprompt.client.model.image_encoder import LayerFeatures, Need
 from fedprompt.common.errors import InputError
 from fedprompt.common.wire.messages import Report
 

@@ -1,19 +1,27 @@
 """A frozen model, ready to take prompts: an image tower, and perhaps a text tower."""
 
-from collections.abc import Sequence
+import json
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+import transformers
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedprompt.client.model import store
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.image_tower import Extractor, ImageTower
+from fedprompt.client.model.libraries.from_open_clip import OpenClipNetwork
+from fedprompt.client.model.libraries.from_timm import TimmNetwork
+from fedprompt.client.model.libraries.from_transformers import TransformersNetwork
 from fedprompt.client.model.libraries.network import Network
-from fedprompt.client.model.libraries.opening import open_network
 from fedprompt.client.model.text_tower import Sentences, TextTower
 from fedprompt.common.errors import InputError, first_line
+from fedprompt.common.language.codebook import Codebook
 from fedprompt.common.methods.spec import Capability
 from fedprompt.common.settings.rules import MissingCapabilityError
 from fedprompt.common.settings.study import BackboneSettings
@@ -22,6 +30,7 @@ from fedprompt.common.settings.wording import WordingSettings
 _CPU = Device()
 # The deviation of a fresh prompt, and about that of CLIP's word embeddings.
 PROMPT_DEVIATION = 0.02
+_COINCIDING = 0.98
 
 
 class Backbone:
@@ -177,3 +186,69 @@ def _narrow_weights(model: torch.nn.Module) -> None:
 
 def unit(features: Tensor) -> Tensor:
     return normalize(features.float(), dim=-1)
+
+
+def class_anchors(backbone: Backbone, codebook: Codebook | None, classes: Sequence[str]) -> Tensor:
+    descriptions = codebook.descriptions if codebook else {}
+    anchors = []
+    for name in classes:
+        if name not in descriptions:
+            raise InputError(f"The codebook has no entry for {name!r}.")
+        subject = f"A description of the class {name!r}"
+        anchors.append(backbone.frozen_text(descriptions[name], subject).mean(0))
+    return normalize(torch.stack(anchors))
+
+
+def coinciding(backbone: Backbone, codebook: Codebook) -> list[str]:
+    """A sentence for each pair of classes that can hardly be told apart, the closest first."""
+    classes = list(codebook.descriptions)
+    anchors = class_anchors(backbone, codebook, classes)
+    cosines = (anchors @ anchors.T).triu(1)
+    pairs = [(float(cosines[a, b]), a, b) for a, b in (cosines > _COINCIDING).nonzero().tolist()]
+    return [
+        f"The anchors of {classes[a]!r} and {classes[b]!r} nearly coincide (cosine {cosine:.3f}). "
+        "Describe what sets them apart."
+        for cosine, a, b in sorted(pairs, reverse=True)
+    ]
+
+
+def open_network(name: str, folder: Path) -> Network:
+    try:
+        with quiet_libraries():
+            network = _loaded(folder)
+    except Exception as error:  # open_clip, timm and transformers raise many kinds.
+        missing = f" ({error.filename})" if isinstance(error, OSError) and error.filename else ""
+        raise InputError(
+            f"Cannot load the backbone {name!r} from {folder}: {first_line(error)}{missing}."
+        ) from error
+    network.model.eval().requires_grad_(False)
+    return network
+
+
+def _loaded(folder: Path) -> Network:
+    for path in folder.glob("*.safetensors"):  # safetensors calls an unreadable file missing.
+        path.open("rb").close()
+    if (folder / store.CONFIG).exists():
+        return OpenClipNetwork.load(folder)
+    if not (folder / store.HUB_CONFIG).exists():
+        raise ValueError(f"it has neither {store.CONFIG} nor {store.HUB_CONFIG}")
+    for path in folder.glob("*config.json"):  # The libraries do not say which one, or why.
+        try:
+            json.loads(path.read_text("utf-8"))
+        except ValueError as error:
+            raise ValueError(f"{path.name} is not plain JSON in UTF-8 ({error})") from error
+    config = json.loads((folder / store.HUB_CONFIG).read_bytes())
+    return (TimmNetwork if "architecture" in config else TransformersNetwork)(folder, config)
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Hides load reports, such as "initialized randomly" just before the weights are loaded."""
+    transformers.logging.disable_progress_bar()
+    previous = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(previous)

@@ -12,10 +12,10 @@ from huggingface_hub import errors, hf_hub_download, list_repo_files
 from open_clip.pretrained import download_pretrained, download_pretrained_from_hf
 from transformers import AutoConfig, AutoTokenizer
 
-from fedprompt.client.model import store, tiny, vit_minilm
+from fedprompt.client.model import built_in, store
+from fedprompt.client.model.backbone import open_network, quiet_libraries
 from fedprompt.client.model.libraries import weights
 from fedprompt.client.model.libraries.from_transformers import require_builtin
-from fedprompt.client.model.libraries.opening import open_network, quiet_libraries
 from fedprompt.common.errors import InputError, first_line, listing, suggestion
 from fedprompt.common.settings.rules import TIMM
 
@@ -45,9 +45,9 @@ def pull(name: str) -> Path:
 
 def _fetch(name: str, folder: Path, downloads: Path) -> None:
     if name == "tiny":
-        tiny.build(folder)
+        built_in.build_tiny(folder)
     elif name == "vit-minilm":
-        vit_minilm.build(folder, downloads)
+        built_in.build_vit_minilm(folder, downloads)
     elif name.startswith((_HF, TIMM)):
         repository = name.removeprefix(_HF) if name.startswith(_HF) else _timm_repository(name)
         _from_repository(repository, folder, downloads)

@@ -1,4 +1,4 @@
-"""Installed backbones. Each is a folder that its library loads with no network."""
+"""Installed backbones, each a folder that its library loads with no network, and published ones."""
 
 import hashlib
 import os
@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from fedprompt.common import migrations
 from fedprompt.common.errors import InputError, first_line
@@ -101,3 +102,41 @@ def weight_bytes(folder: Path) -> int:
     for file in folder.iterdir():
         sizes[file.suffix] += file.stat().st_size
     return max(sizes.values(), default=0)
+
+
+class Published(NamedTuple):
+    """A published medical backbone. A licence can change, so its model card has the last word."""
+
+    name: str  # as `backbone.model` takes it
+    modality: str
+    licence: str
+    has_text: bool
+    is_gated: bool
+
+
+PUBLISHED = (
+    Published(
+        "hf:google/medsiglip-448",
+        "chest X-ray, CT, MRI, dermatology, ophthalmology, histopathology",
+        "Health AI Developer Foundations terms of use",
+        has_text=True,
+        is_gated=True,
+    ),
+    Published(
+        "hf-hub:microsoft/BiomedCLIP-PubMedBERT_256-vit_base_patch16_224",
+        "figures of biomedical articles",
+        "MIT",
+        has_text=True,
+        is_gated=False,
+    ),
+    Published("hf:flaviagiammarino/pubmed-clip-vit-base-patch32", "radiology", "MIT", True, False),
+    Published("hf:microsoft/rad-dino", "chest X-ray", "MIT", False, False),
+    Published("hf:vinid/plip", "histopathology", "see its card", True, False),
+    Published("hf:owkin/phikon", "histopathology", "Owkin non-commercial", False, False),
+    Published("hf:owkin/phikon-v2", "histopathology", "Owkin non-commercial", False, False),
+    Published("timm:hf-hub:MahmoodLab/UNI", "histopathology", "CC-BY-NC-ND-4.0", False, True),
+    Published("timm:hf-hub:MahmoodLab/UNI2-h", "histopathology", "CC-BY-NC-ND-4.0", False, True),
+    Published("timm:hf-hub:paige-ai/Virchow", "histopathology", "Apache-2.0", False, True),
+    Published("timm:hf-hub:paige-ai/Virchow2", "histopathology", "CC-BY-NC-ND-4.0", False, True),
+    Published("timm:hf-hub:bioptimus/H-optimus-0", "histopathology", "Apache-2.0", False, True),
+)

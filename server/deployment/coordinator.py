@@ -14,7 +14,7 @@ from fedprompt.common.wire import kits
 from fedprompt.common.wire.kits import ServerKit
 from fedprompt.server.deployment.child import Child, Heartbeat
 from fedprompt.server.deployment.control_files import ControlFiles
-from fedprompt.server.monitoring.service import DEFAULT_PORT, serving_metrics
+from fedprompt.server.monitoring.collector import DEFAULT_PORT, serving_metrics
 
 _RUNNER = "fedprompt.server.deployment.runner:main"
 _TICK_SECONDS = 0.5

@@ -1,26 +1,53 @@
-"""Finds the runs under a folder at every scrape, and reads again those that have changed."""
+"""Serves the metrics over HTTP. A scrape finds the runs, and reads those that have changed."""
 
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.observer import Observer
+from fedprompt.common.wire.kits import LOOPBACK, address
 from fedprompt.server.diagnostics.base import Sample
 from fedprompt.server.history import MISSHAPEN, History
-from fedprompt.server.monitoring.activity import STATES, Activity
-from fedprompt.server.monitoring.catalogue import PREFIX, all_metrics
-from fedprompt.server.monitoring.samples import samples
+from fedprompt.server.monitoring.metrics import PREFIX, STATES, Activity, all_metrics, samples
 from fedprompt.server.run_folder import RunFolder
 
+DEFAULT_PORT = 9192
 # Far enough for RUNS/comparison/method/seed-0.
 _DEEPEST = 3
 
 _Value = tuple[str, dict[str, str], float]
+
+
+@contextmanager
+def serving_metrics(
+    runs: Path, listen: str | None, port: int, observer: Observer
+) -> Iterator[None]:
+    """On loopback unless `listen` says otherwise: the endpoint has no password."""
+    listen = listen or LOOPBACK
+    if not runs.is_dir():
+        raise InputError(f"{runs} is not a folder. Give the one that holds the run folders.")
+    if not 0 < port < 2**16:
+        raise InputError(f"The metrics port must be from 1 to 65535, not {port}.")
+    registry = CollectorRegistry()
+    registry.register(RunsCollector(runs, observer))
+    place = address(listen, port)
+    try:
+        server, thread = start_http_server(port, listen, registry)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"Cannot serve metrics on {place}: {first_line(error)}.") from error
+    try:
+        observer.note(f"Serving metrics on http://{place}/metrics")
+        yield
+    finally:
+        server.shutdown()
+        server.server_close()
+        thread.join()
 
 
 class RunsCollector(Collector):

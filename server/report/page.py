@@ -1,24 +1,30 @@
-"""Fills the template. The page has no script, and its policy forbids every request."""
+"""Fills the templates. A page has no script, and its policy forbids every request."""
 
 import base64
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from string import Template
+from typing import Any
 
+import tomlkit
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from fedprompt.common.errors import counted
+from fedprompt.common.settings.data import PUBLIC
+from fedprompt.common.settings.loading import flatten
+from fedprompt.common.settings.rules import drop_unused
+from fedprompt.common.settings.study import SHARED_CODEBOOK, Study, method_sections
 from fedprompt.server import warnings
 from fedprompt.server.diagnostics.base import diagnostics_of
 from fedprompt.server.history import History, Record
 from fedprompt.server.report import clinical, drawing, figures, formatting, tables, tripod
 from fedprompt.server.report.findings import cautions, findings
-from fedprompt.server.report.recipe import study_file
 from fedprompt.server.report.results import Results
 from fedprompt.server.run_folder import timestamp
 
 # A longer table shows the rows that most need a look, and folds the whole away.
 _MOST_ROWS, _LEADING_ROWS = 30, 12
+_LOCAL_DIR = "local-dir:"
 
 
 def render(history: History) -> str:
@@ -115,3 +121,44 @@ def environment() -> Environment:
         "size": formatting.size,
     }
     return templates
+
+
+def files(study: Study, scores: Record) -> dict[str, bytes]:
+    template = environment().get_template("evaluation.html")
+    page = template.render(
+        study=study, clinical=clinical.sections(study, scores), written=timestamp()
+    )
+    return clinical.tables(scores) | {"report.html": page.encode(errors="backslashreplace")}
+
+
+def study_file(study: Study) -> str:
+    values = study.model_dump(mode="json", exclude_none=True)
+    for key in (flat := flatten(values)).keys() - drop_unused(flat).keys():
+        section, _, name = key.rpartition(".")
+        del (values[section] if section else values)[name]
+    for method in method_sections().keys() - {study.section}:
+        values.pop(method, None)
+    if study.codebook_key and study.codebook:
+        values[study.section]["codebook"] = study.codebook
+    elif study.codebook_key:  # Unset, it might get a built-in one.
+        section, _, key = SHARED_CODEBOOK.partition(".")
+        values.setdefault(section, {})[key] = "none"
+    values["compute"] = {"precision": study.compute.precision}
+    if study.data.path is None:
+        del values["partition"], values["compute"]
+    sections = {
+        name: {key: _without_folders(value) for key, value in section.items()}
+        for name, section in values.items()
+        if isinstance(section, dict)
+    }
+    return tomlkit.dumps(values | sections)
+
+
+def _without_folders(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if value.startswith(PUBLIC):
+        return ":".join(value.split(":")[:2])
+    if value.startswith(_LOCAL_DIR):
+        return _LOCAL_DIR + PurePath(value.removeprefix(_LOCAL_DIR)).name
+    return PurePath(value).name if PurePath(value).is_absolute() else value

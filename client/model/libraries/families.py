@@ -8,11 +8,16 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import QuickGELUActivation
 
-from fedprompt.client.model.blocks import Block, Step, joined_projections, quick_gelu_mlp
+from fedprompt.client.model.bidirectional_text import PaddedTextTower
+from fedprompt.client.model.blocks import (
+    Block,
+    FrozenLinear,
+    Step,
+    joined_projections,
+    quick_gelu_mlp,
+)
 from fedprompt.client.model.causal_text import CausalTextTower
 from fedprompt.client.model.image_tower import Rotary, ViTParts
-from fedprompt.client.model.linear import FrozenLinear
-from fedprompt.client.model.padded_text import PaddedTextTower
 from fedprompt.client.model.text_tower import TextParts, TextTower
 
 _UNCHANGED = nn.Identity()

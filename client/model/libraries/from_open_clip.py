@@ -13,17 +13,15 @@ from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
 from fedprompt.client.model import store
-from fedprompt.client.model.bert_text import BertTextTower
-from fedprompt.client.model.blocks import Block, projections, quick_gelu_mlp
+from fedprompt.client.model.bidirectional_text import BertTextTower, PaddedTextTower
+from fedprompt.client.model.blocks import Block, FrozenLinear, projections, quick_gelu_mlp
+from fedprompt.client.model.built_in import UNIT_PROJECTION, UnitProjection
 from fedprompt.client.model.causal_text import CausalTextTower
-from fedprompt.client.model.fingerprint import TOKENIZER_PROBE, digest, without
 from fedprompt.client.model.image_tower import ViTParts
 from fedprompt.client.model.libraries import from_timm
 from fedprompt.client.model.libraries.network import Network, Preprocess
-from fedprompt.client.model.linear import FrozenLinear
-from fedprompt.client.model.padded_text import PaddedTextTower
+from fedprompt.client.model.libraries.weights import TOKENIZER_PROBE, digest, without
 from fedprompt.client.model.text_tower import TextParts, TextTower
-from fedprompt.client.model.vit_minilm import UNIT_PROJECTION, UnitProjection
 
 _WEIGHT_FILES = (store.WEIGHTS, "open_clip_pytorch_model.bin", "*.safetensors", "*.bin", "*.pth")
 _PREPROCESSING = ("mean", "std", "interpolation", "resize_mode", "fill_color")

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from fedprompt.client.model import store
 from fedprompt.client.model.blocks import Block, Step, joined_projections, projections
-from fedprompt.client.model.fingerprint import digest
 from fedprompt.client.model.image_tower import Rotary, ViTParts
 from fedprompt.client.model.libraries.network import Network, Preprocess
-from fedprompt.client.model.libraries.weights import read_weights
+from fedprompt.client.model.libraries.weights import digest, read_weights
 
 _VITS = (vision_transformer.VisionTransformer, eva.Eva)
 _BLOCKS = ((vision_transformer.Block, Attention), (eva.EvaBlock, eva.EvaAttention))

@@ -11,11 +11,10 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import center_crop
 
-from fedprompt.client.model.fingerprint import TOKENIZER_PROBE, digest, without
 from fedprompt.client.model.image_tower import ViTParts
 from fedprompt.client.model.libraries import families
 from fedprompt.client.model.libraries.network import Network, Preprocess
-from fedprompt.client.model.libraries.weights import read_weights
+from fedprompt.client.model.libraries.weights import TOKENIZER_PROBE, digest, read_weights, without
 from fedprompt.client.model.text_tower import TextTower
 
 _AS_DATA = {"local_files_only": True, "trust_remote_code": False}

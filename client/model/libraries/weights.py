@@ -1,9 +1,12 @@
-"""The weights of a transformers or timm folder, read as data."""
+"""A backbone's weights, read as data and never as code, and the fingerprint made of them."""
 
+import hashlib
+import json
 import pickle
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -12,6 +15,7 @@ from torch import Tensor
 
 SAFE = "model.safetensors"
 _PATTERNS = (SAFE, "model-*-of-*.safetensors", "pytorch_model.bin", "pytorch_model-*-of-*.bin")
+TOKENIZER_PROBE = "A Photo of Ünïcode, 12-3 nævus."
 
 
 def weight_files(names: Collection[str]) -> list[str]:
@@ -42,3 +46,18 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
 def write_weights(weights: Mapping[str, Tensor], path: Path) -> None:
     apart = {k: v.clone(memory_format=torch.contiguous_format) for k, v in weights.items()}
     safetensors.torch.save_file(apart, path)
+
+
+def digest(description: Mapping[str, Any], weights: Mapping[str, Tensor]) -> str:
+    found = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
+    for name in sorted(weights):
+        found.update(weights[name].detach().float().reshape(-1).numpy().data)
+    return found.hexdigest()
+
+
+def without(config: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    return {
+        key: without(value, keys) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in keys
+    }

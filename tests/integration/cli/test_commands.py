@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from commands import fedprompt
-from fedprompt.cli.display import LiveProgress
 from fedprompt.cli.main import main
+from fedprompt.cli.progress import LiveProgress
 from pictures import write_class_folders
 from studies import Federation
 

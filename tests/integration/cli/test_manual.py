@@ -8,9 +8,8 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from fedprompt.cli import display
-from fedprompt.cli.help import EXAMPLES, READERS
-from fedprompt.cli.main import app
+from fedprompt.cli import progress
+from fedprompt.cli.main import READERS, app
 from fedprompt.common.settings.loading import fields
 from studies import ROOT
 
@@ -88,23 +87,24 @@ def test_help_groups_every_command_by_reader():
 @pytest.mark.parametrize("name", GROUP.commands)
 def test_a_command_shows_an_example_that_it_accepts(name):
     shown = CliRunner().invoke(app, [name, "--help"]).output
-    assert EXAMPLES[name] in shown
+    example = GROUP.commands[name].epilog
+    assert example.startswith(f"fedprompt {name}") and example in shown
     assert "\\" not in shown
     assert not re.search(r"^  [A-Z]+ +\[required]", shown, re.M), "an argument has no help"
-    GROUP.commands[name].make_context(name, shlex.split(EXAMPLES[name])[2:])
+    GROUP.commands[name].make_context(name, shlex.split(example)[2:])
 
 
 def test_work_on_images_shows_the_time_left(monkeypatch, capsys):
     now = [0.0]
-    monkeypatch.setattr(display.time, "monotonic", lambda: now[0])
-    pace, left = display.Pace(), []
+    monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
+    pace, left = progress.Countdown(), []
     for now[0], done in [(50, 10), (60, 20), (80, 40), (140, 100), (900, 10), (901, 20)]:
         time_left = pace.left("scoring", done, 100)
         left.append(time_left and time_left.seconds)
     assert left == [None, 80, 60, None, None, 8]
 
-    progress = display.LiveProgress()
+    bar = progress.LiveProgress()
     for now[0], done in [(0, 10), (10, 20)]:
-        progress.advanced("scoring", done, 100)
-    assert progress._state() == "scoring: 20/100 images, 0:01:20 left"
+        bar.advanced("scoring", done, 100)
+    assert bar._state() == "scoring: 20/100 images, 0:01:20 left"
     assert capsys.readouterr().out == ""

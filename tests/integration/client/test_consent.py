@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fedprompt import api
-from fedprompt.cli import consent_commands
+from fedprompt.cli import site as site_commands
 from fedprompt.client import training
 from learning import samples_of
 from sites import Visit
@@ -32,7 +32,7 @@ def test_an_unapproved_study_learns_only_the_site_s_name_and_that_it_waits(site,
 def test_it_is_shown_in_plain_words_and_then_approved_and_withdrawn(site, capsys):
     site.study = study("vpt", {"classes": [*site.study.classes, "a\x1b[2Jb"]})
     site.hello()
-    consent_commands.studies(site.folder)
+    site_commands.studies(site.folder)
     shown, (proposal,) = capsys.readouterr().out, api.proposals(site.folder)
     numbers = sum(value.size for value in site.prompts().values())
     assert f"In each of 5 rounds: trained prompts ({numbers:,} numbers" in shown

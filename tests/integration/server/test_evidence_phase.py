@@ -12,7 +12,7 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from fedprompt import api
-from fedprompt.cli import evidence_commands, model_commands
+from fedprompt.cli import models as model_commands
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import given_values, resolve
@@ -125,7 +125,7 @@ def test_a_given_model_s_own_settings_cannot_be_changed(run):
 
 def test_evaluate_warns_of_training_images_and_writes_its_files(run, table, tmp_path, capsys):
     shutil.copytree(table.parent, tmp_path / "copy")
-    evidence_commands.evaluate(run.path, str(tmp_path / "copy/labels.csv"), True, tmp_path / "out")
+    model_commands.evaluate(run.path, str(tmp_path / "copy/labels.csv"), True, tmp_path / "out")
     shown = capsys.readouterr()
     trained = sum(site["train_images"] for site in run.summary["sites"].values())
     assert f"Warning: {trained} of these" in shown.err
@@ -141,7 +141,7 @@ def test_a_class_without_cases_has_no_score_and_shows_a_dash(run, tmp_path, caps
     found = run.model().evaluate(data)
     assert found.scores["auroc"] is found.scores["per_class"]["rare"]["sensitivity"] is None
     assert "\N{EN DASH}" in found.write(tmp_path / "out").read_text()
-    evidence_commands.evaluate(run.path, str(data))
+    model_commands.evaluate(run.path, str(data))
     assert "6 images of 6 patients" in capsys.readouterr().out
 
 
@@ -166,7 +166,7 @@ def test_a_stored_model_keeps_its_probabilities_until_it_is_calibrated(pictures,
     softmax = np.exp(logits) / np.exp(logits).sum()
     assert list(before.probabilities.values()) == pytest.approx(softmax, abs=1e-6)
     out = tmp_path / "calibrated.safetensors"
-    evidence_commands.calibrate(STORED / "run", str(pictures / "train"), out, "blue")
+    model_commands.calibrate(STORED / "run", str(pictures / "train"), out, "blue")
     (after, *_) = api.load_model(out).predict(pictures / "test", uncertainty=True)
     assert (after.label, after.logits) == (before.label, before.logits)
     assert after.probabilities != before.probabilities

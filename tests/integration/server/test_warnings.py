@@ -1,7 +1,8 @@
 import pytest
 
 from fedprompt import api
-from fedprompt.cli.display import LiveProgress, print_summary
+from fedprompt.cli.display import print_summary
+from fedprompt.cli.progress import LiveProgress
 from fedprompt.common.tasks.scores import Confusion
 from fedprompt.server import warnings
 from pictures import CLASSES, write_class_folders

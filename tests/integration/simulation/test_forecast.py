@@ -4,11 +4,11 @@ import time
 
 import pytest
 
-from fedprompt.cli import display, service
-from fedprompt.client.timing import Pace, timed
+from fedprompt.cli import progress as display
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import amend
 from fedprompt.simulation import forecast
+from fedprompt.simulation.forecast import Pace, timed
 from fedprompt.simulation.runtime import progress
 from learning import make_learner, samples_of
 from studies import METHODS, Federation, study
@@ -89,8 +89,8 @@ def test_a_file_gets_lines_inside_a_round(capsys, monkeypatch):
 
 
 def test_a_real_site_logs_the_time_left(capsys, monkeypatch):
-    monkeypatch.setattr(service.time, "monotonic", lambda: now)
-    log = service._Log()
+    monkeypatch.setattr(display.time, "monotonic", lambda: now)
+    log = display.ServiceLog()
     for done in (10, 20, 30):
         now = 2 * done
         log.advanced("round 1, training", done, 90)

@@ -13,7 +13,7 @@ import yaml
 
 from commands import FEDPROMPT, wait_until
 from fedprompt.common.wire.kits import LOOPBACK
-from fedprompt.server.monitoring.catalogue import PREFIX, all_metrics
+from fedprompt.server.monitoring.metrics import PREFIX, all_metrics
 from fedprompt.server.run_folder import RunFolder
 from ports import free_port
 from records import edited

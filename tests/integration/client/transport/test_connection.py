@@ -15,7 +15,7 @@ from flwr.clientapp import ClientApp
 
 from commands import wait_until
 from fedprompt import api
-from fedprompt.cli import service as command
+from fedprompt.cli import progress as command
 from fedprompt.client.deployment import service
 from fedprompt.client.transport import connection, diagnosis, health, reconnector
 from fedprompt.client.transport.connection import Connection, KeyRefusedError

@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 
 from fedprompt import api
+from fedprompt.client.model import built_in, store
 from fedprompt.client.model import pull as pulling
-from fedprompt.client.model import store, vit_minilm
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.study import BackboneSettings
@@ -150,8 +150,8 @@ def test_the_text_projection_of_vit_minilm_leads_each_name_to_its_classifier_row
     classifier = torch.nn.functional.normalize(embeddings) @ torch.randn(
         16, 24, generator=random, dtype=torch.float64
     )
-    fitted = vit_minilm._fit_projection(torch.nn.functional.normalize(embeddings), classifier)
-    projection = vit_minilm.UnitProjection(16, 24)
+    fitted = built_in._fit_projection(torch.nn.functional.normalize(embeddings), classifier)
+    projection = built_in.UnitProjection(16, 24)
     projection.load_state_dict({k.removeprefix("text.proj."): v for k, v in fitted.items()})
     rows = (classifier - classifier.mean(0)).float()
     assert torch.cosine_similarity(projection(embeddings.float()), rows).min() > 0.98

@@ -13,7 +13,7 @@ from huggingface_hub.utils import _http
 
 from families import EXTRACTORS, VITS
 from fedprompt import api
-from fedprompt.cli.backbone_commands import backbones
+from fedprompt.cli.inputs import backbones
 from fedprompt.client.model import store
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.common.settings.study import BackboneSettings

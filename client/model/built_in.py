@@ -1,12 +1,12 @@
-"""`vit-minilm`: an ImageNet ViT and a sentence encoder, joined by a fitted linear map.
+"""Builds the two backbones that have no repository of their own: `tiny` and `vit-minilm`.
 
-The ViT's classifier has one row for each ImageNet name. A ridge regression from the sentence
-encoder's embedding of the name to that row serves as the text projection.
+Stored runs name them by their fingerprints, so nothing here may change a weight.
 """
 
 import json
 import math
 from pathlib import Path
+from typing import Any
 
 import open_clip
 import safetensors.torch
@@ -17,7 +17,13 @@ from torch.nn.functional import normalize
 from transformers import AutoModel, AutoTokenizer
 
 from fedprompt.client.model import store
+from fedprompt.common.seeding import generator
 
+_TINY: dict[str, Any] = {
+    "embed_dim": 32,
+    "vision_cfg": {"image_size": 32, "layers": 2, "width": 64, "head_width": 16, "patch_size": 8},
+    "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 32, "heads": 2, "layers": 2},
+}
 # The key in the folder's config that tells the loader to put `UnitProjection` in place.
 UNIT_PROJECTION = "fedprompt_unit_text_projection"
 
@@ -25,7 +31,7 @@ _VIT = "google/vit-base-patch16-224"
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _RIDGE_PENALTY = 0.3
 _LAYERS = 12
-_CONFIG = {
+_VIT_MINILM = {
     "model_cfg": {
         "embed_dim": 768,
         "vision_cfg": {
@@ -54,6 +60,24 @@ _TIMM_NAMES = {
 }
 
 
+def build_tiny(folder: Path) -> None:
+    """A small, seeded, untrained CLIP that runs the real code in tests and scale benchmarks."""
+    weights = {}
+    for name, parameter in open_clip.CLIP(**_TINY).state_dict().items():
+        # Uniform draws from numpy are the same on every processor; torch's initialisers are not.
+        values = generator(0, "tiny", name).random(tuple(parameter.shape)) * 2 - 1
+        if name == "logit_scale":
+            weights[name] = torch.tensor(3.0)
+        elif parameter.ndim == 1 and name.endswith(".weight"):
+            weights[name] = torch.ones_like(parameter)
+        elif parameter.ndim == 1 or "embedding" in name:
+            weights[name] = torch.tensor(values * 0.04).float()
+        else:
+            weights[name] = torch.tensor(values * (3 / parameter[0].numel()) ** 0.5).float()
+    safetensors.torch.save_file(weights, folder / store.WEIGHTS)
+    (folder / store.CONFIG).write_text(json.dumps({"model_cfg": _TINY}))
+
+
 class UnitProjection(nn.Linear):
     """An affine map of the sentence embedding at unit length."""
 
@@ -61,7 +85,12 @@ class UnitProjection(nn.Linear):
         return super().forward(normalize(input, dim=-1))
 
 
-def build(folder: Path, downloads: Path) -> None:
+def build_vit_minilm(folder: Path, downloads: Path) -> None:
+    """An ImageNet ViT and a sentence encoder, joined by a fitted linear map.
+
+    The ViT's classifier has one row for each ImageNet name. A ridge regression from the sentence
+    encoder's embedding of the name to that row serves as the text projection.
+    """
     vit = safetensors.torch.load_file(
         hf_hub_download(_VIT, "model.safetensors", cache_dir=downloads)
     )
@@ -85,7 +114,7 @@ def build(folder: Path, downloads: Path) -> None:
     weights |= _fit_projection(torch.cat(embeddings), vit["classifier.weight"].double())
     weights["logit_scale"] = torch.tensor(math.log(100))
     safetensors.torch.save_file(weights, folder / store.WEIGHTS)
-    (folder / store.CONFIG).write_text(json.dumps(_CONFIG))
+    (folder / store.CONFIG).write_text(json.dumps(_VIT_MINILM))
 
 
 def _fit_projection(embeddings: Tensor, classifier: Tensor) -> dict[str, Tensor]:

@@ -1,17 +1,70 @@
-"""`server`, `site`, `submit`, `status` and `stop`."""
+"""The commands that set up a federation, and steer its studies at the coordinator."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from fedprompt.cli.audit_command import audit, repair
-from fedprompt.cli.display import LiveProgress, print_summary, printable
-from fedprompt.cli.options import Commands, KitOption, ModelOption, SetOption, settings_from
-from fedprompt.cli.service import as_a_service
+from fedprompt.cli import api
+from fedprompt.cli.display import echo, print_json, print_summary
+from fedprompt.cli.options import (
+    JsonOption,
+    KitOption,
+    ModelOption,
+    SetOption,
+    flag_settings,
+    parse_settings,
+)
+from fedprompt.cli.progress import LiveProgress, as_a_service
 from fedprompt.common.errors import InputError
+
+
+def provision(
+    out: Annotated[Path, typer.Option(help="The folder of the kits.")],
+    host: Annotated[
+        list[str] | None,
+        typer.Option(help="The coordinator's name or address. Repeats; sites use the first."),
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(help="The coordinator's port (default: 9092).")
+    ] = None,
+    site: Annotated[
+        list[str] | None,
+        typer.Option(help="NAME, or NAME=FILE.pub for a site that made its own key. Repeats."),
+    ] = None,
+    if_missing: Annotated[
+        bool, typer.Option("--if-missing", help="For scripts: skip existing and revoked sites.")
+    ] = False,
+) -> None:
+    """Make a kit for the coordinator and for each site, or add sites to a federation."""
+    pairs = [entry.partition("=") for entry in site or []]
+    names = [name.strip() for name, _, _ in pairs]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"The site {twice[0]!r} is given twice.")
+    own = {name.strip(): file for name, equals, file in pairs if equals}
+    made = api.provision(
+        out, hosts=host or [], port=port, sites=names, public_keys=own, if_missing=if_missing
+    )
+    if not made and not if_missing:
+        raise InputError(f"These kits exist already in {out}, and a kit is never overwritten.")
+    for name in made:
+        echo(f"Made {out / name}" + (" (the site adds its key)" if name in own else ""))
+
+
+def revoke(site: Annotated[str, typer.Argument(help="The site's name.")], kit: KitOption) -> None:
+    """Shut a site out for good. A running coordinator drops it within seconds."""
+    api.revoke(site, kit=kit)
+    echo(f"{site} is revoked.")
+
+
+def renew(
+    kit: KitOption,
+    host: Annotated[list[str] | None, typer.Option(help="A further name or address.")] = None,
+) -> None:
+    """Issue a new certificate to the coordinator. The sites' kits stay valid."""
+    api.renew(kit=kit, hosts=host or [])
+    print("The certificate is renewed. Restart the coordinator to use it.")
 
 
 def server(
@@ -28,8 +81,6 @@ def server(
     ] = None,
 ) -> None:
     """Run the coordinator."""
-    from fedprompt import api
-
     with as_a_service() as log:
         api.serve_coordinator(
             kit,
@@ -41,47 +92,8 @@ def server(
         )
 
 
-def site(
-    kit: Annotated[Path, typer.Argument(help="This site's kit.")],
-    data: Annotated[Path, typer.Option(help="This site's images. They are only ever read.")],
-    state: Annotated[Path, typer.Option(help="Where personal prompts, the cache and logs go.")],
-    backbone: Annotated[
-        list[str] | None, typer.Option(help="Install this backbone before joining. Repeats.")
-    ] = None,
-    policy: Annotated[
-        str | None,
-        typer.Option(help="`default`, `strict` or a file. It replaces STATE/policy.toml."),
-    ] = None,
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="A compute.* key, or a local data.* key."),
-    ] = None,
-    linger: Annotated[
-        bool,
-        typer.Option(
-            "--linger",
-            help="Under a restart policy: after an error, idle for 5 minutes before exiting, "
-            "and for good once revoked.",
-        ),
-    ] = False,
-) -> None:
-    """Run a hospital's site."""
-    from fedprompt import api
-
-    settings = settings_from({}, assignments)
-    with as_a_service(linger) as log:
-        api.serve_site(
-            kit,
-            data=data,
-            state=state,
-            backbones=backbone or [],
-            policy=policy,
-            settings=settings,
-            observer=log,
-        )
-
-
 def submit(
+    context: typer.Context,
     kit: KitOption,
     study: Annotated[Path | None, typer.Argument(help="The study file.")] = None,
     model: ModelOption = None,
@@ -89,26 +101,22 @@ def submit(
     assignments: SetOption = None,
 ) -> None:
     """Start or resume a study, on the coordinator's machine."""
-    from fedprompt import api
-
-    settings = settings_from({"given_model": model}, assignments)
+    settings = flag_settings(context) | parse_settings(assignments)
     with LiveProgress("The study goes on. `fedprompt stop` ends it.") as progress:
         run = api.submit(study, kit=kit, settings=settings, wait=wait, observer=progress)
     summary = run.summary
     if summary and summary["rounds_completed"] == run.study.rounds:
         print_summary(summary, run.path)
     else:
-        print(printable(f"Submitted {run.study.name}. Its run folder is {run.path}"))
+        echo(f"Submitted {run.study.name}. Its run folder is {run.path}")
 
 
 def status(
     kit: Annotated[Path | None, typer.Option(help="The coordinator's kit.")] = None,
     state: Annotated[Path | None, typer.Option(help="Or, at a site, its state folder.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Show the sites and the studies. Exits with 1 unless the service is up."""
-    from fedprompt import api
-
     if kit and not state:
         found = api.status(kit=kit)
         is_up, lines = found["running"], list(_coordinator_lines(found))
@@ -126,7 +134,10 @@ def status(
             lines.append(f"Its private studies have spent epsilon {found['epsilon']:.3g} in all.")
     else:
         raise InputError("Give --kit KITS/server at the coordinator, or --state DIR at a site.")
-    print(json.dumps(found, indent=1) if as_json else "\n".join(map(printable, lines)))
+    if as_json:
+        print_json(found)
+    else:
+        echo(*lines)
     raise typer.Exit(0 if is_up else 1)
 
 
@@ -135,9 +146,7 @@ def stop(
     study: Annotated[str | None, typer.Argument(help="By default, the one under way.")] = None,
 ) -> None:
     """Stop a study. Submitting it again goes on from its last finished round."""
-    from fedprompt import api
-
-    print(printable(f"Stopped {api.stop(study, kit=kit)}."))
+    echo(f"Stopped {api.stop(study, kit=kit)}.")
 
 
 def _coordinator_lines(found: dict[str, Any]) -> Iterator[str]:
@@ -164,4 +173,13 @@ def _coordinator_lines(found: dict[str, Any]) -> Iterator[str]:
             yield f"  {text}"
 
 
-COMMANDS: Commands = (server, site, submit, status, stop, audit, repair)
+def monitor(
+    runs: Annotated[Path, typer.Argument(help="A folder of run folders, or one run folder.")],
+    port: Annotated[int | None, typer.Option(help="The port (default: 9192).")] = None,
+    listen: Annotated[
+        str | None, typer.Option(help="The address to listen on (default: 127.0.0.1).")
+    ] = None,
+) -> None:
+    """Serve Prometheus metrics for the runs under a folder."""
+    with as_a_service() as log:
+        api.monitor(runs, port=port, listen=listen, observer=log)

@@ -1,17 +1,23 @@
-"""`simulate`, `demo` and `partition`."""
+"""The commands that simulate studies on one machine, and `report`."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.table import Column, Table
 
-from fedprompt.cli.display import LiveProgress, console, percent, print_summary, printable
+from fedprompt.cli import api
+from fedprompt.cli.display import (
+    console,
+    echo,
+    number_table,
+    percent,
+    print_summary,
+    printable,
+)
 from fedprompt.cli.options import (
     BackboneOption,
     ClientsOption,
-    Commands,
     DataOption,
     ModelOption,
     RayAddressOption,
@@ -20,8 +26,10 @@ from fedprompt.cli.options import (
     SetOption,
     StudyArgument,
     WorkersOption,
-    settings_from,
+    flag_settings,
+    parse_settings,
 )
+from fedprompt.cli.progress import LiveProgress
 from fedprompt.common.methods import registry
 from fedprompt.common.settings.study import DEFAULT_METHOD
 
@@ -36,9 +44,15 @@ MethodOption = Annotated[
         help=f"One of {', '.join(registry.installed())}. The default is {DEFAULT_METHOD}."
     ),
 ]
+_METHODS = (
+    f"Some of {', '.join(registry.installed())}, joined by commas (default: all). METHOD-LABEL is "
+    "a variant of a method, with settings of its own."
+)
+_SET = "Any setting. As NAME:KEY=VALUE, it is for that method or variant alone."
 
 
 def simulate(
+    context: typer.Context,
     out: Annotated[Path, typer.Option(help="The run folder: new or empty, unless resuming.")],
     study: StudyArgument = None,
     method: MethodOption = None,
@@ -56,26 +70,14 @@ def simulate(
     ] = False,
 ) -> None:
     """Run a study with simulated sites on Flower's Ray engine."""
-    from fedprompt import api
-
-    flags = {
-        "method": method,
-        "given_model": model,
-        "data.path": data,
-        "backbone.model": backbone,
-        "partition.clients": clients,
-        "rounds": rounds,
-        "seed": seed,
-        "compute.workers": workers,
-        "compute.ray_address": ray_address,
-    }
-    settings = settings_from(flags, assignments)
+    settings = flag_settings(context) | parse_settings(assignments)
     with LiveProgress(_IF_INTERRUPTED) as progress:
         run = api.simulate(study, out=out, settings=settings, resume=resume, observer=progress)
     print_summary(run.summary, run.path)
 
 
 def demo(
+    context: typer.Context,
     method: MethodOption = None,
     out: Annotated[
         Path | None, typer.Option(help="The run folder (default: runs/demo-METHOD).")
@@ -83,9 +85,7 @@ def demo(
     assignments: SetOption = None,
 ) -> None:
     """Run a federation on the bundled sample of Fashion-MNIST."""
-    from fedprompt import api
-
-    settings = settings_from({"method": method}, assignments)
+    settings = flag_settings(context) | parse_settings(assignments)
     with LiveProgress(_IF_INTERRUPTED) as progress:
         run = api.demo(out=out, settings=settings, observer=progress)
         from fedprompt.server.run_folder import RunFolder
@@ -94,13 +94,12 @@ def demo(
         found = alone(RunFolder(run.path.resolve()), progress)
     print_summary(run.summary, run.path)
     _print_gains(found, run.summary or {})
-    print(printable(f"Open the report: {run.path / 'report.html'}"))
+    echo(f"Open the report: {run.path / 'report.html'}")
     print("Next, try it on your own images: fedprompt check FOLDER --sheet sheet.png")
 
 
 def _print_gains(found: "Sequence[Alone]", summary: dict[str, Any]) -> None:
-    titles = ("images", "alone", "together", "alone, own", "together, own")
-    table = Table("site", *(Column(title, justify="right") for title in titles))
+    table = number_table("site", "images", "alone", "together", "alone, own", "together, own")
     for each in found:
         own = summary["sites"].get(each.site, {}).get("global", {}).get("accuracy")
         scores = (each.on_all_sites, summary["accuracy"], each.on_its_own, own)
@@ -111,6 +110,7 @@ def _print_gains(found: "Sequence[Alone]", summary: dict[str, Any]) -> None:
 
 
 def partition(
+    context: typer.Context,
     out: Annotated[Path, typer.Option(help="Gets a data folder for each site.")],
     study: StudyArgument = None,
     data: DataOption = None,
@@ -123,14 +123,68 @@ def partition(
     ] = False,
 ) -> None:
     """Write the sites that `simulate` would make as data folders, to rehearse a deployment."""
-    from fedprompt import api
-
-    flags = {"data.path": data, "partition.clients": clients, "seed": seed}
-    settings = settings_from(flags, assignments)
+    settings = flag_settings(context) | parse_settings(assignments)
     for site in api.partition(
         study, out=out, settings=settings, demo=from_demo, if_missing=if_missing
     ):
-        print(printable(f"Wrote {out / site}"))
+        echo(f"Wrote {out / site}")
 
 
-COMMANDS: Commands = (demo, simulate, partition)
+def compare(
+    context: typer.Context,
+    out: Annotated[Path, typer.Option(help="A new folder, or a comparison to go on with.")],
+    study: StudyArgument = None,
+    methods: Annotated[str | None, typer.Option(help=_METHODS)] = None,
+    seeds: Annotated[int | None, typer.Option(help="Runs of each method (default: 3).")] = None,
+    seed: Annotated[int | None, typer.Option(help="The first seed (default: 0).")] = None,
+    data: DataOption = None,
+    backbone: BackboneOption = None,
+    clients: ClientsOption = None,
+    rounds: RoundsOption = None,
+    workers: WorkersOption = None,
+    ray_address: RayAddressOption = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help=_SET)
+    ] = None,
+    validation: Annotated[
+        bool | None,
+        typer.Option("--validation/--test", help="The scores to show from now on; at first, test."),
+    ] = None,
+) -> None:
+    """Run several methods over several seeds, on identical splits, and tabulate their scores."""
+    settings = flag_settings(context)
+    for assignment in assignments or []:
+        name, colon, _ = assignment.partition("=")[0].rpartition(":")
+        own = parse_settings([assignment.removeprefix(name + colon)])
+        settings |= {name + colon + key: value for key, value in own.items()}
+    with LiveProgress("Stopped. The same command goes on from here.") as progress:
+        comparison = api.compare(
+            study,
+            out=out,
+            methods=methods,
+            seeds=seeds,
+            settings=settings,
+            validation=validation,
+            observer=progress,
+        )
+    output = console()
+    if not output.is_terminal:  # A log file has no edge at which to fold a cell.
+        output.width = 200
+    for table in comparison.tables:
+        shown = number_table(*map(printable, table.columns), overflow="fold")
+        for cells in table.rows:
+            shown.add_row(*cells)
+        output.print(table.title, shown, sep="\n")
+    places = f"The tables are in {out / 'comparison.csv'} and {out / 'report.html'}"
+    echo(*comparison.caption, places)
+
+
+def report(
+    run: Annotated[Path, typer.Argument(help="A run folder or a comparison, finished or not.")],
+    out: Annotated[Path | None, typer.Option(help="The file (default: RUN/report.html).")] = None,
+) -> None:
+    """Write a run's report: one HTML file that opens with no network."""
+    from fedprompt.api.comparisons import is_comparison
+
+    results = api.load_comparison(run) if is_comparison(run) else api.load_run(run)
+    echo(f"Wrote {results.report(out)}")

@@ -1,0 +1,191 @@
+"""The commands that prepare what a study needs: its data, its backbone and its codebook."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedprompt.cli import api
+from fedprompt.cli.display import console, echo, number_table, print_json, printable
+from fedprompt.cli.options import BACKBONE_HELP, DATA_HELP, JsonOption, SetOption, parse_settings
+from fedprompt.cli.progress import LiveProgress
+from fedprompt.common.errors import InputError
+
+_MOST_SKIPPED = 50
+_MOST_CLASSES = 20
+
+
+def check(
+    data: Annotated[str, typer.Argument(help=DATA_HELP)],
+    as_json: JsonOption = False,
+    preview: Annotated[
+        Path | None, typer.Option(help="Write every decoded image and a contact sheet here.")
+    ] = None,
+    sheet: Annotated[
+        Path | None, typer.Option(help="Write the contact sheet to this file.")
+    ] = None,
+    study: Annotated[
+        Path | None, typer.Option(help="Use this study file's classes, seed and data settings.")
+    ] = None,
+    assignments: SetOption = None,
+) -> None:
+    """Show what a site would train on. Exits with 2 if a study would refuse the data."""
+    settings = parse_settings(assignments)
+    with LiveProgress() as progress:
+        progress.working("checking the images")
+        report = api.check(
+            data, study=study, settings=settings, preview=preview, sheet=sheet, observer=progress
+        )
+    if as_json:
+        print_json(report)
+    else:
+        _print_report(report)
+        if report.images and (preview or sheet):
+            echo(f"The contact sheet is in {sheet or preview}")
+        elif report.images:
+            print("To see what the model will see, add --sheet sheet.jpg")
+    if report.refusal:
+        raise InputError(report.refusal)
+
+
+def clear_cache(
+    state: Annotated[
+        Path | None, typer.Argument(help="A site's state folder (default: the simulations' cache).")
+    ] = None,
+) -> None:
+    """Delete the features, keys and values that were cached from images."""
+    print(f"Deleted {api.clear_cache(state) / 1e6:.1f} MB.")
+
+
+def _print_report(report: "api.DataReport") -> None:
+    table = number_table("class", *report.splits, "all", overflow="fold")
+    for name, total in report.classes.items():
+        table.add_row(printable(name), *(str(c[name]) for c in report.splits.values()), str(total))
+    table.add_section()
+    table.add_row("all", *map(str, report.parts.values()), str(report.images))
+    console().print(table)
+    lines = [f"{report.images} images in {len(report.classes)} classes."]
+    if report.sites:
+        lines.append("Sites: " + ", ".join(f"{site} {n}" for site, n in report.sites.items()) + ".")
+    lines += _prompt_lines(report) + report.notes
+    if report.skipped:
+        lines.append(f"Skipped {len(report.skipped)}:")
+        lines += [f"  {s['file']}: {s['reason']}" for s in report.skipped[:_MOST_SKIPPED]]
+    if len(report.skipped) > _MOST_SKIPPED:
+        lines.append(f"  and {len(report.skipped) - _MOST_SKIPPED} more, which --json lists")
+    echo(*lines)
+
+
+def _prompt_lines(report: "api.DataReport") -> list[str]:
+    lines = ["Prompts:"] if report.prompts else []
+    for name, texts in list(report.prompts.items())[:_MOST_CLASSES]:
+        lines.append(f"  {name}: {report.sentences[name]}")
+        if texts != [report.sentences[name]]:
+            lines += [f"    anchor: {text}" for text in texts]
+    if len(report.prompts) > _MOST_CLASSES:
+        lines.append(f"  and {len(report.prompts) - _MOST_CLASSES} more, which --json lists")
+    return lines
+
+
+def pull(
+    backbone: Annotated[str | None, typer.Argument(help=BACKBONE_HELP)] = None,
+    export_to: Annotated[
+        Path | None, typer.Option("--export", help="Also write it to this file.")
+    ] = None,
+    import_from: Annotated[
+        Path | None, typer.Option("--import", help="Install from an exported file instead.")
+    ] = None,
+) -> None:
+    """Download a backbone, so that everything else works with no network."""
+    name = api.pull(backbone, export_to=export_to, import_from=import_from)
+    echo(f"{name} is installed." + (f" Exported to {export_to}." if export_to else ""))
+
+
+def backbones() -> None:
+    """List the installed backbones, and some published medical ones."""
+    from fedprompt.client.model import store
+
+    installed = api.list_backbones()
+    print("Installed:" if installed else "None is installed. To get one: fedprompt pull NAME")
+    for each in installed:
+        echo(f"  {each.name}, {each.bytes / 1e6:,.0f} MB")
+        if each.problem:
+            echo(f"      {each.problem}")
+            continue
+        prompts = "takes prompts" if each.takes_prompts else "frozen features only"
+        print(f"      {each.image_size} px, {prompts}, {_text(each.has_text)}")
+        print(f"      fingerprint {each.fingerprint}")
+    print("\nPublished medical backbones. Read the licence on a model's card before you use it.")
+    for known in store.PUBLISHED:
+        gated = "; gated" if known.is_gated else ""
+        print(f"  {known.name} (untried with fedprompt)")
+        print(f"      {known.modality}; {_text(known.has_text)}; licence: {known.licence}{gated}")
+
+
+def _text(has_text: bool | None) -> str:
+    return "with a text tower" if has_text else "no text tower"
+
+
+def codebook(
+    study: Annotated[
+        Path | None, typer.Argument(help="A study file, for its classes and its backbone.")
+    ] = None,
+    classes: Annotated[str | None, typer.Option(help="Such as melanoma,nevus.")] = None,
+    modality: Annotated[str | None, typer.Option(help="Such as dermoscopy.")] = None,
+    endpoint: Annotated[
+        str | None, typer.Option(help="An OpenAI-compatible one: http://localhost:11434/v1.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="The language model's name there.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The new file: .toml or .json.")] = None,
+    count: Annotated[int, typer.Option(help="Descriptions of each class.")] = 5,
+    timeout: Annotated[float, typer.Option(help="Seconds to wait for a reply.")] = 120,
+    retries: Annotated[int, typer.Option(help="Further tries after a bad reply, or none.")] = 3,
+    backbone: Annotated[
+        str | None, typer.Option(help="The one on which the classes' anchors are compared.")
+    ] = None,
+    check: Annotated[
+        str | None, typer.Option(metavar="CODEBOOK", help="Draft nothing: check this one.")
+    ] = None,
+) -> None:
+    """Have a language model describe classes. Only their names and the modality are sent.
+
+    An API key is read from FEDPROMPT_API_KEY.
+    """
+    from fedprompt.client.model import store
+    from fedprompt.common.settings.loading import given_values, resolve
+
+    flags = {"classes": classes and classes.split(","), "backbone.model": backbone}
+    values = given_values(study, {key: value for key, value in flags.items() if value})
+    chosen = resolve(values)
+    name, needed = chosen.backbone.model, (modality, endpoint, model, out)
+    if check is not None and needed != (None,) * len(needed):
+        raise InputError(
+            "--check drafts nothing: leave out --modality, --endpoint, --model, --out."
+        )
+    with LiveProgress() as progress:
+        if check is None:
+            if modality is None or endpoint is None or model is None or out is None:
+                raise InputError("A draft needs --modality, --endpoint, --model and --out.")
+            api.draft_codebook(
+                chosen.all_classes,
+                modality=modality,
+                endpoint=endpoint,
+                model=model,
+                out=out,
+                count=count,
+                timeout=timeout,
+                retries=retries,
+                api_key=os.environ.get("FEDPROMPT_API_KEY"),
+                observer=progress,
+            )
+            echo(f"Wrote {out}. It is model-written: have a clinician read it.")
+            if "backbone.model" not in values and not store.find(name):
+                progress.note(
+                    f"The anchors were not compared, since {name} is not installed. For that, "
+                    f"run: fedprompt codebook --check {out} --backbone BACKBONE"
+                )
+                return
+        progress.working(f"comparing the anchors on {name}")
+        warnings = api.check_codebook(check or out or "", backbone=name, classes=chosen.all_classes)
+    echo(*[f"Warning: {text}" for text in warnings] or [f"No anchors coincide on {name}."])

@@ -1,0 +1,191 @@
+"""The commands that use a trained model."""
+
+import csv
+import io
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedprompt.cli import api
+from fedprompt.cli.display import (
+    clinical_lines,
+    console,
+    echo,
+    number_table,
+    percent,
+    printable,
+)
+from fedprompt.cli.options import DATA_HELP, SetOption, parse_settings
+from fedprompt.cli.progress import LiveProgress
+from fedprompt.common.errors import InputError
+from fedprompt.common.files.csv_cells import as_text
+
+_TRUTHS = {True: "true", False: "false", None: ""}
+
+SourceArgument = Annotated[
+    Path, typer.Argument(help="A run folder, a site's state folder, or an exported model.")
+]
+SiteOption = Annotated[str | None, typer.Option(help="Use this site's personal prompts.")]
+StudyOption = Annotated[str | None, typer.Option(help="At a site with several: which one.")]
+BackbonePlaceOption = Annotated[
+    str | None, typer.Option(help="Where the model's backbone is here, as local-dir:FOLDER.")
+]
+PrecisionOption = Annotated[
+    str, typer.Option(help="fp32 gives the same answer everywhere; bf16 or auto can be faster.")
+]
+DataArgument = Annotated[str, typer.Argument(help=DATA_HELP)]
+_COLUMNS = ("sensitivity", "specificity", "ppv", "npv", "auroc")
+
+
+def predict(
+    run: SourceArgument,
+    paths: Annotated[list[Path], typer.Argument(help="Images, folders of them, or .npz files.")],
+    site: SiteOption = None,
+    study: StudyOption = None,
+    backbone: BackbonePlaceOption = None,
+    precision: PrecisionOption = "fp32",
+    uncertainty: Annotated[
+        bool, typer.Option("--uncertainty", help="Add the columns candidates and unfamiliar.")
+    ] = False,
+    flagged: Annotated[
+        bool, typer.Option("--flagged", help="Add the column flagged, by the operating point.")
+    ] = False,
+) -> None:
+    """Classify images. Writes CSV: path, label, and a probability for each class."""
+    model = _open_model(run, site, study, backbone)
+    if flagged and not (model.calibration and model.calibration.operating_point):
+        raise InputError(
+            "This model has no operating point. To choose one: fedprompt calibrate MODEL DATA "
+            "--flag CLASS --out FILE"
+        )
+    predictions = model.predict(paths, precision=precision, uncertainty=uncertainty)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    more = ["candidates", "unfamiliar"] * uncertainty + ["flagged"] * flagged
+    writer.writerow(["path", "label", *map(as_text, model.study.classes), *more])
+    for row in predictions:
+        cells = [as_text(row.path), as_text(row.label)]
+        cells += [f"{value:.6f}" for value in row.probabilities.values()]
+        for value in (getattr(row, name) for name in more):
+            text = "|".join(value) if isinstance(value, tuple) else _TRUTHS[value]
+            cells.append(as_text(text))
+        writer.writerow(cells)
+
+
+def export(
+    run: SourceArgument,
+    out: Annotated[Path, typer.Option(help="The new file: NAME.safetensors or NAME.onnx.")],
+    site: SiteOption = None,
+    study: StudyOption = None,
+) -> None:
+    """Write a trained model as one file: safetensors for `predict`, or ONNX for ONNX Runtime."""
+    model = _open_model(run, site, study)
+    whose = f"personal model of {model.site}" if model.site else "global model"
+    echo(f"Wrote {model.export(out)}: the {whose} after round {model.round}.")
+
+
+def _open_model(
+    source: Path, site: str | None, study: str | None, backbone: str | None = None
+) -> "api.Model":
+    from fedprompt.client.deployment.state import SiteState
+
+    if source.is_file():
+        model = api.load_model(source)
+        if site not in (None, model.site) or study not in (None, model.study.name):
+            raise InputError(f"{source} holds one model only. Leave out --site and --study.")
+    elif study is not None or SiteState(source).exists():
+        model = api.load_site_models(source, study).model(site)
+    else:
+        model = api.load_run(source).model(site)
+    return model.with_backbone(backbone) if backbone else model
+
+
+def evaluate(
+    model: SourceArgument,
+    data: DataArgument,
+    as_json: Annotated[bool, typer.Option("--json", help="Print all scores as JSON.")] = False,
+    out: Annotated[Path | None, typer.Option(help="A new folder for a report and tables.")] = None,
+    site: SiteOption = None,
+    study: StudyOption = None,
+    backbone: BackbonePlaceOption = None,
+    precision: PrecisionOption = "fp32",
+    assignments: SetOption = None,
+) -> None:
+    """Score a model on all of some labelled data."""
+    from fedprompt.api.models import require_unused
+
+    if out:
+        require_unused(out)
+    opened, settings = _open_model(model, site, study, backbone), parse_settings(assignments)
+    with LiveProgress() as progress:
+        found = opened.evaluate(data, settings=settings, precision=precision, observer=progress)
+    for warning in found.scores["warnings"]:
+        console(stderr=True).print(f"Warning: {warning}", soft_wrap=True)
+    report = out and found.write(out)
+    if as_json:
+        print(found.as_json())
+        return
+    _print_scores(found.scores)
+    if report:
+        echo(f"The report is {report}")
+
+
+def calibrate(
+    model: SourceArgument,
+    data: DataArgument,
+    out: Annotated[Path, typer.Option(help="The new model file, .safetensors or .onnx.")],
+    flag: Annotated[
+        str | None, typer.Option(help="A class to choose an operating point for.")
+    ] = None,
+    sensitivity: Annotated[
+        float | None, typer.Option(help="That the operating point is to have (default: 0.95).")
+    ] = None,
+    site: SiteOption = None,
+    study: StudyOption = None,
+    backbone: BackbonePlaceOption = None,
+    precision: PrecisionOption = "fp32",
+    assignments: SetOption = None,
+) -> None:
+    """Calibrate a model on labelled images that it was not trained on."""
+    if out.exists():
+        raise InputError(f"{out} already exists. Give the model a new file name.")
+    opened = _open_model(model, site, study, backbone)
+    flags = {"evidence.flag": flag, "evidence.sensitivity": sensitivity}
+    settings = {key: value for key, value in flags.items() if value is not None}
+    settings |= parse_settings(assignments)
+    with LiveProgress() as progress:
+        fitted = opened.calibrated(data, settings=settings, precision=precision, observer=progress)
+        assert fitted.calibration
+        for note in fitted.calibration.notes:
+            progress.note(note)
+    echo(f"Wrote {fitted.export(out)}, calibrated on {fitted.calibration.images} images.")
+
+
+def _print_scores(scores: dict[str, Any]) -> None:
+    def cells(row: dict[str, Any]) -> list[str]:
+        return ["-" if row.get(key) is None else f"{row[key]:.3f}" for key in _COLUMNS]
+
+    table = number_table("class", "images", *_COLUMNS)
+    for name, row in scores["per_class"].items():
+        table.add_row(printable(name), str(row["images"]), *cells(row))
+    if point := scores["operating_point"]:
+        name = scores["calibration"]["operating_point"]["class"]
+        table.add_row(printable(f"flagged as {name}"), "", *cells(point))
+    print(
+        f"{scores['images']} images of {scores['patients']} patients: accuracy "
+        f"{percent(scores['accuracy'])}, balanced accuracy {percent(scores['balanced_accuracy'])}."
+    )
+    console().print(table)
+    print(*clinical_lines(scores), sep="\n")
+    if scores["coverage"] is not None:
+        print(
+            f"Candidate sets hold the truth for {scores['coverage']:.1%} of the images, and "
+            f"{percent(scores['unfamiliar'])} are unfamiliar."
+        )
+    for name, group in (scores["sites"] | scores["subgroups"]).items():
+        if group["images"]:
+            score = percent(group["balanced_accuracy"])
+            echo(f"{name}: {group['images']} images, balanced accuracy {score}")
