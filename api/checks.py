@@ -53,7 +53,7 @@ def check(
     from fedprompt.client.data import checking
     from fedprompt.client.data.images import previews
     from fedprompt.client.data.loading import open_dataset
-    from fedprompt.client.data.splitting import empty_part, split
+    from fedprompt.client.data.splitting import split_samples, why_part_is_empty
 
     values = given_values(None if study is None else Path(study), settings or {})
     chosen = resolve(values | given_values(None, {"data.path": data}))
@@ -66,8 +66,8 @@ def check(
                 Path(out), Path(chosen.data.path or ""), dataset.samples
             )
     advanced = partial((observer or Observer()).advanced, "checking")
-    dataset = checking.decoded(dataset, chosen.data, advanced)
-    samples = split(dataset.samples, chosen.data, chosen.split_seed)
+    dataset = checking.decode_dataset(dataset, chosen.data, advanced)
+    samples = split_samples(dataset.samples, chosen.data, chosen.split_seed)
     if samples and preview is not None:
         previews.write_previews(samples, Path(preview))
         previews.contact_sheet(samples).save(Path(preview, previews.CONTACT_SHEET_NAME), quality=90)
@@ -75,7 +75,7 @@ def check(
         Path(sheet).parent.mkdir(parents=True, exist_ok=True)
         previews.contact_sheet(samples).save(sheet, quality=90)
 
-    leaks = checking.leaks(samples, dataset.duplicates)
+    leaks = checking.find_leaks(samples, dataset.duplicates)
     counts = Counter((s.part, name) for s in samples for name in dataset.classes_of(s))
     words, notes = None, dataset.notes + leaks.notes()
     try:
@@ -92,7 +92,7 @@ def check(
         duplicates=[asdict(entry) for entry in leaks.duplicates],
         straddling=leaks.straddling,
         notes=notes + (words.notes if words else []),
-        refusal=checking.refusal(dataset, chosen.data) or empty_part(samples),
+        refusal=checking.why_unusable(dataset, chosen.data) or why_part_is_empty(samples),
         parts={part: sum(sample.part == part for sample in samples) for part in PARTS},
         prompts=words.texts() if words else {},
         sentences={name: words.study.wording.text(name) for name in words.texts()} if words else {},

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from fedprompt.api.runs import Run
-from fedprompt.client.data.images.files import require_outside
 from fedprompt.common.errors import InputError, RunError
-from fedprompt.common.files.locks import holding
+from fedprompt.common.files.storage import holding
+from fedprompt.common.files.user_files import require_outside
 from fedprompt.common.observer import Observer
 from fedprompt.server.report.writing import write_page
 from fedprompt.server.run_folder import RunFolder

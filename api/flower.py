@@ -15,8 +15,8 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedprompt.api.studies import DEMO
 from fedprompt.client.app import client_app
-from fedprompt.client.data.images.files import require_outside
 from fedprompt.client.site import Site
+from fedprompt.common.files.user_files import require_outside
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import given_values, resolve
 from fedprompt.server.app import play

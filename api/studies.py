@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fedprompt.api.runs import Run, load_run
-from fedprompt.client.data.images.files import require_outside
 from fedprompt.common.errors import InputError
+from fedprompt.common.files.user_files import require_outside
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import given_values, resolve
@@ -95,14 +95,13 @@ def partition(
     if_missing: bool = False,
 ) -> list[str]:
     """Writes each site that `simulate` would make to `out/SITE`, and returns those written."""
-    from fedprompt.simulation.partitioning.dealing import deal
-    from fedprompt.simulation.partitioning.export import export_sites
+    from fedprompt.simulation.partitioning.assignment import assign_sites, export_sites
 
     values = given_values(DEMO, {}) if demo else {}
     values |= given_values(None if study is None else Path(study), settings or {})
     chosen = resolve(drop_unused(values))
     require_outside(Path(out), chosen.data.path)
-    return export_sites(deal(chosen).sites, Path(out), if_missing)
+    return export_sites(assign_sites(chosen).sites, Path(out), if_missing)
 
 
 def _simulate(values: Values, out: Path, resume: bool, observer: Observer | None) -> Run:

@@ -20,7 +20,7 @@ from fedprompt.cli.display import (
 from fedprompt.cli.options import DATA_HELP, SetOption, parse_settings
 from fedprompt.cli.progress import LiveProgress
 from fedprompt.common.errors import InputError
-from fedprompt.common.files.csv_cells import as_text
+from fedprompt.common.files.user_files import escape_csv_cell
 
 _TRUTHS = {True: "true", False: "false", None: ""}
 
@@ -65,13 +65,13 @@ def predict(
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     writer = csv.writer(sys.stdout, lineterminator="\n")
     more = ["candidates", "unfamiliar"] * uncertainty + ["flagged"] * flagged
-    writer.writerow(["path", "label", *map(as_text, model.study.classes), *more])
+    writer.writerow(["path", "label", *map(escape_csv_cell, model.study.classes), *more])
     for row in predictions:
-        cells = [as_text(row.path), as_text(row.label)]
+        cells = [escape_csv_cell(row.path), escape_csv_cell(row.label)]
         cells += [f"{value:.6f}" for value in row.probabilities.values()]
         for value in (getattr(row, name) for name in more):
             text = "|".join(value) if isinstance(value, tuple) else _TRUTHS[value]
-            cells.append(as_text(text))
+            cells.append(escape_csv_cell(text))
         writer.writerow(cells)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedprompt.client import inference
 from fedprompt.client.data.dataset import Sample
-from fedprompt.client.data.splitting import unit
+from fedprompt.client.data.splitting import split_unit
 from fedprompt.client.learners.base import Classifier, Learner
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.observer import Advanced
@@ -45,6 +45,6 @@ def cases_of(found: Arrays, samples: Sequence[Sample], task: Task) -> Cases:
         found["logits"].astype(np.float64),
         found["projections"].astype(np.float64),
         task.encode_targets(samples),
-        np.array([numbers.setdefault(unit(s), len(numbers)) for s in samples], np.int64),
+        np.array([numbers.setdefault(split_unit(s), len(numbers)) for s in samples], np.int64),
         [sample.trait for sample in samples],
     )

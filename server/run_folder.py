@@ -15,9 +15,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError, InputError, first_line
 from fedprompt.common.files import storage
-from fedprompt.common.files.locks import holding
 from fedprompt.common.files.model_file import ModelFile
-from fedprompt.common.files.storage import Arrays
+from fedprompt.common.files.storage import Arrays, holding
 from fedprompt.common.language.codebook import Codebook
 from fedprompt.common.settings.loading import amend, read_given_model
 from fedprompt.common.settings.section import STORED

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedprompt.client.cases import cases_of, outputs
-from fedprompt.client.data.checking import checked
+from fedprompt.client.data.checking import check_dataset
 from fedprompt.client.data.cohort import Cohort, open_sites, pixel_digest
 from fedprompt.client.data.dataset import in_threads
 from fedprompt.client.data.loading import open_dataset
@@ -56,7 +56,9 @@ class Labelled:
         study = amend(model.study, usual | values)
         self._observer.working("checking the data")
         listed = open_dataset(study.data.path, study.classes, study.data, study.is_multi_label)
-        self._dataset = checked(listed, study.data, partial(self._observer.advanced, "checking"))
+        self._dataset = check_dataset(
+            listed, study.data, partial(self._observer.advanced, "checking")
+        )
         self._samples = self._dataset.samples
         groups = subgroups.settled(study.evidence.subgroups, [s.trait for s in self._samples])
         self.study = amend(study, {"evidence.subgroups": groups})

@@ -27,8 +27,8 @@ from fedprompt.common.wire.kits import ssh_text
 from fedprompt.common.wire.messages import PARTS
 from fedprompt.server.run_folder import RunFolder, RunInfo
 from fedprompt.server.run_info import amended_info, new_info
-from fedprompt.simulation.partitioning.dealing import Deal, checked_data, deal
-from fedprompt.simulation.partitioning.novel_classes import as_recorded
+from fedprompt.simulation.partitioning.assignment import Assignment, assign_sites, load_data
+from fedprompt.simulation.partitioning.novel_classes import resolve_novel_classes
 from fedprompt.simulation.sites import state_folder, write_key
 from fedprompt.strategies.roster import Roster
 
@@ -39,6 +39,8 @@ _MOST_LEFT_OUT = 8
 
 @dataclass(frozen=True)
 class Plan:
+    """A checked simulation that is ready to be written into its run folder."""
+
     info: RunInfo
     sites: dict[str, SiteParts]
     novel: SiteParts
@@ -66,7 +68,7 @@ class Planner:
         self._backbones: dict[tuple[str, int | None], Backbone] = {}
 
     def new(self, study: Study) -> Plan:
-        policy = _policy(study, study.partition.policy)
+        policy = _read_checked_policy(study, study.partition.policy)
         if study.sites:
             raise InputError(
                 "`sites` chooses among real sites. A simulation has all that it makes."
@@ -76,31 +78,34 @@ class Planner:
         if store.find(study.backbone.model):  # A wrong path to the data is told before a download.
             require_capabilities(study, self._backbone(study.backbone).capabilities)
         self._observer.working("checking the data")
-        self._dataset = self._dataset or checked_data(study)
-        dealt = deal(study, self._dataset)
-        require_roster(study, len(dealt.sites))
-        if study.min_sites > len(dealt.sites):
+        self._dataset = self._dataset or load_data(study)
+        assigned = assign_sites(study, self._dataset)
+        require_roster(study, len(assigned.sites))
+        if study.min_sites > len(assigned.sites):
             raise InputError(
-                f"min_sites is {study.min_sites}, but there are {len(dealt.sites)} clients."
+                f"min_sites is {study.min_sites}, but there are {len(assigned.sites)} clients."
             )
         backbone = self._backbone(study.backbone)
-        study = amend(study, dealt.settings | _settled(study, self._dataset, dealt, policy))
-        info = new_info(study, dealt.notes, reads_text=backbone.has_text)
-        info = info.model_copy(update={"images": _flow(self._dataset, dealt)})
+        study = amend(
+            study,
+            assigned.settings | _resolve_auto_settings(study, self._dataset, assigned, policy),
+        )
+        info = new_info(study, assigned.notes, reads_text=backbone.has_text)
+        info = info.model_copy(update={"images": _image_counts(self._dataset, assigned)})
         info, notes = self._fit_to_backbone(info)
         if study.codebook and info.codebook and backbone.has_text and study.anchors == "text":
             notes += coinciding(backbone, info.codebook)[:_MOST_WARNINGS]
         info = info.model_copy(update={"notes": (*info.notes, *notes)})
-        masked = dealt.sites if study.secure_aggregation else ()
+        masked = assigned.sites if study.secure_aggregation else ()
         keys = {site: ec.generate_private_key(ec.SECP256R1()) for site in masked}
         roster = {site: ssh_text(key.public_key()) for site, key in keys.items()}
         info = info.model_copy(update={"roster": roster or None})
-        return Plan(info, dealt.sites, dealt.novel, policy, keys)
+        return Plan(info, assigned.sites, assigned.novel, policy, keys)
 
     def resumed(self, folder: RunFolder, values: Values) -> Plan:
         info = resumed_info(folder, values)
         study, copy = info.study, folder.path / POLICY_NAME
-        policy = _policy(study, copy if copy.exists() else study.partition.policy)
+        policy = _read_checked_policy(study, copy if copy.exists() else study.partition.policy)
         self._observer.working("checking the data")
         if Cohort.exists(folder.path):
             cohort = Cohort.read(folder.path).with_patients(study, self._observer)
@@ -108,14 +113,14 @@ class Planner:
             cohort.require_same_pixels(sites, novel)
             _require_site_states(folder, info.id)
         else:
-            dealt = deal(study, checked_data(study))
-            cohort, sites, novel = None, dealt.sites, dealt.novel
+            assigned = assign_sites(study, load_data(study))
+            cohort, sites, novel = None, assigned.sites, assigned.novel
         return Plan(self._fit_to_backbone(info)[0], sites, novel, policy, cohort=cohort)
 
-    def deals_alike(self, run: Path) -> bool:
+    def gives_same_split(self, run: Path) -> bool:
         """Whether the data, as it is read today, gives the split that a stored run has."""
-        dealt = deal(RunFolder(run).info().study, self._dataset)
-        return Cohort.read(run).has_split(dealt.sites)
+        assigned = assign_sites(RunFolder(run).info().study, self._dataset)
+        return Cohort.read(run).has_split(assigned.sites)
 
     def _fit_to_backbone(self, info: RunInfo) -> tuple[RunInfo, list[str]]:
         """Tries the study on its backbone, and pins what was found. Also gives the notes on it."""
@@ -152,27 +157,29 @@ def plan_resumed(folder: RunFolder, values: Values, observer: Observer) -> Plan:
 
 
 def resumed_info(folder: RunFolder, values: Values) -> RunInfo:
-    return amended_info(folder, as_recorded(folder.info().study, values))
+    return amended_info(folder, resolve_novel_classes(folder.info().study, values))
 
 
-def _settled(study: Study, dataset: Dataset, dealt: Deal, policy: Policy | None) -> Values:
+def _resolve_auto_settings(
+    study: Study, dataset: Dataset, assigned: Assignment, policy: Policy | None
+) -> Values:
     """The settings whose "auto" depends on the data, or on being a simulation."""
     traits = [sample.trait for sample in dataset.samples]
     values: Values = {"evidence.subgroups": subgroups.settled(study.evidence.subgroups, traits)}
     if (key := study.spec.key("leave_one_out")) and study.value(key) == AUTO:
         is_allowed = (policy is None or policy.totals_to_sites) and not study.secure_aggregation
-        values[key] = is_allowed and len(dealt.sites) <= _MOST_LEFT_OUT
+        values[key] = is_allowed and len(assigned.sites) <= _MOST_LEFT_OUT
     return values
 
 
-def _flow(dataset: Dataset, dealt: Deal) -> dict[str, int]:
+def _image_counts(dataset: Dataset, assigned: Assignment) -> dict[str, int]:
     used: dict[str, int] = {
-        part: sum(len(parts[part]) for parts in dealt.sites.values()) for part in PARTS
+        part: sum(len(parts[part]) for parts in assigned.sites.values()) for part in PARTS
     }
     return {"read": len(dataset.samples), "left_out": len(dataset.skipped), **used}
 
 
-def _policy(study: Study, source: str | Path | None) -> Policy | None:
+def _read_checked_policy(study: Study, source: str | Path | None) -> Policy | None:
     if source is None:
         return None
     policy = read_policy(source)

@@ -1,4 +1,4 @@
-"""The simulated sites, as a worker process sees them. Any worker can play any site."""
+"""The simulated sites, as a worker process sees them. Any worker can run any site."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -52,6 +52,7 @@ def _read_key(folder: Path) -> ec.EllipticCurvePrivateKey:
 def personal_prompts(
     run: Path, study_id: str, checkpoint: Checkpoint, site: str, learner: Learner
 ) -> Tensors:
+    """A simulated site's personal model at `checkpoint`, in the shapes of `learner.shapes`."""
     member = Roster.from_state(checkpoint.roster).members[site]
     kept = kept_state(state_folder(run, site), study_id, member.accepted_round, learner)
     counts = () if learner.study.is_private else member.label_counts
@@ -152,5 +153,5 @@ def open_encoder(settings: BackboneSettings, compute: ComputeSettings) -> ImageE
 
 @lru_cache(maxsize=1)
 def _backbone(settings: BackboneSettings, device: Device) -> Backbone:
-    """It outlasts a run, for a worker that plays one after another."""
+    """It stays loaded for the worker's next run."""
     return Backbone.load(settings, device)

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedprompt.client.data import companions
+from fedprompt.client.data import masks
 from fedprompt.client.data.dataset import Dataset, Sample, Skipped, in_threads
-from fedprompt.client.data.images.looks import Look, look
-from fedprompt.client.data.structure import FEWEST_PATIENTS, with_patients
+from fedprompt.client.data.images.summary import ImageSummary, summarize_image
+from fedprompt.client.data.paths import FEWEST_PATIENTS, infer_patients
 from fedprompt.client.data.tables.cells import placeholder_ids
 from fedprompt.common.errors import InputError, listing
 from fedprompt.common.observer import Advanced
 from fedprompt.common.settings.data import DataSettings
 
-_Seen = list[tuple[Sample, Look]]
+_Seen = list[tuple[Sample, ImageSummary]]
 
 
 @dataclass(frozen=True)
@@ -54,23 +54,27 @@ class Leaks:
         return notes
 
 
-def checked(dataset: Dataset, settings: DataSettings, advanced: Advanced | None = None) -> Dataset:
-    """Without its bad images, of which a few are named in the notes and many stop the run."""
-    dataset = decoded(dataset, settings, advanced)
-    if problem := refusal(dataset, settings):
+def check_dataset(
+    dataset: Dataset, settings: DataSettings, advanced: Advanced | None = None
+) -> Dataset:
+    """The data without its bad images. A few get a note, and too many raise `InputError`."""
+    dataset = decode_dataset(dataset, settings, advanced)
+    if problem := why_unusable(dataset, settings):
         raise InputError(" ".join([problem, *(n for n in dataset.notes if "set " in n)]))
     others = [entry for entry in dataset.skipped if not entry.is_no_case]
     if not (worst_first := sorted(others, key=lambda entry: not entry.is_fault)):
         return dataset
-    note = f"Left out {len(worst_first)} files or rows: {_listed(worst_first, 5)}."
+    note = f"Left out {len(worst_first)} files or rows: {_describe_skipped(worst_first, 5)}."
     return replace(dataset, notes=[*dataset.notes, note])
 
 
-def decoded(dataset: Dataset, settings: DataSettings, advanced: Advanced | None = None) -> Dataset:
+def decode_dataset(
+    dataset: Dataset, settings: DataSettings, advanced: Advanced | None = None
+) -> Dataset:
     """Decodes every image once, and keeps only a digest of it."""
     seen, skipped, notes = [], list(dataset.skipped), list(dataset.notes)
-    looks = zip(dataset.samples, in_threads(look, dataset.samples), strict=True)
-    for done, (sample, found) in enumerate(looks, 1):
+    summaries = zip(dataset.samples, in_threads(summarize_image, dataset.samples), strict=True)
+    for done, (sample, found) in enumerate(summaries, 1):
         if advanced:
             advanced(done, len(dataset.samples))
         if isinstance(found, Skipped):
@@ -78,13 +82,13 @@ def decoded(dataset: Dataset, settings: DataSettings, advanced: Advanced | None 
         else:
             seen.append((replace(sample, content=found.content), found))
     if dataset.is_export and not settings.keep_all_images:
-        aside = _no_cases(seen)
+        aside = _find_non_scans(seen)
         skipped += [Skipped.no_case(name, reason) for name, reason in aside.items()]
         seen = [each for each in seen if each[0].name not in aside]
     if no_cases := [entry for entry in skipped if entry.is_no_case]:
         notes.append(
-            f"{len(no_cases)} images are no cases, and are left out: {_listed(no_cases, 2)}. "
-            "--set data.keep_all_images=true takes them back in."
+            f"{len(no_cases)} images are no cases, and are left out: "
+            f"{_describe_skipped(no_cases, 2)}. --set data.keep_all_images=true takes them back in."
         )
     notes += _tone_notes(seen, settings)
     good = [sample for sample, _ in seen]
@@ -92,7 +96,7 @@ def decoded(dataset: Dataset, settings: DataSettings, advanced: Advanced | None 
         good, more = _with_dicom_patients(seen, dataset.is_export)
         notes += more
         if dataset.is_export and not any(sample.group for sample in good):
-            good, more = with_patients(good)
+            good, more = infer_patients(good)
             notes += more
     digests = np.frombuffer(b"".join(found.digest for _, found in seen), "V16")
     _, kinds, counts = np.unique(digests, return_inverse=True, return_counts=True)
@@ -102,7 +106,7 @@ def decoded(dataset: Dataset, settings: DataSettings, advanced: Advanced | None 
     duplicates = list(copies.values())
     # A folder of masks beside the classes' folders is no class.
     emptied = {sample.label for sample in dataset.samples} - {sample.label for sample in good}
-    classes = (c for c in dataset.classes if not (c in emptied and companions.is_named_as_one(c)))
+    classes = (c for c in dataset.classes if not (c in emptied and masks.is_mask_name(c)))
     return replace(
         dataset,
         classes=tuple(classes),
@@ -113,8 +117,8 @@ def decoded(dataset: Dataset, settings: DataSettings, advanced: Advanced | None 
     )
 
 
-def _no_cases(seen: _Seen) -> dict[str, str]:
-    aside = companions.by_look(seen)
+def _find_non_scans(seen: _Seen) -> dict[str, str]:
+    aside = masks.find_by_content(seen)
     aside |= {sample.name: found.why_no_scan for sample, found in seen if found.why_no_scan}
     # Where there is nothing else, they are what the study is about.
     return aside if len(aside) < len(seen) else {}
@@ -149,21 +153,21 @@ def _with_dicom_patients(seen: _Seen, is_export: bool) -> tuple[list[Sample], li
     return [replace(s, group="" if f.patient in blank else f.patient) for s, f in seen], notes
 
 
-def refusal(dataset: Dataset, settings: DataSettings) -> str | None:
+def why_unusable(dataset: Dataset, settings: DataSettings) -> str | None:
     """Why decoded data is too damaged to train on, if it is."""
     faults = [entry for entry in dataset.skipped if entry.is_fault]
     total = len(dataset.samples) + len(faults)
     if dataset.samples and len(faults) <= settings.max_skipped_share * total:
         return None
     if not faults:
-        return f"No images are left to train on: {_listed(dataset.skipped, 3)}."
+        return f"No images are left to train on: {_describe_skipped(dataset.skipped, 3)}."
     return (
         f"{len(faults)} of {total} images cannot be read or have no usable label, and "
-        f"data.max_skipped_share is {settings.max_skipped_share:g}: {_listed(faults, 3)}."
+        f"data.max_skipped_share is {settings.max_skipped_share:g}: {_describe_skipped(faults, 3)}."
     )
 
 
-def leaks(samples: Sequence[Sample], duplicates: list[list[str]]) -> Leaks:
+def find_leaks(samples: Sequence[Sample], duplicates: list[list[str]]) -> Leaks:
     """What would let a model see its test images, among samples that have been split."""
     wanted = {name for names in duplicates for name in names}
     named = {sample.name: sample for sample in samples if sample.name in wanted}
@@ -181,5 +185,5 @@ def leaks(samples: Sequence[Sample], duplicates: list[list[str]]) -> Leaks:
     return Leaks(found, {group: sorted(parts) for group, parts in sorted(straddling.items())})
 
 
-def _listed(skipped: Sequence[Skipped], most: int) -> str:
+def _describe_skipped(skipped: Sequence[Skipped], most: int) -> str:
     return listing([f"{entry.file} ({entry.reason})" for entry in skipped], most)

@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedprompt.client.data.dataset import Sample, UnreadableImageError, in_threads
-from fedprompt.client.data.findings import parse_findings
-from fedprompt.client.data.loading import open_dataset, open_source
+from fedprompt.client.data.labels import parse_findings
+from fedprompt.client.data.loading import open_source, open_study_data
 from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError, InputError
 from fedprompt.common.files import storage
 from fedprompt.common.observer import Observer
+from fedprompt.common.settings.loading import amend
 from fedprompt.common.settings.study import Study
 from fedprompt.common.wire.messages import Part
 
@@ -107,11 +108,10 @@ class Cohort:
 
     def _list_data(self, study: Study, observer: Observer | None = None) -> dict[str, Sample]:
         """What the readers find today, by name. They may refuse what release 0.1.0 accepted."""
-        data = study.data
         if self.from_first_release:
-            data = data.model_copy(update={"keep_all_images": True})
+            study = amend(study, {"data.keep_all_images": True})
         try:
-            dataset = open_dataset(data.path, study.all_classes, data, study.is_multi_label)
+            dataset = open_study_data(study)
         except InputError as error:
             if not self.from_first_release:
                 raise

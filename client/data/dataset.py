@@ -50,6 +50,8 @@ def _no_trait(column: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    """One image and what is known about it. Its pixels are decoded on demand."""
+
     source: Source
     name: str  # unique within the source, such as a file's relative path
     label: str = ""
@@ -82,7 +84,7 @@ class Skipped:
     reason: str
     # A damaged image counts towards `data.max_skipped_share`; a stray text file does not.
     is_fault: bool = True
-    is_no_case: bool = False  # such as a mask, which `data.keep_all_images` takes back in
+    is_no_case: bool = False  # not a scan but, say, a mask, which `data.keep_all_images` keeps
 
     @classmethod
     def no_case(cls, file: str, reason: str) -> "Skipped":
@@ -97,8 +99,8 @@ class Dataset:
     skipped: list[Skipped] = field(default_factory=list)
     duplicates: list[list[str]] = field(default_factory=list)  # names with the same pixels
     multi_label: bool = False  # The classes are findings.
-    knows_other_findings: bool = True  # Whether one that the data never names is absent.
-    # Someone's own files, among which masks and patients' folders are looked for.
+    knows_other_findings: bool = True  # Whether a finding that the data never names is absent.
+    # A user's folder or table, not a public set: masks and patients' folders are looked for.
     is_export: bool = False
 
     def classes_of(self, sample: Sample) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
-from fedprompt.client.data import companions, paths
+from fedprompt.client.data import masks, paths
 from fedprompt.client.data.dataset import PART_NAMES, Dataset, Sample, Skipped
 from fedprompt.client.data.images.decoding import Files
 from fedprompt.client.data.images.files import KINDS, is_image, visible_files
@@ -14,6 +14,7 @@ from fedprompt.common.settings.data import DataSettings, Place, place_in_path
 
 
 def read_folders(root: Path, settings: DataSettings) -> Dataset:
+    """Lists the images below `root`, each labelled with the name of its class folder."""
     names, others = [], []
     for name in visible_files(root):
         if is_image(root / name):
@@ -22,7 +23,7 @@ def read_folders(root: Path, settings: DataSettings) -> Dataset:
             others.append(name)
     if not names:
         raise InputError(f"No images in {root}. Put {KINDS} files into a folder for each class.")
-    aside = {} if settings.keep_all_images else companions.by_name(names)
+    aside = {} if settings.keep_all_images else masks.find_by_name(names)
     names = [name for name in names if name not in aside]
     # "train" may be a class, as in CIFAR-100: only a folder that holds class folders is a part.
     tops = {name.partition("/")[0] for name in names if name.count("/") > 1}
@@ -39,7 +40,7 @@ def read_folders(root: Path, settings: DataSettings) -> Dataset:
     where = "the class folders" + (f" of {listing(sorted(parts))}" if parts else "")
     classes: dict[str, str] = {}
     for name in names:
-        part, label = parts.get(name.partition("/")[0]), paths.at(name, place)
+        part, label = parts.get(name.partition("/")[0]), paths.value_at(name, place)
         if not label or (parts and not part):
             skipped.append(Skipped(name, f"it lies outside {where}", is_fault=False))
         else:
@@ -56,7 +57,7 @@ def read_folders(root: Path, settings: DataSettings) -> Dataset:
 
 def _class_level(names: list[str], first: int, settings: DataSettings) -> tuple[Place, list[str]]:
     """The first level, from `first` on, that does not plainly stand for something else."""
-    levels, depth, notes = paths.levels(names), first, []
+    levels, depth, notes = paths.folders_by_depth(names), first, []
     taken = map(place_in_path, (settings.group_column, settings.site_column, settings.split_column))
     given = {place[1] for place in taken if place and place[0] == "folder"}
     while depth + 1 in levels and (

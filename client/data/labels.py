@@ -1,21 +1,59 @@
-"""Matches the data's labels to a study's classes, by name and never by order."""
+"""An image's label or findings, matched to a study's classes by name and never by order."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from fedprompt.client.data.dataset import Dataset, Skipped
-from fedprompt.client.data.findings import with_findings
+from fedprompt.client.data.dataset import Dataset, Sample, Skipped
 from fedprompt.common.errors import InputError, listing, suggestion
 from fedprompt.common.language.names import folded, identity, one_meant
 from fedprompt.common.settings.data import DataSettings
+
+MULTI_LABEL_ADVICE = 'For several findings an image, have the study set task = "multi-label".'
+_NONE = ("no finding", "no findings", "nofinding", "no abnormality", "none", "nothing", "nil")
+
+
+class SeveralLabelsError(InputError):
+    """Data with several findings an image was read for one class an image."""
+
+    def __init__(self, seen: str, otherwise: str = "") -> None:
+        super().__init__(f"{seen} {MULTI_LABEL_ADVICE} {otherwise}".strip())
+
+
+def means_none(label: str) -> bool:
+    return identity(label) in _NONE
+
+
+def with_findings(sample: Sample, present: Iterable[str], unknown: Iterable[str] = ()) -> Sample:
+    """The label becomes a text of both, such as `edema|mass|?hernia`, or `none`."""
+    findings = tuple(sorted(set(present)))
+    open_ones = tuple(sorted(set(unknown) - set(findings)))
+    label = "|".join([*findings, *(f"?{name}" for name in open_ones)]) or "none"
+    return replace(sample, label=label, findings=findings, unknown=open_ones)
+
+
+def parse_findings(sample: Sample, names: Iterable[str]) -> Sample:
+    """Restores the findings from a label that `with_findings` made of some of `names`."""
+    known = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    text = "" if sample.label == "none" else sample.label
+    found = re.findall(rf"(?:^|\|)(\?)??({known})(?=\||$)", text)
+    present = [name for mark, name in found if not mark]
+    return with_findings(sample, present, [name for mark, name in found if mark])
+
+
+def as_findings(dataset: Dataset) -> Dataset:
+    """Data of one class an image, in which that class is the image's only finding."""
+    classes = tuple(name for name in dataset.classes if not means_none(name))
+    samples = [with_findings(s, [] if means_none(s.label) else [s.label]) for s in dataset.samples]
+    return replace(dataset, classes=classes, samples=samples, multi_label=True)
 
 
 class UnknownClassError(InputError):
     """The data has a class that the study does not."""
 
 
-def matched(dataset: Dataset, classes: Sequence[str], settings: DataSettings) -> Dataset:
-    """Without `classes`, they are the data's own labels after `data.aliases`."""
+def match_labels(dataset: Dataset, classes: Sequence[str], settings: DataSettings) -> Dataset:
+    """The data under the names of `classes`, or else of its own labels after `data.aliases`."""
     if not classes and not settings.aliases:
         return dataset
     aliases = {identity(label): name for label, name in settings.aliases}
@@ -36,11 +74,11 @@ def matched(dataset: Dataset, classes: Sequence[str], settings: DataSettings) ->
     notes = dataset.notes + ([f"Labels: {listing(renamed, 12)}."] if renamed else [])
     dataset = replace(dataset, classes=tuple(classes), notes=notes)
     return (
-        _findings_named(dataset, names) if dataset.multi_label else _classes_named(dataset, names)
+        _rename_findings(dataset, names) if dataset.multi_label else _rename_classes(dataset, names)
     )
 
 
-def _findings_named(dataset: Dataset, names: dict[str, str | None]) -> Dataset:
+def _rename_findings(dataset: Dataset, names: dict[str, str | None]) -> Dataset:
     """An image stays when one of its findings is not the study's."""
     notes = list(dataset.notes)
     if others := [label for label, name in names.items() if name is None]:
@@ -59,7 +97,7 @@ def _findings_named(dataset: Dataset, names: dict[str, str | None]) -> Dataset:
     return replace(dataset, samples=samples, notes=notes)
 
 
-def _classes_named(dataset: Dataset, names: dict[str, str | None]) -> Dataset:
+def _rename_classes(dataset: Dataset, names: dict[str, str | None]) -> Dataset:
     samples, skipped = [], list(dataset.skipped)
     for sample in dataset.samples:
         if name := names[sample.label]:

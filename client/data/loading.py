@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Literal
 
 from fedprompt.client.data.dataset import Dataset, Source
-from fedprompt.client.data.findings import as_findings
 from fedprompt.client.data.folders import read_folders
 from fedprompt.client.data.images.decoding import Files
 from fedprompt.client.data.images.files import is_image
-from fedprompt.client.data.labels import matched
+from fedprompt.client.data.labels import as_findings, match_labels
 from fedprompt.client.data.npz import Npz, read_npz
+from fedprompt.client.data.paths import apply_path_structure
 from fedprompt.client.data.public import catalogue
-from fedprompt.client.data.structure import with_structure
 from fedprompt.client.data.tables.labelled import image_root, read_labelled
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.data import PUBLIC, DataSettings
+from fedprompt.common.settings.study import Study
 
 
 def open_dataset(
@@ -32,12 +32,19 @@ def open_dataset(
     elif kind == "npz":
         dataset = read_npz(path, classes, multi_label)
     elif kind == "folder":
-        dataset = with_structure(read_folders(path, settings), settings)
+        dataset = apply_path_structure(read_folders(path, settings), settings)
     else:
-        dataset = with_structure(read_labelled(path, classes, settings, multi_label), settings)
+        dataset = apply_path_structure(
+            read_labelled(path, classes, settings, multi_label), settings
+        )
     if multi_label and not dataset.multi_label:
         dataset = as_findings(dataset)
-    return matched(dataset, classes, settings)
+    return match_labels(dataset, classes, settings)
+
+
+def open_study_data(study: Study) -> Dataset:
+    """Lists the images at the study's `data.path`, labelled for its task and classes."""
+    return open_dataset(study.data.path, study.all_classes, study.data, study.is_multi_label)
 
 
 def open_source(settings: DataSettings) -> Source:

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fedprompt.client.data.dataset import Dataset, Sample, UnreadableImageError
-from fedprompt.client.data.findings import SeveralLabelsError, with_findings
 from fedprompt.client.data.images.pixels import size_problem, to_rgb
+from fedprompt.client.data.labels import SeveralLabelsError, with_findings
 from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.wire.messages import Part
 
@@ -39,6 +39,7 @@ class Npz:
             raise InputError(f"Cannot read {self.path} as .npz: {first_line(error)}.") from error
 
     def images(self, prefix: str) -> NDArray[np.uint8]:
+        """(images, height, width) or (images, height, width, channels), from 0 to 255."""
         images = self._array(f"{prefix}_images")
         has_channels = images.ndim == 4 and images.shape[-1] in (1, 3, 4)
         is_shaped = (images.ndim == 3 or has_channels) and 0 not in images.shape[1:]

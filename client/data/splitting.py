@@ -19,17 +19,18 @@ from fedprompt.common.wire.messages import PARTS, Part
 _Strata = frozenset[tuple[str, str]]  # the sites and classes that a unit has images of
 
 
-def position(seed: int, name: str) -> float:
-    """A number from 0 to 1 that depends on nothing else."""
+def hash_fraction(seed: int, name: str) -> float:
+    """A number from 0 to 1 that depends only on the seed and the name."""
     return int.from_bytes(hashlib.sha256(json.dumps([seed, name]).encode()).digest()[:6]) / 2**48
 
 
-def unit(sample: Sample) -> str:
+def split_unit(sample: Sample) -> str:
+    """What stays together in a split: the patient or lesion, or else the image itself."""
     # No file's name holds this character, so a group is never taken for an image.
     return f"\0{sample.group}" if sample.group else sample.name
 
 
-def split(
+def split_samples(
     samples: Sequence[Sample],
     settings: DataSettings,
     seed: int,
@@ -55,16 +56,16 @@ def split(
         if part in (None, "train"):
             classes = sample.findings or ("" if sample.unknown else sample.label,)
             own = {(sample.site if by_site else "", name) for name in classes}
-            strata = units.get(unit(sample), frozenset()) | own
-            units[unit(sample)] = shared.setdefault(strata, strata)
+            strata = units.get(split_unit(sample), frozenset()) | own
+            units[split_unit(sample)] = shared.setdefault(strata, strata)
     parts = _assign(units, shares, seed, at_least)
     return [
-        replace(sample, part=parts[unit(sample)] if part in (None, "train") else part)
+        replace(sample, part=parts[split_unit(sample)] if part in (None, "train") else part)
         for sample, part in zip(samples, fixed, strict=True)
     ]
 
 
-def empty_part(samples: Sequence[Sample]) -> str | None:
+def why_part_is_empty(samples: Sequence[Sample]) -> str | None:
     """Why samples that have been split cannot make a study, if a part has none."""
     held = {sample.part for sample in samples}
     if not (empty := [part for part in PARTS if part not in held]):
@@ -72,17 +73,18 @@ def empty_part(samples: Sequence[Sample]) -> str | None:
     problem = f"No images are left for the {' and '.join(empty)} part{'s' * (len(empty) > 1)}"
     if not any(sample.group for sample in samples):
         return f"{problem}: {len(samples)} images are too few, or the data's own split leaves none."
+    units = len(set(map(split_unit, samples)))
     return (
-        f"{problem}: the {len(samples)} images are of {len(set(map(unit, samples)))} patients or "
-        "lesions. If those ids are wrong, --set data.group_column=none ignores them."
+        f"{problem}: the {len(samples)} images are of {units} patients or lesions. "
+        "If those ids are wrong, --set data.group_column=none ignores them."
     )
 
 
 def _assign(
     units: dict[str, _Strata], shares: dict[Part, float], seed: int, at_least: int
 ) -> dict[str, Part]:
-    free = sorted(units, key=lambda name: position(seed, name))
-    parts = {name: _part_at(position(seed, name), shares) for name in free}
+    free = sorted(units, key=lambda name: hash_fraction(seed, name))
+    parts = {name: _part_at(hash_fraction(seed, name), shares) for name in free}
     counts = Counter((stratum, part) for name, part in parts.items() for stratum in units[name])
     sizes = Counter(parts.values())
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from fedprompt.client.data.checking import checked, leaks, refusal
+from fedprompt.client.data.checking import check_dataset, find_leaks, why_unusable
 from fedprompt.client.data.dataset import Dataset
-from fedprompt.client.data.findings import ADVICE, SeveralLabelsError
+from fedprompt.client.data.labels import MULTI_LABEL_ADVICE, SeveralLabelsError
 from fedprompt.client.data.loading import open_dataset
-from fedprompt.client.data.splitting import empty_part, split
+from fedprompt.client.data.splitting import split_samples, why_part_is_empty
 from fedprompt.client.model import store
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.device import Device
@@ -27,12 +27,12 @@ from fedprompt.common.tasks.base import Task
 from fedprompt.common.wire.messages import PARTS
 
 
-def _listed(data: DataSettings) -> Dataset:
-    """Before any study has said what its task is."""
+def _list_data(data: DataSettings) -> Dataset:
+    """Lists the data at start-up, before a study says whether images have several findings."""
     try:
         dataset = open_dataset(data.path, (), data)
-        hints = [note for note in dataset.notes if ADVICE in note]
-        if not hints or not refusal(dataset, data):
+        hints = [note for note in dataset.notes if MULTI_LABEL_ADVICE in note]
+        if not hints or not why_unusable(dataset, data):
             return dataset
     except SeveralLabelsError as error:
         hints = [str(error)]
@@ -56,11 +56,11 @@ class SiteResources:
             torch.set_num_threads(compute.threads)
         observer.note(f"Device: {self._device}, {torch.get_num_threads()} threads.")
         # Listing is quick, and finds a wrong path before a download. Decoding comes last.
-        listed = _listed(data)
+        listed = _list_data(data)
         for name in backbones:
             Backbone.from_folder(pull(name), BackboneSettings(model=name)).verify()
             observer.note(f"The backbone {name} is installed.")
-        dataset = checked(listed, data)
+        dataset = check_dataset(listed, data)
         self._said = set(dataset.notes)
         for note in dataset.notes:
             observer.note(note)
@@ -76,7 +76,9 @@ class SiteResources:
         parts = self._parts(study.name, study.prediction_task, settings, study.seed)
         # A given model is scored on all images, whatever their parts.
         if not study.given_model and not all(parts.values()):
-            raise InputError(empty_part([sample for part in parts.values() for sample in part]))
+            raise InputError(
+                why_part_is_empty([sample for part in parts.values() for sample in part])
+            )
         return parts
 
     def forget_data(self) -> None:
@@ -93,9 +95,9 @@ class SiteResources:
         if self._loaded:
             self._loaded.begin_run()
         listed = open_dataset(settings.path, task.classes, settings, task.is_multi)
-        dataset = checked(listed, settings)
-        samples = split(dataset.samples, settings, seed)
-        for note in dataset.notes + leaks(samples, dataset.duplicates).notes():
+        dataset = check_dataset(listed, settings)
+        samples = split_samples(dataset.samples, settings, seed)
+        for note in dataset.notes + find_leaks(samples, dataset.duplicates).notes():
             if note not in self._said:
                 self._observer.note(note)
         parts = {part: [sample for sample in samples if sample.part == part] for part in PARTS}

@@ -13,7 +13,6 @@ from typing import Any, Self
 import grpc
 from flwr.clientapp import ClientApp
 
-from fedprompt.client.data.images.files import require_outside
 from fedprompt.client.deployment.state import SiteState
 from fedprompt.client.gate.approval import Consent
 from fedprompt.client.gate.audit_log import AuditLog
@@ -23,6 +22,7 @@ from fedprompt.client.transport.connection import Connection, KeyRefusedError
 from fedprompt.client.transport.health import Health
 from fedprompt.client.transport.reconnector import Reconnector
 from fedprompt.common.errors import InputError, RevokedError, first_line
+from fedprompt.common.files.user_files import require_outside
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.data import LOCAL_KEYS, DataSettings
 from fedprompt.common.settings.loading import backbone_name, given_values, resolve

@@ -12,7 +12,7 @@ from fedprompt.client.transport.health import Health
 from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError, InputError
 from fedprompt.common.files import storage
-from fedprompt.common.files.locks import holding, is_held
+from fedprompt.common.files.storage import holding, is_held
 from fedprompt.common.observer import Observer
 from fedprompt.common.wire.kits import SiteKit
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedprompt.client.data.dataset import Sample
-from fedprompt.client.data.splitting import unit
+from fedprompt.client.data.splitting import split_unit
 from fedprompt.client.gate.policy import DeclinedError, Policy
 from fedprompt.client.learners.base import Learner
 from fedprompt.client.privacy.budget import Budget
@@ -87,7 +87,7 @@ def without_small_classes(samples: Sequence[Sample], task: Task, fewest: int) ->
     groups = task.members(truths)
     if task.is_multi:  # The sum of those that are not known follows from the others.
         groups = np.column_stack([groups, truths == UNKNOWN])
-    patients = np.unique([unit(sample) for sample in samples], return_inverse=True)[1]
+    patients = np.unique([split_unit(sample) for sample in samples], return_inverse=True)[1]
     is_kept = np.ones(len(samples), bool)
     while small := [own for own in groups.T if 0 < len({*patients[own & is_kept]}) < fewest]:
         is_kept &= ~np.any(small, axis=0)

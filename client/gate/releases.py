@@ -159,7 +159,7 @@ class Release:
 
 def image_ids(samples: Iterable["Sample"]) -> Ids:
     """By their pixels, so that a renamed copy is the same image."""
-    from fedprompt.client.data.images.looks import content_digest
+    from fedprompt.client.data.images.summary import content_digest
 
     return _ids(map(content_digest, samples))
 

@@ -1,15 +1,17 @@
-"""Stored files: written atomically, stamped with a format version, never pickled."""
+"""Stored files: written atomically, stamped with a format version, locked, never pickled."""
 
 import json
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
@@ -117,3 +119,31 @@ def under(prefix: str, arrays: Arrays) -> Arrays:
     """Undoes `prefixed`, leaving out the arrays of other prefixes."""
     start = f"{prefix}/"
     return {name[len(start) :]: array for name, array in arrays.items() if name.startswith(start)}
+
+
+@contextmanager
+def holding(path: Path, if_taken: str) -> Iterator[None]:
+    """Holds a lock that ends with the process. Raises `InputError(if_taken)` if it is taken."""
+    # It waits briefly, since `is_held` takes the lock for a moment.
+    lock = FileLock(path, timeout=0.5)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(if_taken) from error
+    except OSError as error:
+        raise InputError(f"Cannot write to {path.parent}: {first_line(error)}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_held(path: Path) -> bool:
+    if not path.exists():
+        return False
+    try:
+        with FileLock(path, timeout=0.2):
+            return False
+    except Timeout:
+        return True

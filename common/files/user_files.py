@@ -1,4 +1,4 @@
-"""Reads the TOML and JSON files that people write, however their editor saved them."""
+"""Files that people write and open: any editor's TOML and JSON, and CSV for spreadsheets."""
 
 import json
 import re
@@ -12,8 +12,9 @@ import chardet
 from fedprompt.common.errors import InputError, first_line
 
 # A file of settings has too few letters to tell other encodings apart, and no note to say which.
-WESTERN = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_WESTERN = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _MOST_BYTES = 16 * 2**20
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
 
 def decode(
@@ -57,7 +58,7 @@ def read_mapping(path: Path, what: str) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise InputError(f"{path} is over {_MOST_BYTES >> 20} MB, too large for a {what}.")
-        text, _ = decode(path.read_bytes(), among=WESTERN)
+        text, _ = decode(path.read_bytes(), among=_WESTERN)
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read the {what} {path}: {first_line(error)}.") from error
     is_json = path.suffix.lower() == ".json"
@@ -93,3 +94,15 @@ def _hint(text: str, error: Exception) -> str:
     if "\\" in line:
         return " Write paths with forward slashes."
     return f" The line reads: {line.strip()[:120]}"
+
+
+def escape_csv_cell(cell: str) -> str:
+    """Puts an apostrophe before a cell that a spreadsheet would run as a formula."""
+    is_formula = cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula and not _NUMBER.fullmatch(cell) else cell
+
+
+def require_outside(out: Path, *data: str | Path | None) -> None:
+    """Refuses output inside the data, where it would be read as a class the next time."""
+    if any(each and out.resolve().is_relative_to(Path(each).resolve()) for each in data):
+        raise InputError(f"{out} lies inside the data, and nothing is ever written there.")

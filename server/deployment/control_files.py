@@ -11,7 +11,7 @@ from typing import Any
 from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError, InputError
 from fedprompt.common.files import storage
-from fedprompt.common.files.locks import is_held
+from fedprompt.common.files.storage import is_held
 from fedprompt.common.wire.kits import ServerKit
 from fedprompt.server.run_folder import RunFolder, timestamp
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from fedprompt.common.errors import InputError, RunError, first_line
-from fedprompt.common.files.locks import holding
+from fedprompt.common.files.storage import holding
 from fedprompt.common.observer import Observer
 from fedprompt.common.wire import kits
 from fedprompt.common.wire.kits import ServerKit

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fedprompt.common.errors import counted
-from fedprompt.common.files.csv_cells import as_text
+from fedprompt.common.files.user_files import escape_csv_cell
 from fedprompt.server.history import History, Record, left_out
 from fedprompt.server.report import formatting
 from fedprompt.server.report.results import Results, Share
@@ -138,6 +138,6 @@ def as_csv(header: str, rows: Iterable[Iterable[object]]) -> bytes:
     writer = csv.writer(text)
     writer.writerow(header.split())
     for row in rows:
-        writer.writerow(as_text(cell) if isinstance(cell, str) else cell for cell in row)
+        writer.writerow(escape_csv_cell(cell) if isinstance(cell, str) else cell for cell in row)
     # Without the byte-order mark, Excel takes UTF-8 for a local encoding.
     return text.getvalue().encode("utf-8-sig", errors="backslashreplace")

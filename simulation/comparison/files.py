@@ -8,8 +8,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from fedprompt.common.files.csv_cells import as_text
 from fedprompt.common.files.storage import write_atomically
+from fedprompt.common.files.user_files import escape_csv_cell
 from fedprompt.server.report import drawing
 from fedprompt.server.report.page import environment
 from fedprompt.server.run_folder import timestamp
@@ -98,4 +98,4 @@ def _csv(lines: Sequence[dict[str, Any]]) -> bytes:
 def _cell(value: object) -> object:
     if isinstance(value, float):
         return f"{value:.6f}"
-    return as_text(value) if isinstance(value, str) else value
+    return escape_csv_cell(value) if isinstance(value, str) else value

@@ -71,9 +71,13 @@ def _stored_settings(folder: Path) -> Values | None:
 
 
 def _require_same_splits(planner: Planner, plan: Plan, out: Path, seed_folder: str) -> None:
-    """A stored run keeps its cohort, but a new one is dealt the data as it is read today."""
+    """A stored run keeps its cohort, but a new one gets the data as it is read today."""
     begun = list(filter(Cohort.exists, sorted(out.glob("*/seed-*"))))
-    if begun and Cohort.read(begun[0]).from_first_release and not planner.deals_alike(begun[0]):
+    if (
+        begun
+        and Cohort.read(begun[0]).from_first_release
+        and not planner.gives_same_split(begun[0])
+    ):
         raise InputError(
             f"{begun[0]} began under release 0.1.0. The data has changed or is read differently "
             "now, so a new run would get other images. Start another comparison."

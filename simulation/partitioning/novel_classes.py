@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fedprompt.client.data.cohort import SiteParts
 from fedprompt.client.data.dataset import Dataset
-from fedprompt.client.data.splitting import position, split
+from fedprompt.client.data.splitting import hash_fraction, split_samples
 from fedprompt.common.errors import InputError, suggestion
 from fedprompt.common.language.names import one_meant
 from fedprompt.common.settings.defaults import Values
@@ -15,7 +15,7 @@ from fedprompt.common.wire.messages import PARTS
 _KEY = "partition.novel_classes"
 
 
-def divided(study: Study, classes: tuple[str, ...]) -> Values:
+def base_and_novel_settings(study: Study, classes: tuple[str, ...]) -> Values:
     """The settings that name the base and the novel ones of `classes`."""
     given = study.partition.novel_classes
     if given == "half":
@@ -35,20 +35,20 @@ def divided(study: Study, classes: tuple[str, ...]) -> Values:
     return {"classes": base, _KEY: novel}
 
 
-def as_recorded(study: Study, values: Values) -> Values:
-    """A resumed run's `values`, in the form that `divided` gave them when it began."""
+def resolve_novel_classes(study: Study, values: Values) -> Values:
+    """A resumed run's `values`, with the base and novel classes spelled out as they are stored."""
     if not study.partition.novel_classes:
         return values
     given = amend(study, values)
     novel = study.partition.novel_classes
     if given.partition.novel_classes == "half" and "classes" not in values:
-        return values | divided(given, study.all_classes)
-    return values | divided(given, amend(given, {_KEY: novel}).all_classes)
+        return values | base_and_novel_settings(given, study.all_classes)
+    return values | base_and_novel_settings(given, amend(given, {_KEY: novel}).all_classes)
 
 
-def apart(dataset: Dataset, study: Study) -> tuple[Dataset, SiteParts]:
+def hold_out_novel(dataset: Dataset, study: Study) -> tuple[Dataset, SiteParts]:
     """The base classes' data, and the novel classes' images to score."""
-    if dataset.multi_label:
+    if not study.partition.novel_classes:
         return dataset, {part: [] for part in PARTS}
     base = set(study.classes)
     others = [sample for sample in dataset.samples if sample.label not in base]
@@ -61,14 +61,14 @@ def apart(dataset: Dataset, study: Study) -> tuple[Dataset, SiteParts]:
     novel: SiteParts = {part: [] for part in PARTS}
     cap = study.partition.max_class_evaluation_images
     for sample in sorted(
-        split(others, study.data, study.split_seed),
-        key=lambda sample: position(study.split_seed, sample.name),
+        split_samples(others, study.data, study.split_seed),
+        key=lambda sample: hash_fraction(study.split_seed, sample.name),
     ):
         part = sample.part or "train"
         by_class[part, sample.label] = count = by_class.get((part, sample.label), 0) + 1
         if part != "train" and count <= (cap or count):
             novel[part].append(sample)
-    if study.partition.novel_classes and not novel["test"]:
+    if not novel["test"]:
         raise InputError("The novel classes have too few images to hold any out for testing.")
     samples = [sample for sample in dataset.samples if sample.label in base]
     return replace(dataset, classes=study.classes, samples=samples), novel

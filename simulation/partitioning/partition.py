@@ -1,6 +1,6 @@
-"""Deals a data set out among simulated sites.
+"""Partitions a data set among simulated sites.
 
-The images are first split into train, validation and test. Every part is then dealt by the same
+The images are first split into train, validation and test. Every part is then divided by the same
 shares of each class, so that a site is tested on the mix of classes that it trains on. Under the
 `natural` scheme, the data says where each image goes.
 """
@@ -13,14 +13,23 @@ from numpy.typing import NDArray
 
 from fedprompt.client.data.cohort import SiteParts
 from fedprompt.client.data.dataset import Dataset, Sample
-from fedprompt.client.data.splitting import empty_part, position, split, unit
+from fedprompt.client.data.splitting import (
+    hash_fraction,
+    split_samples,
+    split_unit,
+    why_part_is_empty,
+)
 from fedprompt.common.errors import InputError
 from fedprompt.common.seeding import generator
 from fedprompt.common.settings.data import PartitionSettings
 from fedprompt.common.settings.study import Study
 from fedprompt.common.wire.messages import PARTS, Part
-from fedprompt.simulation.partitioning.findings import piles
-from fedprompt.simulation.partitioning.schemes import settle, shares_of, site_folders
+from fedprompt.simulation.partitioning.schemes import (
+    choose_scheme,
+    class_shares,
+    site_folders,
+    stratify,
+)
 
 # One list of images for each class.
 ByClass = list[list[Sample]]
@@ -28,41 +37,42 @@ _Pools = dict[Part, ByClass]
 
 
 def partition(dataset: Dataset, study: Study) -> dict[str, SiteParts]:
+    """Each site's training, validation and test images, as `study.partition` says."""
     settings = study.partition
-    scheme, clients, _ = settle(dataset, settings)
+    scheme, clients, _ = choose_scheme(dataset, settings)
     if scheme == "natural":
-        samples = split(dataset.samples, study.data, study.split_seed, by_site=True)
+        samples = split_samples(dataset.samples, study.data, study.split_seed, by_site=True)
     else:
         _require_enough(dataset, clients)
-        samples = split(dataset.samples, study.data, study.split_seed, at_least=clients)
+        samples = split_samples(dataset.samples, study.data, study.split_seed, at_least=clients)
     pools = _pools(dataset, samples, study)
-    if dataset.is_export and (problem := empty_part(samples)):
+    if dataset.is_export and (problem := why_part_is_empty(samples)):
         raise InputError(problem)
     if settings.imbalance > 1:
-        _grow_long_tail(pools, settings)
+        _make_long_tail(pools, settings)
     for part, pool in pools.items():
         is_train = part == "train"
         cap = settings.max_class_train_images if is_train else settings.max_class_evaluation_images
         pools[part] = [images[:cap] for images in pool]
     if scheme == "natural":
-        hands = _by_site(pools, site_folders(dataset))
+        by_site = _by_site(pools, site_folders(dataset))
     else:
-        trainable = _count(sample for images in pools["train"] for sample in images)
+        trainable = _count_units(sample for images in pools["train"] for sample in images)
         if trainable < clients:
             raise InputError(
-                f"There are more clients ({clients}) than training {_units(dataset)} ({trainable}, "
-                f"of {len(dataset.samples)} images in all). Lower --clients."
+                f"There are more clients ({clients}) than training {_unit_name(dataset)} "
+                f"({trainable}, of {len(dataset.samples)} images in all). Lower --clients."
             )
-        held = [bool(images) for images in pools["train"]]
-        hands = _by_shares(
-            pools, shares_of(scheme, clients, settings.alpha, held, study.seed), study.seed
+        has_images = [bool(images) for images in pools["train"]]
+        by_site = _by_shares(
+            pools, class_shares(scheme, clients, settings.alpha, has_images, study.seed), study.seed
         )
     sites = {
         name: {
-            part: _capped(hand[part], part, settings, generator(study.seed, "cap", part, name))
+            part: _apply_caps(held[part], part, settings, generator(study.seed, "cap", part, name))
             for part in PARTS
         }
-        for name, hand in hands.items()
+        for name, held in by_site.items()
     }
     if empty := [name for name, parts in sites.items() if not parts["train"]]:
         advice = "Choose another partition.scheme" if scheme == "natural" else "Lower --clients"
@@ -78,18 +88,18 @@ def apportion(total: int, weights: Sequence[float], random: np.random.Generator)
     return [int(count) for count in np.diff(cuts)]
 
 
-def _count(samples: Iterable[Sample]) -> int:
-    return len({unit(sample) for sample in samples})
+def _count_units(samples: Iterable[Sample]) -> int:
+    return len({split_unit(sample) for sample in samples})
 
 
-def _units(dataset: Dataset) -> str:
+def _unit_name(dataset: Dataset) -> str:
     return "patients or lesions" if any(sample.group for sample in dataset.samples) else "images"
 
 
 def _require_enough(dataset: Dataset, clients: int) -> None:
-    given, units = {sample.part for sample in dataset.samples}, _units(dataset)
+    given, units = {sample.part for sample in dataset.samples}, _unit_name(dataset)
     needed = clients * len({"train", *(part for part in PARTS if part not in given)})
-    available = _count(sample for sample in dataset.samples if sample.part in (None, "train"))
+    available = _count_units(sample for sample in dataset.samples if sample.part in (None, "train"))
     if available < needed:
         raise InputError(
             f"There are more clients than {units} allow: {clients} clients need at least {needed} "
@@ -102,18 +112,20 @@ def _pools(dataset: Dataset, samples: list[Sample], study: Study) -> _Pools:
     """Each list is in the order in which a cap takes from it."""
 
     def place(sample: Sample) -> float:
-        return position(study.seed if sample.part == "train" else study.split_seed, sample.name)
+        return hash_fraction(
+            study.seed if sample.part == "train" else study.split_seed, sample.name
+        )
 
-    count, pile_of = piles(dataset)
+    count, stratum_of = stratify(dataset)
     pools: _Pools = {part: [[] for _ in range(count)] for part in PARTS}
     for sample in sorted(samples, key=place):
-        pools[sample.part or "train"][pile_of(sample)].append(sample)
+        pools[sample.part or "train"][stratum_of(sample)].append(sample)
     if not any(pools["test"]):
         raise InputError("The classes have too few images to hold any out for testing.")
     return pools
 
 
-def _grow_long_tail(pools: _Pools, settings: PartitionSettings) -> None:
+def _make_long_tail(pools: _Pools, settings: PartitionSettings) -> None:
     """Class sizes fall exponentially to 1 / imbalance of the largest. The test part stays whole."""
     ranking = sorted(
         range(len(pools["train"])), key=lambda c: -sum(len(p[c]) for p in pools.values())
@@ -139,27 +151,31 @@ def _by_site(pools: _Pools, folders: dict[str, str]) -> dict[str, _Pools]:
 
 
 def _by_shares(pools: _Pools, shares: NDArray[np.float64], seed: int) -> dict[str, _Pools]:
-    """Deals the first image of each group, which the others follow."""
+    """Assigns the first image of each patient or lesion to a site. The others go with it."""
     classes, clients = shares.shape
-    hands: list[_Pools] = [{p: [[] for _ in range(classes)] for p in PARTS} for _ in range(clients)]
-    homes: dict[str, int] = {}
+    by_site: list[_Pools] = [
+        {p: [[] for _ in range(classes)] for p in PARTS} for _ in range(clients)
+    ]
+    site_of: dict[str, int] = {}
     for part in PARTS:
-        leaders: ByClass = [[] for _ in range(classes)]
-        seen = set(homes)
+        firsts: ByClass = [[] for _ in range(classes)]
+        seen = set(site_of)
         for label, images in enumerate(pools[part]):
             for sample in images:
-                if unit(sample) not in seen:
-                    seen.add(unit(sample))
-                    leaders[label].append(sample)
-        for site, hand in enumerate(_deal(leaders, shares, generator(seed, "deal", part))):
-            homes |= {unit(sample): site for images in hand for sample in images}
+                if split_unit(sample) not in seen:
+                    seen.add(split_unit(sample))
+                    firsts[label].append(sample)
+        for site, held in enumerate(_distribute(firsts, shares, generator(seed, "deal", part))):
+            site_of |= {split_unit(sample): site for images in held for sample in images}
         for label, images in enumerate(pools[part]):
             for sample in images:
-                hands[homes[unit(sample)]][part][label].append(sample)
-    return {f"site-{n + 1:0{len(str(clients))}}": hand for n, hand in enumerate(hands)}
+                by_site[site_of[split_unit(sample)]][part][label].append(sample)
+    return {f"site-{n + 1:0{len(str(clients))}}": held for n, held in enumerate(by_site)}
 
 
-def _deal(pool: ByClass, shares: NDArray[np.float64], random: np.random.Generator) -> list[ByClass]:
+def _distribute(
+    pool: ByClass, shares: NDArray[np.float64], random: np.random.Generator
+) -> list[ByClass]:
     counts = np.array(
         [apportion(len(images), row, random) for images, row in zip(pool, shares, strict=True)]
     )
@@ -181,14 +197,14 @@ def _deal(pool: ByClass, shares: NDArray[np.float64], random: np.random.Generato
     ]
 
 
-def _capped(
-    hand: ByClass, part: Part, settings: PartitionSettings, random: np.random.Generator
+def _apply_caps(
+    held: ByClass, part: Part, settings: PartitionSettings, random: np.random.Generator
 ) -> list[Sample]:
     cap = settings.max_evaluation_images
     if part == "train":
-        hand, cap = [images[: settings.shots] for images in hand], settings.max_train_images
-    sizes = [len(images) for images in hand]
+        held, cap = [images[: settings.shots] for images in held], settings.max_train_images
+    sizes = [len(images) for images in held]
     cap = min(cap or sum(sizes), math.ceil(settings.image_share * sum(sizes)))
     if sum(sizes) > cap:
         sizes = apportion(cap, sizes, random)
-    return [sample for images, size in zip(hand, sizes, strict=True) for sample in images[:size]]
+    return [sample for images, size in zip(held, sizes, strict=True) for sample in images[:size]]

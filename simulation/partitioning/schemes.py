@@ -1,18 +1,29 @@
 """Which sites a simulation has, and what share of each class goes to each."""
 
+from collections import Counter
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
-from fedprompt.client.data.dataset import Dataset
+from fedprompt.client.data.dataset import Dataset, Sample
 from fedprompt.common.errors import InputError, listing
 from fedprompt.common.language.names import is_folder_name
 from fedprompt.common.seeding import generator
 from fedprompt.common.settings.data import PartitionSettings
 
 _DEFAULT_CLIENTS = 8
+# Each counts or holds back the images of one class, which would change the other findings' too.
+_NEED_ONE_CLASS = (
+    "shots",
+    "imbalance",
+    "max_class_train_images",
+    "max_class_evaluation_images",
+    "novel_classes",
+)
 
 
-def settle(dataset: Dataset, settings: PartitionSettings) -> tuple[str, int, list[str]]:
+def choose_scheme(dataset: Dataset, settings: PartitionSettings) -> tuple[str, int, list[str]]:
     """The scheme and the number of sites, given what the data brings, and a note on the choice."""
     own = sorted({sample.site for sample in dataset.samples} - {""})
     scheme = settings.scheme
@@ -53,7 +64,7 @@ def site_folders(dataset: Dataset) -> dict[str, str]:
     return folders
 
 
-def shares_of(
+def class_shares(
     scheme: str, clients: int, alpha: float, trainable: list[bool], seed: int
 ) -> NDArray[np.float64]:
     """(classes, sites): how each class is shared out. Only 0 keeps a site from holding a class."""
@@ -71,3 +82,26 @@ def shares_of(
     order = sorted(random.permutation(len(trainable)), key=lambda label: not trainable[label])
     shares[order, np.arange(len(order)) % clients] = 1
     return shares
+
+
+def require_fit_for_findings(settings: PartitionSettings) -> None:
+    usual = PartitionSettings()
+    unfit = [key for key in _NEED_ONE_CLASS if getattr(settings, key) != getattr(usual, key)]
+    if unfit := unfit + ['scheme = "disjoint"'] * (settings.scheme == "disjoint"):
+        raise InputError(
+            f'partition.{unfit[0]} needs one class an image, and task = "multi-label" has several. '
+            "The schemes natural, iid and dirichlet work, and so does partition.max_train_images."
+        )
+
+
+def stratify(dataset: Dataset) -> tuple[int, Callable[[Sample], int]]:
+    """The number of strata that are shared out among the sites, and an image's stratum.
+
+    That is its class, or its rarest finding. Images without a finding have the last one.
+    """
+    if not dataset.multi_label:
+        numbers = {name: number for number, name in enumerate(dataset.classes)}
+        return len(numbers), lambda sample: numbers[sample.label]
+    counts = Counter(name for sample in dataset.samples for name in sample.findings)
+    ranks = {name: rank for rank, name in enumerate(sorted(counts, key=lambda n: (counts[n], n)))}
+    return len(ranks) + 1, lambda sample: min(map(ranks.__getitem__, sample.findings), default=-1)

@@ -2,7 +2,7 @@
 
 import shlex
 
-from fedprompt.client.data.checking import decoded
+from fedprompt.client.data.checking import decode_dataset
 from fedprompt.client.data.loading import open_dataset
 from fedprompt.common.settings.data import DataSettings
 from scans import write_images, write_table
@@ -10,7 +10,7 @@ from scans import write_images, write_table
 
 def read(data, classes=(), multi_label=False, **settings):
     chosen = DataSettings(**settings)
-    return decoded(open_dataset(data, classes, chosen, multi_label), chosen)
+    return decode_dataset(open_dataset(data, classes, chosen, multi_label), chosen)
 
 
 def table(root, **columns):

@@ -13,8 +13,7 @@ from pydicom.misc import is_dicom
 from fedprompt.client.data.dataset import UnreadableImageError
 from fedprompt.client.data.images import pixels
 from fedprompt.client.data.images.dicom import read_dicom
-from fedprompt.client.data.images.files import KINDS
-from fedprompt.client.data.images.kinds import FORMATS, is_bare_dicom
+from fedprompt.client.data.images.files import FORMATS, KINDS, is_bare_dicom
 from fedprompt.common.errors import first_line
 from fedprompt.common.settings.data import Window
 
@@ -95,8 +94,8 @@ def _with_low_bytes(high: Image.Image, file: BinaryIO) -> Image.Image:
         low = ImageOps.exif_transpose(image)
     values = np.asarray(high, np.float32) * 256 + np.asarray(low)
     colours = values[..., :3]
-    picture = pixels.from_brightness(pixels.brightness(colours, pixels.scale_of(colours)))
+    picture = pixels.to_8_bit(pixels.normalize(colours, pixels.full_scale(colours)))
     if high.mode == "RGBA":
         alpha = values[..., 3]
-        picture.putalpha(pixels.from_brightness(alpha / (pixels.scale_of(alpha) or 1)))
+        picture.putalpha(pixels.to_8_bit(alpha / (pixels.full_scale(alpha) or 1)))
     return picture

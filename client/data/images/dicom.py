@@ -1,6 +1,10 @@
-"""Shows a DICOM file as a viewer does (PS3.3, C.11). Of several frames, the middle one."""
+"""Shows a DICOM file as a viewer does (PS3.3, C.11). Of several frames, the middle one.
+
+It also recognises files that are not scans: reports, segmentations, localizers and dose screens.
+"""
 
 import hashlib
+import re
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,19 +19,24 @@ from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
 from pydicom.pixels.utils import pixel_array
 
 from fedprompt.client.data.dataset import NoImageError
-from fedprompt.client.data.images.pixels import brightness, from_brightness, scale_of, size_problem
-from fedprompt.client.data.images.purpose import document_kind, why_no_scan
+from fedprompt.client.data.images.pixels import full_scale, normalize, size_problem, to_8_bit
 from fedprompt.common.settings.data import Window
 
 _NEED_LIBJPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
 _PIXEL_DATA = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_OTHER_MODALITIES = ("SEG", "RTDOSE", "SR", "KO", "PR", "DOC")
+_TYPES = re.compile(r"LOCALI[SZ]ER|SCOUT|SCREEN ?(SAVE|SHOT)|DOSE|\bPROT(OCOL)?\b")
+_SERIES = re.compile(
+    r"\b(locali[sz]er|scout|topogram|scanogram|surview|dose (report|record|info|summary)"
+    r"|patient protocol|screen ?save)\b"
+)
 
 
 def read_dicom(path: Path, window: Window | None) -> Image.Image:
     """The picture. Its `info` has the file's patient, and why it is no scan, if it is none."""
     file = pydicom.dcmread(path, defer_size="64 KB", force=True)
     if not any(name in file for name in _PIXEL_DATA):
-        if kind := document_kind(file):
+        if kind := _document_kind(file):
             raise NoImageError(path, f"it is a DICOM report or other document ({kind})")
         raise ValueError("it is a DICOM file with no image, or one that was cut short")
     if problem := size_problem(file.Columns, file.Rows):
@@ -41,16 +50,16 @@ def read_dicom(path: Path, window: Window | None) -> Image.Image:
     elif stored.ndim == 3:  # pydicom has turned YBR into RGB.
         top = 2**file.BitsStored - 1
         is_deep = top > 255
-        shown = brightness(stored, min(top, scale_of(stored) or top)) if is_deep else stored / top
+        shown = normalize(stored, min(top, full_scale(stored) or top)) if is_deep else stored / top
     else:
-        shown = _greys(file, frame, stored, window)
+        shown = _grey_levels(file, frame, stored, window)
         is_inverse = file.get("PresentationLUTShape") == "INVERSE"
         if file.PhotometricInterpretation == "MONOCHROME1" or is_inverse:
             shown = 1 - shown
-    image = from_brightness(shown).convert("RGB")
+    image = to_8_bit(shown).convert("RGB")
     image.info["stored_digest"] = hashlib.sha256(stored.tobytes()).digest()[:16]
     image.info["patient"] = str(file.get("PatientID") or "").strip()
-    image.info["why_no_scan"] = why_no_scan(file)
+    image.info["why_no_scan"] = _why_no_scan(file)
     return image
 
 
@@ -71,31 +80,33 @@ def _stored_values(file: Dataset, frame: int) -> NDArray[Any]:
     return pixel_array(file, index=frame, decoding_plugin="pillow" if is_plain_jpeg else "")
 
 
-def _greys(file: Dataset, frame: int, stored: NDArray[Any], window: Window | None) -> NDArray[Any]:
+def _grey_levels(
+    file: Dataset, frame: int, stored: NDArray[Any], window: Window | None
+) -> NDArray[Any]:
     rescale = _for_frame(file, frame, "PixelValueTransformationSequence")
     if rescale.get("ModalityLUTSequence"):
         values = apply_modality_lut(stored, rescale).astype(np.float32)
     else:  # Files lack either number, or have it blank or zero.
         slope, intercept = (
-            _first(rescale.get(key)) for key in ("RescaleSlope", "RescaleIntercept")
+            _first_number(rescale.get(key)) for key in ("RescaleSlope", "RescaleIntercept")
         )
         values = (stored * (slope or 1.0) + (intercept or 0.0)).astype(np.float32)
     if window:
-        return _windowed(values, *window, "LINEAR")
+        return _apply_window(values, *window, "LINEAR")
     view = _for_frame(file, frame, "FrameVOILUTSequence")
-    centre, width = _first(view.get("WindowCenter")), _first(view.get("WindowWidth"))
+    centre, width = _first_number(view.get("WindowCenter")), _first_number(view.get("WindowWidth"))
     if centre is not None and width is not None and width > 0:
-        return _windowed(values, centre, width, view.get("VOILUTFunction") or "LINEAR")
+        return _apply_window(values, centre, width, view.get("VOILUTFunction") or "LINEAR")
     if view.get("VOILUTSequence"):
-        return _looked_up(values, view.VOILUTSequence[0], file.file_meta.TransferSyntaxUID)
+        return _apply_voi_lut(values, view.VOILUTSequence[0], file.file_meta.TransferSyntaxUID)
     is_plain = stored.dtype.kind == "u" and np.array_equal(values, stored)
     if is_plain and file.BitsStored == 8:
         return values / 255
-    counted = _unpadded(file, stored)
-    return brightness(values, 2**file.BitsStored - 1 if is_plain else None, counted)
+    counted = _unpadded_pixels(file, stored)
+    return normalize(values, 2**file.BitsStored - 1 if is_plain else None, counted)
 
 
-def _unpadded(file: Dataset, stored: NDArray[Any]) -> NDArray[np.bool_] | None:
+def _unpadded_pixels(file: Dataset, stored: NDArray[Any]) -> NDArray[np.bool_] | None:
     padding, limit = file.get("PixelPaddingValue"), file.get("PixelPaddingRangeLimit")
     if not isinstance(padding, int):
         return None
@@ -105,7 +116,7 @@ def _unpadded(file: Dataset, stored: NDArray[Any]) -> NDArray[np.bool_] | None:
     return np.asarray((stored < ends.min()) | (stored > ends.max()))
 
 
-def _windowed(values: NDArray[Any], centre: float, width: float, function: str) -> NDArray[Any]:
+def _apply_window(values: NDArray[Any], centre: float, width: float, function: str) -> NDArray[Any]:
     """From 0 to 1 inside the window. pydicom's own gives a range that depends on the file."""
     if function == "SIGMOID":
         return np.asarray((1 + np.tanh(2 * (values - centre) / width)) / 2)
@@ -114,7 +125,7 @@ def _windowed(values: NDArray[Any], centre: float, width: float, function: str) 
     return np.asarray((values - centre) / width + 0.5)
 
 
-def _looked_up(values: NDArray[Any], lookup: Dataset, syntax: uid.UID) -> NDArray[Any]:
+def _apply_voi_lut(values: NDArray[Any], lookup: Dataset, syntax: uid.UID) -> NDArray[Any]:
     """From 0 to 1. pydicom's own lets an index wrap around, in a long table or past its end."""
     entries, first, _ = lookup.LUTDescriptor
     # Implicit VR does not say whether the first input is signed (C.11.2.1.1). The two
@@ -144,6 +155,29 @@ def _for_frame(file: Dataset, frame: int, name: str) -> Dataset:
     return file
 
 
-def _first(value: Any) -> float | None:
+def _first_number(value: Any) -> float | None:
     value = value[0] if isinstance(value, MultiValue) and value else value
     return None if value in (None, "") else float(value)
+
+
+def _document_kind(file: Dataset) -> str | None:
+    """What a file without pixels is, unless it should have had some."""
+    kind = uid.UID(str(file.get("SOPClassUID") or file.file_meta.get("MediaStorageSOPClassUID")))
+    if "Rows" in file or "Image" in kind.name:
+        return None
+    if kind.keyword:
+        return kind.name.removesuffix(" Storage")
+    return str(file.Modality) if file.get("Modality") in _OTHER_MODALITIES else None
+
+
+def _why_no_scan(file: Dataset) -> str:
+    """Why the file is not a scan, or `""` if it is one."""
+    types = file.get("ImageType") or []
+    types = [types] if isinstance(types, str) else [str(each) for each in types]
+    if any(_TYPES.match(each.upper().rpartition("SOM5 ")[2]) for each in types):
+        return "its Image Type is " + "\\".join(types)
+    if file.get("Modality") in _OTHER_MODALITIES:
+        return f"its Modality is {file.Modality}"
+    series = str(file.get("SeriesDescription") or "")
+    is_aside = _SERIES.search(series.lower().replace("_", " "))
+    return f"its Series Description is {series!r}" if is_aside else ""

@@ -1,8 +1,13 @@
-"""Finds image files."""
+"""Finds image files, by their suffix or else by their content."""
 
+import io
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
+
+from PIL import Image
+from pydicom import dcmread, misc
 
 from fedprompt.common.errors import InputError, first_line
 
@@ -13,18 +18,23 @@ PREVIEW_MARK = ".fedprompt-preview"
 
 _IGNORED = ("__macosx", "thumbs.db", "desktop.ini", "dicomdir", "@eadir", "$recycle.bin")
 _MOST_DEPTH = 100
+FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
+_HEADER_BYTES = 2048
+
+# Real archives break the standard in many harmless ways, and the warnings quote patients' data.
+warnings.filterwarnings("ignore", module=r"pydicom\b")
+# Our own limit is lower, and says so.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def is_image(path: Path) -> bool:
     """True also for what may have been one, or cannot be opened: decoding will say why."""
     if path.suffix.lower() in SUFFIXES:
         return True
-    from fedprompt.client.data.images.kinds import has_image_content
-
     try:
         if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
             return False
-        if has_image_content(path):
+        if _has_image_content(path):
             return True
         # Archives name their files IM0001, or by a UID, and a failed copy leaves them empty.
         return stem(path.name) == path.name and not path.stat().st_size
@@ -69,7 +79,23 @@ def _refuse(error: OSError) -> None:
     raise InputError(f"Cannot read the folder {error.filename}: {first_line(error)}.") from error
 
 
-def require_outside(out: Path, *data: str | Path | None) -> None:
-    """What is written among class folders would be read as a class the next time."""
-    if any(each and out.resolve().is_relative_to(Path(each).resolve()) for each in data):
-        raise InputError(f"{out} lies inside the data, and nothing is ever written there.")
+def _has_image_content(path: Path) -> bool:
+    with path.open("rb") as file:
+        try:
+            Image.open(file, formats=FORMATS)
+        except Image.DecompressionBombError:
+            pass
+        except Exception:  # A table that begins with "BMI" fails as a damaged bitmap does.
+            return misc.is_dicom(path) or is_bare_dicom(path)
+    return True
+
+
+def is_bare_dicom(path: Path) -> bool:
+    """Old archives have no preamble."""
+    with path.open("rb") as file:
+        start = io.BytesIO(file.read(_HEADER_BYTES))
+    try:
+        header = dcmread(start, force=True)
+    except Exception:  # Forced to read other files, pydicom raises all kinds of errors.
+        return False
+    return any(name in header for name in ("SOPClassUID", "SOPInstanceUID", "Modality", "Rows"))

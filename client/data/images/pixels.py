@@ -24,18 +24,18 @@ def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         # Pillow would clip deep greys at 255 and leave a white picture.
         values = np.asarray(image, dtype=np.float32)
-        image = from_brightness(brightness(values, None if image.mode == "F" else scale_of(values)))
+        image = to_8_bit(normalize(values, None if image.mode == "F" else full_scale(values)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
-def scale_of(values: NDArray[Any]) -> int | None:
+def full_scale(values: NDArray[Any]) -> int | None:
     """For formats that do not say how many of their bits are used."""
     return next((top for top in (255, 4095, 65535) if values.max() <= top), None)
 
 
-def brightness(
+def normalize(
     values: NDArray[Any], top: int | None, counted: NDArray[np.bool_] | None = None
 ) -> NDArray[Any]:
     """From 0 to 1. Greys that use a fair part of the scale up to `top` keep their place on it.
@@ -49,5 +49,5 @@ def brightness(
     return np.asarray((values - low) / (high - low or 1))
 
 
-def from_brightness(values: NDArray[Any]) -> Image.Image:
+def to_8_bit(values: NDArray[Any]) -> Image.Image:
     return Image.fromarray((np.nan_to_num(values).clip(0, 1) * 255).round().astype(np.uint8))

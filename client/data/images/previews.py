@@ -9,9 +9,10 @@ from PIL import Image, ImageDraw, ImageOps
 
 from fedprompt.client.data.dataset import Sample, in_threads
 from fedprompt.client.data.images.decoding import Files
-from fedprompt.client.data.images.files import PREVIEW_MARK, require_outside, stem
-from fedprompt.client.data.splitting import position
+from fedprompt.client.data.images.files import PREVIEW_MARK, stem
+from fedprompt.client.data.splitting import hash_fraction
 from fedprompt.common.errors import InputError
+from fedprompt.common.files.user_files import require_outside
 
 CONTACT_SHEET_NAME = "contact-sheet.jpg"
 _MOST_TILES, _TILE, _CAPTION, _GAP = 100, 160, 28, 6
@@ -52,7 +53,7 @@ def write_previews(samples: Sequence[Sample], folder: Path) -> None:
 def contact_sheet(samples: Sequence[Sample]) -> Image.Image:
     """Equally many of each class, cut to their central square as the backbones cut them."""
     classes = defaultdict(list)
-    for sample in sorted(samples, key=lambda sample: position(0, sample.name)):
+    for sample in sorted(samples, key=lambda sample: hash_fraction(0, sample.name)):
         classes[sample.label].append(sample)
     in_turn = filter(None, chain.from_iterable(zip_longest(*classes.values())))
     chosen = sorted(islice(in_turn, _MOST_TILES), key=lambda sample: (sample.label, sample.name))

@@ -4,6 +4,7 @@ import gzip
 import shutil
 import sys
 import zipfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
@@ -16,13 +17,14 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fedprompt.client.data.dataset import PART_NAMES, Dataset, Sample
+from fedprompt.client.data.folders import read_folders
 from fedprompt.client.data.images.decoding import Files
 from fedprompt.client.data.npz import read_npz
 from fedprompt.client.data.public import medmnist
-from fedprompt.client.data.public.imagenet import read_imagenet
 from fedprompt.client.model.store import home
 from fedprompt.common.errors import InputError, first_line, suggestion
 from fedprompt.common.language.names import folded
+from fedprompt.common.settings.data import DataSettings
 
 # torchvision's class, the folder that it makes, and its splits.
 _TORCHVISION: dict[str, tuple[str, str, tuple[str, ...]]] = {
@@ -62,9 +64,9 @@ def read_public(typed: str, folder: Path | None, classes: Sequence[str] = ()) ->
         hint = suggestion(typed, NAMES) or " See docs/public-data.md for all of them."
         raise InputError(f"Unknown public set {typed!r}.{hint}")
     if name == "imagenet":
-        return read_imagenet(folder)
+        return _read_imagenet(folder)
     try:
-        found = _stored(name) if folder is None else _read(name, folder)
+        found = _read_or_download(name) if folder is None else _read(name, folder)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # torchvision has no error type of its own.
@@ -78,28 +80,28 @@ def read_public(typed: str, folder: Path | None, classes: Sequence[str] = ()) ->
     return _with_scene_names(found, classes) if name == "sun397" else found
 
 
-def _stored(name: str) -> Dataset:
+def _read_or_download(name: str) -> Dataset:
     root = home() / "data"
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / f".{name}.lock"), redirect_stdout(sys.stderr):
-        if found := _if_whole(name, root):
+        if found := _read_if_complete(name, root):
             return found
         if name in _WITHOUT_ADDRESS:
             raise InputError(
                 f"{name} is gone from its published address. Give public:{name}:FOLDER, where "
-                f"FOLDER holds your copy of {_own_name(name)}/."
+                f"FOLDER holds your copy of {_stored_name(name)}/."
             )
         _download(name, root)
         return _read(name, root)
 
 
-def _own_name(name: str) -> str:
+def _stored_name(name: str) -> str:
     return f"{name}.npz" if name in medmnist.CLASSES else _TORCHVISION[name][1]
 
 
-def _if_whole(name: str, root: Path) -> Dataset | None:
+def _read_if_complete(name: str, root: Path) -> Dataset | None:
     """Earlier releases downloaded in place, so what is there may be a part of the set."""
-    own = root / _own_name(name)
+    own = root / _stored_name(name)
     if name in medmnist.CLASSES:
         return _read(name, root) if zipfile.is_zipfile(own) else None
     # Caltech101 has no list of its images, but torchvision removes this file last.
@@ -120,7 +122,7 @@ def _download(name: str, root: Path) -> None:
     """The set appears in `root` in one step, and only then is an incomplete copy given up."""
     from torchvision import datasets
 
-    own, staging = root / _own_name(name), root / f".{name}.staging"
+    own, staging = root / _stored_name(name), root / f".{name}.staging"
     if own.exists():
         print(f"{own} is incomplete. Downloading it again.")
     shutil.rmtree(staging, ignore_errors=True)
@@ -151,7 +153,7 @@ def _with_scene_names(found: Dataset, classes: Sequence[str]) -> Dataset:
 
 def _read(name: str, root: Path) -> Dataset:
     if name in medmnist.CLASSES:
-        return read_npz(root / _own_name(name), medmnist.CLASSES[name])
+        return read_npz(root / _stored_name(name), medmnist.CLASSES[name])
 
     from torchvision import datasets
 
@@ -219,3 +221,37 @@ def _from_arrays(arrays: dict[str, tuple[Any, Any]], classes: Sequence[str]) -> 
         for index, label in zip(range(len(images)), labels, strict=True)
     ]
     return Dataset(tuple(classes), samples)
+
+
+def _read_imagenet(root: Path | None) -> Dataset:
+    """The published test images have no labels, so `val/` is the test part, as in the papers."""
+    if root is None:
+        raise InputError("ImageNet needs a licence to download. Give public:imagenet:FOLDER.")
+    if not (root / "train").is_dir() or not any((root / "val").glob("*/")):
+        raise InputError(f"{root} needs train/ and val/, each with a folder for each class.")
+    # Its layout is known, so nothing is to be inferred from it.
+    layout = DataSettings(label_column="folder:2", keep_all_images=True)
+    found, names = read_folders(root, layout), _imagenet_names()
+    samples = [
+        replace(
+            sample,
+            label=names.get(sample.label, sample.label),
+            part="test" if sample.part == "validation" else "train",
+        )
+        for sample in found.samples
+        if sample.part != "test"
+    ]
+    classes = tuple(dict.fromkeys(sample.label for sample in samples))
+    return replace(found, classes=classes, samples=samples)
+
+
+def _imagenet_names() -> dict[str, str]:
+    """open_clip's, but WordNet's own where two classes would share one."""
+    from open_clip import IMAGENET_CLASSNAMES
+    from timm.data import ImageNetInfo
+
+    info, uses = ImageNetInfo(), Counter(IMAGENET_CLASSNAMES)
+    return {
+        synset: name if uses[name] == 1 else info.label_name_to_description(synset)
+        for synset, name in zip(info.label_names(), IMAGENET_CLASSNAMES, strict=True)
+    }

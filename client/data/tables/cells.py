@@ -51,7 +51,7 @@ def outsized_id(ids: Sequence[str]) -> tuple[str, int] | None:
     return (name, count) if is_outsized else None
 
 
-def written_out(cell: str) -> str:
+def expand_exponent(cell: str) -> str:
     """`101` for `1.01E+02`, which has lost no digit."""
     if not _EXPONENT.fullmatch(cell.lower()):
         return cell
@@ -59,9 +59,9 @@ def written_out(cell: str) -> str:
     return f"{number:f}" if int(number.as_tuple().exponent) <= 0 else cell
 
 
-def rounded(cells: Sequence[str]) -> list[str]:
+def find_rounded_ids(cells: Sequence[str]) -> list[str]:
     """Long numbers of which a spreadsheet has kept only the first digits."""
-    distinct = list(map(written_out, dict.fromkeys(cells)))
+    distinct = list(map(expand_exponent, dict.fromkeys(cells)))
     long = [c for c in distinct if _SPREADSHEET_DIGITS < len(c) < 100 and c.isdecimal()]
     is_cut = all(
         not cell[_SPREADSHEET_DIGITS:].strip("0") or int(cell) == float(cell) > 2**53
@@ -70,7 +70,7 @@ def rounded(cells: Sequence[str]) -> list[str]:
     return [cell for cell in distinct if _EXPONENT.fullmatch(cell.lower())] + long * is_cut
 
 
-def spelled_alike(cells: list[str]) -> list[str]:
+def unify_spelling(cells: list[str]) -> list[str]:
     """Every value in its commonest spelling, so that `Nevus` and `nevus` are one."""
     counts = Counter(cells)
     commonest: dict[str, str] = {}

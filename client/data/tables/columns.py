@@ -1,15 +1,18 @@
 """Decides what each column of a label table is for. It never guesses between two."""
 
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedprompt.client.data.dataset import PART_NAMES
-from fedprompt.client.data.findings import SeveralLabelsError
 from fedprompt.client.data.images.files import SUFFIXES
+from fedprompt.client.data.labels import SeveralLabelsError
+from fedprompt.client.data.paths import fold_note
 from fedprompt.client.data.tables.one_hot import (
-    agree,
     is_binary,
+    is_mostly_binary,
+    matches_one_hot,
     require_no_lost_class,
     tick_counts,
 )
@@ -46,11 +49,16 @@ _ENDINGS = {
     "patient": re.compile(f".*(patient|patienten|paciente|subject|participant|person){_ID}"),
     "lesion": re.compile(f".*(lesion|case|studyinstance|accession|exam|slide){_ID}"),
 }
-FOLD = re.compile(
+_FOLD = re.compile(
     r".*(fold|split|holdout|heldout)(id|no|\d)?|(is|in)?(test|train|training|val|valid)(set)?"
     r"|cv|set|subset|partition|usage"
 )
 _NO_FINDINGS = re.compile("(patient|is)?(sex|gender|male|female)")
+_SITE = re.compile(
+    r".*(hospital|cent(er|re)|clinic|klinik|institution|facility|standort|zentrum)"
+    r"(name|code|id|no|nr)?|(study|source|acquisition)site|site(name|code|no|nr)"
+)
+_MOST_FOLDS = 20
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,7 @@ class Columns:
     site: int | None
     split: int | None
 
-    def spare(self, header: list[str]) -> list[int]:
+    def unused(self, header: list[str]) -> list[int]:
         used = {self.image, *self.labels, self.patient, self.lesion, self.site, self.split}
         return [n for n, name in enumerate(header) if name and n not in used]
 
@@ -77,11 +85,11 @@ class Columns:
             f"{'findings' if multi_label else 'label'} {labels}" + " (one-hot)" * is_one_hot,
             *(f"{r} {header[c]!r}" for r, c in roles.items() if c is not None),
         ]
-        spare, hint = [repr(header[column]) for column in self.spare(header)], ""
+        unused, hint = [repr(header[column]) for column in self.unused(header)], ""
         is_grouped = {self.patient, self.lesion} != {None} or place_in_path(settings.group_column)
-        if spare and not is_grouped:
+        if unused and not is_grouped:
             hint = (
-                f" None is taken for the patient. If one of {listing(spare, 8)} is, set "
+                f" None is taken for the patient. If one of {listing(unused, 8)} is, set "
                 "data.group_column, or a patient may be both trained and tested on."
             )
         return f"Columns: {'; '.join(chosen)}.{hint}"
@@ -89,7 +97,7 @@ class Columns:
 
 def is_known(name: str, settings: DataSettings) -> bool:
     given = (settings.image_column, settings.group_column, *settings.label_column.split(","))
-    return key_of(name) in _KNOWN or folded(name) in map(folded, given)
+    return _key_of(name) in _KNOWN or folded(name) in map(folded, given)
 
 
 def choose_columns(path: Path, table: Table, settings: DataSettings, multi_label: bool) -> Columns:
@@ -119,7 +127,7 @@ class _Chooser:
             return None if value.lower() == "none" or is_elsewhere else self._named(key, value)
         for tier in tiers:
             names = tier[role].split()
-            found = [n for n in self.free if key_of(self.table.header[n]) in names]
+            found = [n for n in self.free if _key_of(self.table.header[n]) in names]
             if role in ("split", "site") and tier is _LIKELY:
                 found = [n for n in found if self._holds_parts(n) == (role == "split")]
             if role == "lesion":  # Of 0 and 1, "lesion" or "case" is a class.
@@ -134,7 +142,7 @@ class _Chooser:
         return None
 
     def by_ending(self, role: str) -> int | None:
-        fits = [n for n in self.free if _ENDINGS[role].fullmatch(key_of(self.table.header[n]))]
+        fits = [n for n in self.free if _ENDINGS[role].fullmatch(_key_of(self.table.header[n]))]
         return self._only(role, [n for n in fits if not self._is_binary(n)])
 
     def by_parts(self) -> int | None:
@@ -165,7 +173,7 @@ class _Chooser:
             return chosen
         if (named := self.find("label", (_USUAL,))) is not None:
             return [named]
-        unknown = [n for n in self.free if key_of(self.table.header[n]) not in _KNOWN - _LESION]
+        unknown = [n for n in self.free if _key_of(self.table.header[n]) not in _KNOWN - _LESION]
         binary = [n for n in unknown if self._is_binary(n)]
         if multi_label:
             return self._findings(unknown, binary)
@@ -173,7 +181,7 @@ class _Chooser:
         is_one_hot = len(binary) > 1 and ticks.count(1) >= 0.9 * len(ticks)
         tiers = (_LIKELY,) if is_one_hot else (_LIKELY, _PLURAL)
         if (named := self.find("label", tiers)) is not None:
-            if is_one_hot and not agree(self.table, named, binary):
+            if is_one_hot and not matches_one_hot(self.table, named, binary):
                 raise self._question("label", f"{self._names([named])} or {self._names(binary)}")
             if not is_one_hot:
                 return [named]
@@ -189,9 +197,9 @@ class _Chooser:
         raise self.lacking("label")
 
     def _findings(self, unknown: list[int], binary: list[int]) -> list[int]:
-        keys = {n: key_of(self.table.header[n]) for n in unknown}
+        keys = {n: _key_of(self.table.header[n]) for n in unknown}
         fit = [
-            n for n, k in keys.items() if not FOLD.fullmatch(k) and not _NO_FINDINGS.fullmatch(k)
+            n for n, k in keys.items() if not _FOLD.fullmatch(k) and not _NO_FINDINGS.fullmatch(k)
         ]
         binary = [n for n in binary if n in fit]
         named = self.find("label", (_LIKELY, _PLURAL))
@@ -260,5 +268,33 @@ class _Chooser:
         return joint.join(repr(self.table.header[column]) for column in columns)
 
 
-def key_of(name: str) -> str:
+def _key_of(name: str) -> str:
     return "".join(filter(str.isalnum, folded(name)))
+
+
+def unused_column_notes(
+    table: Table, columns: Columns, settings: DataSettings, has_finding_columns: bool
+) -> list[str]:
+    """Notes on columns that were not taken for anything, but may hold folds, sites or findings."""
+    notes = []
+    lacks_split = columns.split is None and settings.split_column.lower() == "auto"
+    lacks_site = columns.site is None and settings.site_column.lower() == "auto"
+    for column in columns.unused(table.header):
+        name = table.header[column]
+        is_fold, is_site = _FOLD.fullmatch(_key_of(name)), _SITE.fullmatch(_key_of(name))
+        values = set(table.cells(column)) - {""} if is_fold or is_site else set()
+        if lacks_split and is_fold and 1 < len(values) <= _MOST_FOLDS:
+            notes.append(fold_note(f"values of {name!r}", name, values))
+        elif lacks_site and is_site and len(values) > 1:
+            notes.append(
+                f"The column {name!r} ({listing(sorted(values), 3)}) may hold sites. "
+                f"--set {shlex.quote(f'data.site_column={name}')} uses them."
+            )
+        elif has_finding_columns and settings.label_column.lower() == "auto":
+            cells = table.columns[column]
+            if is_mostly_binary(cells) and not is_binary(cells):
+                notes.append(
+                    f"The column {name!r} is not taken for a finding, since it holds more than 0, "
+                    "1, -1 and blanks. Correct it, or --set data.label_column=A,B,C lists them all."
+                )
+    return notes

@@ -1,54 +1,67 @@
 """A label table as data: a row for each image, or for each folder of images."""
 
+from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from fedprompt.client.data import companions
+from fedprompt.client.data import masks
 from fedprompt.client.data.dataset import PART_NAMES, Dataset, Sample, Skipped
-from fedprompt.client.data.findings import ADVICE, with_findings
 from fedprompt.client.data.images.decoding import Files
-from fedprompt.client.data.public import camelyon17
-from fedprompt.client.data.structure import held_out_part, require_held_out
-from fedprompt.client.data.tables.cells import is_blank, rounded, spelled_alike
-from fedprompt.client.data.tables.columns import Columns, choose_columns, is_known
-from fedprompt.client.data.tables.groups import groups_of
+from fedprompt.client.data.labels import MULTI_LABEL_ADVICE, with_findings
+from fedprompt.client.data.paths import held_out_part, require_held_out
+from fedprompt.client.data.tables.cells import (
+    expand_exponent,
+    find_rounded_ids,
+    is_blank,
+    outsized_id,
+    placeholder_ids,
+    unify_spelling,
+)
+from fedprompt.client.data.tables.columns import (
+    Columns,
+    choose_columns,
+    is_known,
+    unused_column_notes,
+)
 from fedprompt.client.data.tables.locating import Locator
 from fedprompt.client.data.tables.reading import Table, read_table
-from fedprompt.client.data.tables.spare import spare_notes
-from fedprompt.client.data.tables.targets import classes_of, findings_of
+from fedprompt.client.data.tables.targets import read_classes, read_findings
 from fedprompt.common.errors import InputError, listing
 from fedprompt.common.language.names import folded, identity
 from fedprompt.common.settings.data import DataSettings
 from fedprompt.common.wire.messages import Part
 
+_CAMELYON17_COLUMNS = ("patient", "node", "x coord", "y coord", "tumor")
+
 
 def read_labelled(
     path: Path, classes: Collection[str], settings: DataSettings, multi_label: bool
 ) -> Dataset:
+    """Lists a table's images. `multi_label` reads its label columns as findings."""
     known = partial(is_known, settings=settings)
     table = read_table(path, known, settings.sheet, settings.encoding)
-    camelyon17.complete(table)
+    _add_camelyon17_columns(table)
     columns = choose_columns(path, table, settings, multi_label)
     if multi_label:
-        targets = findings_of(table, columns.labels)
+        targets = read_findings(table, columns.labels)
     else:
         named = {identity(name) for name in (*classes, *dict(settings.aliases))}
-        targets = classes_of(path, table, columns.labels, named, settings.blank_label)
+        targets = read_classes(path, table, columns.labels, named, settings.blank_label)
     root = image_root(path, settings)
     locator, source = Locator(root), Files(root, settings.window)
-    groups, group_notes = groups_of(table, columns)
+    groups, group_notes = _read_groups(table, columns)
     rows = zip(
         table.numbers,
         table.columns[columns.image],
         targets.rows,
         _parts(path, table, columns, settings),
         groups,
-        spelled_alike(table.cells(columns.site)),
+        unify_spelling(table.cells(columns.site)),
         strict=True,
     )
-    found, listed = _Found(adds_findings=multi_label and not targets.columns), set[str]()
+    found, listed = _SampleCollector(adds_findings=not targets.columns), set[str]()
     by_name = dict(zip(map(folded, table.header), table.columns, strict=True))
     for row, (number, cell, target, part, group, site) in enumerate(rows):
         names = locator.find(cell) if cell else []
@@ -78,15 +91,17 @@ def read_labelled(
             f"below {root}, such as {table.columns[columns.image][0]!r}. {advice}"
         )
     notes = [columns.describe(table.header, settings, multi_label), *table.notes, *targets.notes]
-    notes += group_notes + spare_notes(table, columns, settings, bool(targets.columns))
+    notes += group_notes + unused_column_notes(table, columns, settings, bool(targets.columns))
     notes += [cut] if cut else []
     if found.relabelled and not multi_label:
-        notes.append(f"{len(found.relabelled)} images have rows with different labels. {ADVICE}")
+        notes.append(
+            f"{len(found.relabelled)} images have rows with different labels. {MULTI_LABEL_ADVICE}"
+        )
     if unlisted := locator.unlisted(listed):
         notes.append(f"{len(unlisted)} images have no row in the table: {listing(unlisted, 3)}.")
     kept = [found.samples[name] for name in sorted(found.samples) if name not in found.disputed]
     if not settings.keep_all_images:
-        aside = companions.by_name([sample.name for sample in kept])
+        aside = masks.find_by_name([sample.name for sample in kept])
         found.skipped += [Skipped.no_case(name, reason) for name, reason in aside.items()]
         kept = [sample for sample in kept if sample.name not in aside]
     if 0 < len(loose := [s.name for s in kept if not s.group]) < len(kept):
@@ -94,17 +109,16 @@ def read_labelled(
             f"{len(loose)} images have no patient or lesion, so each is split by itself: "
             f"{listing(loose, 3)}."
         )
-    used = {
-        name for sample in kept for name in (sample.findings if multi_label else [sample.label])
-    }
-    return Dataset(
-        tuple(sorted(targets.columns or used, key=folded)),
+    dataset = Dataset(
+        (),
         kept,
         notes,
         found.skipped,
         multi_label=multi_label,
         knows_other_findings=not targets.columns,
     )
+    used = targets.columns or {name for sample in kept for name in dataset.classes_of(sample)}
+    return replace(dataset, classes=tuple(sorted(used, key=folded)))
 
 
 def image_root(table: Path, settings: DataSettings) -> Path:
@@ -113,7 +127,7 @@ def image_root(table: Path, settings: DataSettings) -> Path:
 
 
 @dataclass
-class _Found:
+class _SampleCollector:
     adds_findings: bool  # whether an image may have a row for each of its findings
     samples: dict[str, Sample] = field(default_factory=dict)
     skipped: list[Skipped] = field(default_factory=list)
@@ -137,7 +151,7 @@ class _Found:
 
 
 def _rounding_note(missing: list[str]) -> str:
-    if not (cut := rounded(missing)):
+    if not (cut := find_rounded_ids(missing)):
         return ""
     return (
         f"A spreadsheet has rounded image ids such as {cut[0]}. Export the column as text, or "
@@ -162,3 +176,65 @@ def _parts(path: Path, table: Table, columns: Columns, settings: DataSettings) -
     if columns.split is not None:
         require_held_out(cells, settings)
     return [parts.get(cell) for cell in cells]
+
+
+def _read_groups(table: Table, columns: Columns) -> tuple[list[str], list[str]]:
+    """The patient, which keeps lesions together too; the lesion where a row has no patient."""
+    patients, notes = _read_ids(table, columns.patient)
+    lesions, more = _read_ids(table, columns.lesion)
+    if columns.patient is None:
+        return lesions, more
+    owners = defaultdict(set)
+    for patient, lesion in zip(patients, lesions, strict=True):
+        if patient and lesion:
+            owners[lesion].add(patient)
+    groups = [
+        patient or (min(owners[lesion]) if len(owners[lesion]) == 1 else lesion)
+        for patient, lesion in zip(patients, lesions, strict=True)
+    ]
+    return groups, notes + more
+
+
+def _read_ids(table: Table, column: int | None) -> tuple[list[str], list[str]]:
+    ids = [identity(expand_exponent(identity(cell))) for cell in table.cells(column)]
+    if column is None:
+        return ids, []
+    where, notes = f"In the column {table.header[column]!r},", []
+    other = "--set data.group_column=NAME takes another column."
+    if blank := placeholder_ids(ids):
+        ids = ["" if each in blank else each for each in ids]
+        notes.append(
+            f"{where} {listing([repr(each) for each in sorted(blank)])} is taken for not known, "
+            f"and not for one patient. {other}"
+        )
+    if cut := find_rounded_ids(table.columns[column]):
+        notes.append(
+            f"{where} a spreadsheet has rounded ids such as {cut[0]}, so different patients count "
+            f"as one. Export the column as text, or else {other}"
+        )
+    elif outsized := outsized_id(ids):
+        notes.append(
+            f"{where} {outsized[0]!r} has {outsized[1]} of {len(ids)} rows, which all go to one "
+            f"split. If it stands for not known, blank it, or else {other}"
+        )
+    return ids, notes
+
+
+def _add_camelyon17_columns(table: Table) -> None:
+    """WILDS' `metadata.csv` has a patch's place instead of its name, and numbers for words."""
+    named = dict(zip(map(folded, table.header), table.columns, strict=True))
+    if not named.keys() >= set(_CAMELYON17_COLUMNS) or "image" in named:
+        return
+    patients, nodes, xs, ys, tumors = (
+        [identity(c) for c in named[key]] for key in _CAMELYON17_COLUMNS
+    )
+    table.header.extend(["image", "label"])
+    table.columns.append(
+        [
+            f"patch_patient_{patient:0>3}_node_{node}_x_{x}_y_{y}.png"
+            for patient, node, x, y in zip(patients, nodes, xs, ys, strict=True)
+        ]
+    )
+    table.columns.append([{"0": "normal", "1": "tumor"}.get(cell, "") for cell in tumors])
+    if splits := named.get("split"):
+        splits[:] = [{"0": "train", "1": "validation"}.get(identity(c), c) for c in splits]

@@ -14,12 +14,15 @@ _NOES = ("0", "false", "no", "n")
 
 
 def is_binary(cells: list[str]) -> bool:
-    values = {value for value in map(identity, set(cells)) if not _is_open(value)}
+    values = {value for value in map(identity, set(cells)) if not _is_unknown(value)}
     return bool(values) and values.issubset(_TICKS + _NOES)
 
 
 def is_mostly_binary(cells: list[str]) -> bool:
-    ticks, noes = len(ticked(cells)), sum(n for cell, n in Counter(cells).items() if is_no(cell))
+    ticks, noes = (
+        len(ticked_rows(cells)),
+        sum(n for cell, n in Counter(cells).items() if is_no(cell)),
+    )
     return bool(ticks) and 2 * (ticks + noes) > len(cells) - cells.count("")
 
 
@@ -27,11 +30,11 @@ def is_no(cell: str) -> bool:
     return identity(cell) in _NOES
 
 
-def _is_open(value: str) -> bool:
+def _is_unknown(value: str) -> bool:
     return is_blank(value) or is_not_known(value)
 
 
-def ticked(cells: list[str]) -> list[int]:
+def ticked_rows(cells: list[str]) -> list[int]:
     ticks = {cell for cell in set(cells) if identity(cell) in _TICKS}
     return [row for row, cell in enumerate(cells) if cell in ticks]
 
@@ -39,15 +42,15 @@ def ticked(cells: list[str]) -> list[int]:
 def tick_counts(table: Table, columns: list[int]) -> list[int]:
     counts = [0] * len(table.numbers)
     for column in columns:
-        for row in ticked(table.columns[column]):
+        for row in ticked_rows(table.columns[column]):
             counts[row] += 1
     return counts
 
 
-def agree(table: Table, named: int, columns: list[int]) -> bool:
+def matches_one_hot(table: Table, named: int, columns: list[int]) -> bool:
     """Whether a column of labels sorts the rows as the one-hot ones do."""
     labels = table.columns[named]
-    pairs = {(identity(labels[row]), n) for n in columns for row in ticked(table.columns[n])}
+    pairs = {(identity(labels[row]), n) for n in columns for row in ticked_rows(table.columns[n])}
     return len(pairs) == len({label for label, _ in pairs}) == len({n for _, n in pairs})
 
 
@@ -60,13 +63,13 @@ def require_no_lost_class(
     """
     for column in sorted(others):
         cells = table.columns[column]
-        if not (own := ticked(cells)) or (ticks and any(ticks[row] for row in own)):
+        if not (own := ticked_rows(cells)) or (ticks and any(ticks[row] for row in own)):
             continue
         values = {cell: identity(cell) for cell in set(cells)}
         slips = {
             cell
             for cell, value in values.items()
-            if value not in _TICKS + _NOES and not _is_open(value)
+            if value not in _TICKS + _NOES and not _is_unknown(value)
         }
         odd = [row for row, cell in enumerate(cells) if cell in slips]
         if 0 < len(odd) * (2 if ticks else 5) < len(cells):

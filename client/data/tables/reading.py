@@ -53,7 +53,7 @@ def read_table(
             raise InputError(f"{path} is an old or encrypted Excel file. Save it as xlsx or CSV.")
         if start == b"PK\x03\x04":
             return _read_workbook(path, is_known, sheet)
-        text, notes = _decoded(path, encoding)
+        text, notes = _decode_text(path, encoding)
         table = _read_text(path, text, is_known)
     except UnicodeError as error:
         raise InputError(
@@ -66,7 +66,7 @@ def read_table(
     return table
 
 
-def _decoded(path: Path, given: str | None) -> tuple[str, list[str]]:
+def _decode_text(path: Path, given: str | None) -> tuple[str, list[str]]:
     (text, encoding), notes = decode(path.read_bytes(), given), []
     if not given and not is_unicode(encoding):
         word = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", text)
@@ -89,29 +89,29 @@ def _decoded(path: Path, given: str | None) -> tuple[str, list[str]]:
 def _read_text(path: Path, text: str, is_known: IsKnown) -> Table:
     def rows(delimiter: str) -> Iterator[_Row]:
         lines = (line[0] for line in re.finditer(r".*\n|.+", text))
-        return _filled(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+        return _nonblank_rows(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
 
     def fit(delimiter: str) -> tuple[int, int]:
         try:
-            return _header(rows(delimiter), is_known)[0]
+            return _find_header(rows(delimiter), is_known)[0]
         except csv.Error:
             return (-1, 0)
 
     delimiter = max(_DELIMITERS, key=fit)
-    header = _header(rows(delimiter), is_known)[1]
+    header = _find_header(rows(delimiter), is_known)[1]
     for number, cells in rows(delimiter):
         # A cell may hold line breaks, but not lines that look like whole rows.
         inner = (line for cell in cells for line in cell.split("\n")[1:])
         if number > header[0] and any(s.count(delimiter) >= len(header[1]) - 1 for s in inner):
             raise InputError(f'Row {number} of {path} opens a quote (") and does not close it.')
-    return _table(path, rows(delimiter), header)
+    return _build_table(path, rows(delimiter), header)
 
 
 def _read_workbook(path: Path, is_known: IsKnown, wanted: str | None) -> Table:
     best, titles, most = None, list[str](), -1
     try:
         for sheet in workbook.sheets(path, wanted):
-            (fit, _), header = _header(_filled(workbook.rows(sheet)), is_known)
+            (fit, _), header = _find_header(_nonblank_rows(workbook.rows(sheet)), is_known)
             if min(fit, 2) > most:
                 best, titles, most = (sheet, header), [], min(fit, 2)
             titles += [sheet.name] if min(fit, 2) == most else []
@@ -125,10 +125,10 @@ def _read_workbook(path: Path, is_known: IsKnown, wanted: str | None) -> Table:
         raise InputError(
             f"Which sheet of {path} holds the labels: {listing(titles)}? Say so with data.sheet."
         )
-    return _table(path, _filled(workbook.rows(best[0])), best[1])
+    return _build_table(path, _nonblank_rows(workbook.rows(best[0])), best[1])
 
 
-def _filled(rows: Iterable[Sequence[object]]) -> Iterator[_Row]:
+def _nonblank_rows(rows: Iterable[Sequence[object]]) -> Iterator[_Row]:
     for number, row in enumerate(rows, 1):
         cells = ["" if cell == "" else _text(cell) for cell in row]
         if any(cells):
@@ -146,7 +146,7 @@ def _text(cell: object) -> str:
     return text[2:-1].strip() if text.startswith('="') and text.endswith('"') else text
 
 
-def _header(rows: Iterator[_Row], is_known: IsKnown) -> tuple[tuple[int, int], _Row]:
+def _find_header(rows: Iterator[_Row], is_known: IsKnown) -> tuple[tuple[int, int], _Row]:
     def fit(row: _Row) -> tuple[int, int]:
         names = set(filter(None, row[1]))
         return sum(map(is_known, names)) if len(names) > 1 else 0, len(names)
@@ -155,7 +155,7 @@ def _header(rows: Iterator[_Row], is_known: IsKnown) -> tuple[tuple[int, int], _
     return fit(best), best
 
 
-def _table(path: Path, rows: Iterator[_Row], header_row: _Row) -> Table:
+def _build_table(path: Path, rows: Iterator[_Row], header_row: _Row) -> Table:
     start, header = header_row
     table = Table(header, [[] for _ in header], [], set())
     for number, cells in rows:

@@ -6,19 +6,22 @@ import shlex
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from fedprompt.client.data.dataset import Skipped
-from fedprompt.client.data.findings import ADVICE, SeveralLabelsError, means_none
-from fedprompt.client.data.tables.cells import is_not_known, spelled_alike
-from fedprompt.client.data.tables.joined import taken_apart
-from fedprompt.client.data.tables.one_hot import is_binary, is_no, ticked
+from fedprompt.client.data.labels import MULTI_LABEL_ADVICE, SeveralLabelsError, means_none
+from fedprompt.client.data.tables.cells import is_not_known, unify_spelling
+from fedprompt.client.data.tables.one_hot import is_binary, is_no, ticked_rows
 from fedprompt.client.data.tables.reading import Table
 from fedprompt.common.errors import listing
 from fedprompt.common.language.names import identity
 
 _FEWEST_TO_COMPARE = 8
-_MOST_STRAYS = 3
+_MOST_TYPOS = 3
+_LIST = re.compile(r"\[(.*)\]|\{(.*)\}", re.DOTALL)
+_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,;|'"][^,;|]*)""")
+_SEPARATORS = ("|", ";", ",", "\n", "+", "/", "&", " and ", " ")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +48,7 @@ _SEVERAL = Target(problem="several labels")
 _NOT_KNOWN = Target(problem="a label that says it is not known", is_fault=False)
 
 
-def classes_of(
+def read_classes(
     path: Path, table: Table, columns: list[int], named: Collection[str], implied: str | None
 ) -> Targets:
     """`named` are the identities of the labels that the study or an alias makes a class."""
@@ -58,18 +61,18 @@ def classes_of(
     elif (count := rows.count(_NO_LABEL)) and (len(columns) > 1 or 10 * count > len(rows)):
         notes.append(
             f"{count} rows have no label. If they are a class of their own, "
-            "--set data.blank_label=NAME names it." + f" {ADVICE}" * (len(columns) > 1)
+            "--set data.blank_label=NAME names it." + f" {MULTI_LABEL_ADVICE}" * (len(columns) > 1)
         )
     return Targets(rows, notes)
 
 
-def findings_of(table: Table, columns: list[int]) -> Targets:
+def read_findings(table: Table, columns: list[int]) -> Targets:
     if len(columns) > 1 or is_binary(table.columns[columns[0]]):
         return _finding_columns(table, columns)
     cells = table.cells(columns[0])
-    apart = taken_apart(set(cells) - {""}, is_expected=True)
+    apart = split_joined_labels(set(cells) - {""}, is_expected=True)
     every = [label for cell in cells if cell for label in apart[cell]]
-    spelling = dict(zip(every, spelled_alike(every), strict=True))
+    spelling = dict(zip(every, unify_spelling(every), strict=True))
     targets = {"": Target()}
     for cell, labels in apart.items():
         present = tuple(spelling[label] for label in labels if not means_none(label))
@@ -85,7 +88,9 @@ def findings_of(table: Table, columns: list[int]) -> Targets:
 
 
 def _finding_columns(table: Table, columns: list[int]) -> Targets:
-    clear = {r for n in columns if means_none(table.header[n]) for r in ticked(table.columns[n])}
+    clear = {
+        r for n in columns if means_none(table.header[n]) for r in ticked_rows(table.columns[n])
+    }
     columns = [column for column in columns if not means_none(table.header[column])]
     values = {cell for column in columns for cell in table.columns[column]}
     absent, notes = set(filter(is_no, values)), []
@@ -96,7 +101,7 @@ def _finding_columns(table: Table, columns: list[int]) -> Targets:
     present: list[list[str]] = [[] for _ in table.numbers]
     unknown: list[list[str]] = [[] for _ in table.numbers]
     for column in columns:
-        ticks = set(ticked(table.columns[column]))
+        ticks = set(ticked_rows(table.columns[column]))
         for row, cell in enumerate(table.columns[column]):
             if row in ticks:
                 present[row].append(table.header[column])
@@ -115,7 +120,7 @@ def _from_ticks(table: Table, columns: list[int]) -> tuple[list[Target], list[st
     rows = [_NO_LABEL] * len(table.numbers)
     for column in columns:
         target = Target((table.header[column],))
-        for row in ticked(table.columns[column]):
+        for row in ticked_rows(table.columns[column]):
             rows[row] = target if rows[row] is _NO_LABEL else _SEVERAL
     for column in columns:
         unsure = set(filter(is_not_known, set(table.columns[column])))
@@ -123,14 +128,14 @@ def _from_ticks(table: Table, columns: list[int]) -> tuple[list[Target], list[st
             if cell in unsure and rows[row] is _NO_LABEL:
                 rows[row] = _NOT_KNOWN
     several = rows.count(_SEVERAL)
-    return rows, [f"{several} rows have several labels. {ADVICE}"] if several else []
+    return rows, [f"{several} rows have several labels. {MULTI_LABEL_ADVICE}"] if several else []
 
 
 def _from_cells(
     path: Path, table: Table, column: int, named: Collection[str]
 ) -> tuple[list[Target], list[str]]:
     cells, notes = table.cells(column), []
-    apart = taken_apart(set(cells) - {""}, is_expected=False)
+    apart = split_joined_labels(set(cells) - {""}, is_expected=False)
     for number, cell in zip(table.numbers, cells, strict=True):
         if cell and len(apart[cell]) != 1 and identity(cell) not in named:
             raise SeveralLabelsError(
@@ -146,21 +151,21 @@ def _from_cells(
             f"{listing([repr(cell) for cell in sorted(unsure)])} is taken for not known. "
             f"--set {shlex.quote(f'data.aliases={min(unsure)}=NAME')} makes it a class."
         )
-    labels = spelled_alike(["" if cell in unsure else cell for cell in cells])
+    labels = unify_spelling(["" if cell in unsure else cell for cell in cells])
     targets = {label: Target((label,)) for label in set(labels)} | {"": _NO_LABEL}
     rows = [_NOT_KNOWN if c in unsure else targets[n] for c, n in zip(cells, labels, strict=True)]
-    return rows, notes + _strays(table, labels, named)
+    return rows, notes + _typo_notes(table, labels, named)
 
 
-def _strays(table: Table, labels: list[str], named: Collection[str]) -> list[str]:
-    """A slip or a remark in a label makes a class of one row, among classes of many."""
+def _typo_notes(table: Table, labels: list[str], named: Collection[str]) -> list[str]:
+    """Notes on labels that only one row has, which are often a typo or a remark."""
     counts = Counter(filter(None, labels))
     common = [label for label, count in counts.items() if count > 1]
-    strays = [label for label, n in counts.items() if n == 1 and identity(label) not in named]
-    if counts.total() < _FEWEST_TO_COMPARE or not common or 4 * len(strays) > counts.total():
+    typos = [label for label, n in counts.items() if n == 1 and identity(label) not in named]
+    if counts.total() < _FEWEST_TO_COMPARE or not common or 4 * len(typos) > counts.total():
         return []
     notes = []
-    for label in strays[:_MOST_STRAYS]:
+    for label in typos[:_MOST_TYPOS]:
         near = [name for name in common if label.startswith(name)]
         meant = (near or difflib.get_close_matches(label, common, 1) or ["NAME"])[0]
         notes.append(
@@ -168,3 +173,50 @@ def _strays(table: Table, labels: list[str], named: Collection[str]) -> list[str
             f"a slip, --set {shlex.quote(f'data.aliases={label}={meant}')} corrects it."
         )
     return notes
+
+
+def split_joined_labels(cells: Collection[str], is_expected: bool) -> dict[str, list[str]]:
+    """The labels in each of some distinct cells, such as `edema|mass` or `['edema', 'mass']`.
+
+    A class may be called "carcinoma, NOS" or "3+4". So a sign joins labels only if it is a bar,
+    if it stands between labels that also occur alone, or if joined labels are expected and it is
+    a usual sign for that.
+    """
+    alone = {identity(cell) for cell in cells}
+
+    def joins(separator: str) -> bool:
+        joined = [_pieces(cell, separator) for cell in cells if not _LIST.fullmatch(cell)]
+        joined = [[identity(piece) for piece in pieces] for pieces in joined if len(pieces) > 1]
+        if joined and (separator == "|" or (is_expected and separator in ";,")):
+            return True
+        if (
+            joined
+            and is_expected
+            and separator == " "
+            and all("".join(p).isdigit() for p in joined)
+        ):
+            return True
+        orders = {tuple(pieces) for pieces in joined if separator in ";,"}
+        is_shuffled = len(set(map(frozenset, orders))) < len(orders)
+        known = sum(alone.issuperset(pieces) and len(set(pieces)) > 1 for pieces in joined)
+        # Most names of classes have spaces, and a few are made of others by chance.
+        return is_shuffled or known > (len(joined) / 2 if separator == " " else 0)
+
+    separators = list(islice(filter(joins, _SEPARATORS), 1))
+    # Those who fill in a table change between these two.
+    separators += [each for each in ";," if separators and separators[0] in ";," and joins(each)]
+    return {cell: _labels(cell, separators) for cell in cells}
+
+
+def _labels(cell: str, separators: list[str]) -> list[str]:
+    if listed := _LIST.fullmatch(cell):
+        items = ("".join(item).strip() for item in _ITEM.findall(listed[1] or listed[2] or ""))
+        return list(filter(None, items))
+    pieces = [cell]
+    for separator in separators:
+        pieces = [piece for whole in pieces for piece in _pieces(whole, separator)]
+    return pieces
+
+
+def _pieces(cell: str, separator: str) -> list[str]:
+    return [piece.strip() for piece in cell.split(separator) if piece.strip()]

@@ -13,7 +13,7 @@ from fedprompt.client.data.labels import UnknownClassError
 from fedprompt.client.deployment.resources import SiteResources
 from fedprompt.common.settings.data import DataSettings
 from fedprompt.common.settings.study import ComputeSettings
-from fedprompt.simulation.partitioning.dealing import deal
+from fedprompt.simulation.partitioning.assignment import assign_sites
 from layouts import table
 from pictures import COLOURS, write_class_folders
 from scans import write_dicom, write_images, write_table
@@ -159,7 +159,7 @@ def test_check_simulate_and_site_give_the_same_notes(tmp_path):
     assert all("--set data." in note for note in notes)
     SiteResources(DataSettings(path=str(data)), tmp_path, [], ComputeSettings(), listener)
     chosen = study("promptfl", {"data.path": data, "classes": [], "partition.clients": 2})
-    assert set(notes) <= set(listener.notes) & set(deal(chosen).notes)
+    assert set(notes) <= set(listener.notes) & set(assign_sites(chosen).notes)
 
 
 def test_an_empty_part_is_a_refusal_everywhere(tmp_path):

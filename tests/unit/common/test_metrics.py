@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedprompt.common.files.csv_cells import as_text
+from fedprompt.common.files.user_files import escape_csv_cell
 from fedprompt.common.tasks.scores import TIERS, Confusion, tiers
 from fedprompt.common.tasks.single_label import SingleLabel
 
@@ -44,4 +44,4 @@ def test_pooling_sites_equals_scoring_their_images_together(first, second):
 
 def test_a_spreadsheet_runs_no_cell_as_a_formula():
     cells = ["=1+1", " @x", "-2+3", "\tx", "-1", "nevus"]
-    assert list(map(as_text, cells)) == ["'=1+1", "' @x", "'-2+3", "'\tx", "-1", "nevus"]
+    assert list(map(escape_csv_cell, cells)) == ["'=1+1", "' @x", "'-2+3", "'\tx", "-1", "nevus"]

@@ -6,8 +6,7 @@ import pytest
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.loading import resolve
 from fedprompt.common.wire.messages import PARTS
-from fedprompt.simulation.partitioning.dealing import deal
-from fedprompt.simulation.partitioning.export import export_sites
+from fedprompt.simulation.partitioning.assignment import assign_sites, export_sites
 from layouts import read, table
 
 
@@ -25,7 +24,7 @@ def dataset(tmp_path_factory):
 
 
 def dealt(dataset, seed=0, **settings):
-    return deal(
+    return assign_sites(
         resolve({"seed": seed} | {f"partition.{k}": v for k, v in settings.items()}), dataset
     )
 

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedprompt.client.data.checking import checked
-from fedprompt.client.data.findings import SeveralLabelsError
+from fedprompt.client.data.checking import check_dataset
+from fedprompt.client.data.labels import SeveralLabelsError
 from fedprompt.client.data.loading import open_dataset
-from fedprompt.client.data.tables.joined import taken_apart
+from fedprompt.client.data.tables.targets import split_joined_labels
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.data import DataSettings
 from layouts import advised, read, table
@@ -58,7 +58,7 @@ def test_ids_that_lump_patients_together_are_named(tmp_path, ids, note):
 def test_an_implied_class_can_be_named(tmp_path):
     data = table(tmp_path, mel="1000", sk="0100")
     with pytest.raises(InputError, match=r"data\.blank_label=NAME"):
-        checked(open_dataset(data), DataSettings())
+        check_dataset(open_dataset(data), DataSettings())
     assert [s.label for s in read(data, blank_label="nv").samples] == ["mel", "sk", "nv", "nv"]
 
 
@@ -99,7 +99,7 @@ def test_a_sign_may_be_part_of_a_class(tmp_path):
 )
 def test_joined_labels_come_back(rows, join):
     cells = {join(row): row for row in rows if join(row)}
-    assert taken_apart(cells, is_expected=True) == cells
+    assert split_joined_labels(cells, is_expected=True) == cells
 
 
 def test_a_column_for_each_finding(tmp_path):
@@ -146,7 +146,7 @@ def test_findings_in_an_npz_file(tmp_path):
 
 
 def test_two_signs_may_join_labels_in_one_column():
-    assert taken_apart(["a;b", "a, b"], True) == {"a;b": ["a", "b"], "a, b": ["a", "b"]}
+    assert split_joined_labels(["a;b", "a, b"], True) == {"a;b": ["a", "b"], "a, b": ["a", "b"]}
 
 
 def test_columns_of_y_and_n_are_findings(tmp_path):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fedprompt.client.data.checking import checked
+from fedprompt.client.data.checking import check_dataset
 from fedprompt.client.data.loading import open_dataset
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.data import DataSettings
@@ -51,13 +51,13 @@ def test_labels_are_matched_by_name_and_never_by_order(tmp_path):
 def test_a_few_unreadable_images_are_named_and_many_stop_the_run(tmp_path):
     write_class_folders(tmp_path, 5)
     (tmp_path / "blue/0.png").write_bytes((tmp_path / "blue/0.png").read_bytes()[:200])
-    dataset = checked(open_dataset(tmp_path), DataSettings())
+    dataset = check_dataset(open_dataset(tmp_path), DataSettings())
     assert len(dataset.samples) == 19
     assert "blue/0.png" in dataset.notes[0]
     for index in range(3):
         (tmp_path / f"green/{index}.png").write_bytes(b"")
     with pytest.raises(InputError, match="4 of 20 images cannot be read"):
-        checked(open_dataset(tmp_path), DataSettings())
+        check_dataset(open_dataset(tmp_path), DataSettings())
 
 
 def test_npz_labels_take_the_names_given_in_order(tmp_path):

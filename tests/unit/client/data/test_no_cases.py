@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 from pydicom import uid
 
-from fedprompt.client.data.checking import refusal
+from fedprompt.client.data.checking import why_unusable
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.data import DataSettings
 from layouts import advised, read, table
@@ -88,7 +88,7 @@ def test_a_report_is_no_damage(tmp_path, kind):
     report.save_as(tmp_path / "a/SR0", enforce_file_format=True)
     dataset = read(tmp_path)
     assert "DICOM report" in dataset.skipped[0].reason
-    assert refusal(dataset, DataSettings()) is None
+    assert why_unusable(dataset, DataSettings()) is None
 
 
 def test_faint_images_are_counted_whatever_the_cause(tmp_path):

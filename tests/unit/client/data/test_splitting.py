@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedprompt.client.data.dataset import Sample
-from fedprompt.client.data.splitting import split
+from fedprompt.client.data.splitting import split_samples
 from fedprompt.common.settings.data import DataSettings
 
 
@@ -13,7 +13,7 @@ def parts(sizes, seed=0):
     samples = [
         Sample(None, f"{c}/{i}", str(c)) for c, size in enumerate(sizes) for i in range(size)
     ]
-    return {sample.name: sample.part for sample in split(samples, DataSettings(), seed)}
+    return {sample.name: sample.part for sample in split_samples(samples, DataSettings(), seed)}
 
 
 def test_the_shares_are_kept():
@@ -38,7 +38,7 @@ def test_images_stay_put_when_others_are_added(seed, added):
 
 def grouped(images, seed):
     samples = [Sample(None, str(n), *image) for n, image in enumerate(images)]
-    return split(samples, DataSettings(), seed)
+    return split_samples(samples, DataSettings(), seed)
 
 
 @given(

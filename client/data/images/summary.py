@@ -1,4 +1,4 @@
-"""What the one pass over the data keeps of each image."""
+"""What the data check keeps of each image: its digests, its patient and its contrast."""
 
 import hashlib
 from functools import lru_cache
@@ -18,15 +18,15 @@ from fedprompt.common.language.names import identity
 
 # Of 256 levels. 12-bit values that are taken for 16-bit ones span just as many.
 _NARROW = 16
-_STRAY_SHARE = 0.002
+_OUTLIER_SHARE = 0.002
 _MASK_COLOURS = 8
 
 Tone = Literal["blank", "faint", "plain"]
 
 
-class Look(NamedTuple):
-    digest: bytes
-    content: bytes  # The same, but for a DICOM file before any window.
+class ImageSummary(NamedTuple):
+    digest: bytes  # of the decoded pixels
+    content: bytes  # the same, but for a DICOM file of its values before any window
     patient: str
     why_no_scan: str
     tone: Tone
@@ -34,7 +34,7 @@ class Look(NamedTuple):
     is_dicom: bool
 
 
-def look(sample: Sample) -> Look | Skipped:
+def summarize_image(sample: Sample) -> ImageSummary | Skipped:
     try:
         image = sample.decode()
     except UnreadableImageError as error:
@@ -45,7 +45,7 @@ def look(sample: Sample) -> Look | Skipped:
     patient, aside = (str(image.info.get(key, "")) for key in ("patient", "why_no_scan"))
     is_flat, is_dicom = colours is not None and tone != "blank", "why_no_scan" in image.info
     content = image.info["stored_digest"] if is_dicom else digest
-    return Look(digest, content, identity(patient), aside, tone, is_flat, is_dicom)
+    return ImageSummary(digest, content, identity(patient), aside, tone, is_flat, is_dicom)
 
 
 def content_digest(sample: Sample) -> bytes:
@@ -70,4 +70,4 @@ def _is_faint(image: Image.Image) -> bool:
     below = np.reshape(image.histogram(), (3, 256)).cumsum(1) / (image.width * image.height)
     band = (below[:, _NARROW:] - below[:, :-_NARROW]).max(1).clip(below[:, _NARROW - 1])
     ends = 1 - (below[:, -_NARROW - 1] - below[:, _NARROW - 1])
-    return bool((np.maximum(band, ends) >= 1 - _STRAY_SHARE).all())
+    return bool((np.maximum(band, ends) >= 1 - _OUTLIER_SHARE).all())
