@@ -1,26 +1,18 @@
 """Asks a language model one question, through an OpenAI-compatible endpoint."""
 
-import json
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TypeVar, cast
+from contextlib import closing, suppress
+from typing import Any, TypeVar
 
-import httpx
-from tenacity import (
-    RetryCallState,
-    Retrying,
-    retry_if_exception_type,
-    stop_after_attempt,
-    wait_exponential,
-)
+import httpx2
+import openai
 
 from fedprompt.common.errors import InputError, RunError, first_line
 from fedprompt.common.observer import Observer
 
 _Answer = TypeVar("_Answer")
 
-_PATH = "/chat/completions"
 _MOST_BYTES = 4 * 2**20
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 60.0
 _WORTH_RETRYING = (408, 409, 425, 429)
@@ -28,7 +20,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 class BadReplyError(Exception):
-    """Asking again may help."""
+    """Asking again may help, after `pause` seconds if the server has named a time."""
 
     def __init__(self, reason: str, pause: float = 0) -> None:
         super().__init__(reason)
@@ -39,137 +31,123 @@ class CutOffError(RunError):
     """The reply reached the model's length limit. Only asking for less can help."""
 
 
-@dataclass(frozen=True)
 class Chat:
-    endpoint: str
-    model: str
-    seconds: float = 120
-    retries: int = 3
-    api_key: str | None = field(default=None, repr=False)
-
-    def __post_init__(self) -> None:
-        if not self.model.strip():
+    def __init__(
+        self, endpoint: str, model: str, seconds: float, retries: int, api_key: str | None
+    ) -> None:
+        if not model.strip():
             raise InputError("--model needs the name of a language model.")
-        if not 0 < self.seconds <= 86400 or self.retries < 0:
+        if not 0 < seconds <= 86400 or retries < 0:
             raise InputError(
                 "--timeout takes seconds from above 0 to a day, and --retries 0 or more."
             )
-        if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise InputError("The API key holds a character that no key has.")
-        self._url()
+        self.model, self._seconds, self._retries, self._key = model, seconds, retries, api_key
+        self._url = _base_url(endpoint)
+        self._host = self._url.netloc.decode()  # Without any password or key in the address.
 
     def ask(
         self, question: str, read: Callable[[str], _Answer], observer: Observer
     ) -> tuple[_Answer, str]:
-        """What `read` makes of the reply, and the model's name as the endpoint gives it."""
+        """What `read` makes of the reply, and the model's name as the endpoint gives it.
 
-        def answer() -> tuple[_Answer, str]:
-            text, model = self._reply(question)
-            return read(text), model
+        It retries here and not in `openai`, since a reply that `read` rejects counts as a try too.
+        """
+        pause = _FIRST_PAUSE_SECONDS
+        for retries_left in range(self._retries, -1, -1):
+            try:
+                text, model = self._complete(question)
+                return read(text), model
+            except BadReplyError as error:
+                problem = error
+            if retries_left:
+                observer.note(f"Asking again: {problem}.")
+                time.sleep(min(max(pause, problem.pause), _LONGEST_PAUSE_SECONDS))
+                pause *= 2
+        tries = f" in {1 + self._retries} tries" if self._retries else ""
+        raise RunError(f"No usable reply from {self._host}{tries}: {problem}.") from problem
 
-        retrying = Retrying(
-            retry=retry_if_exception_type(BadReplyError),
-            stop=stop_after_attempt(1 + self.retries),
-            wait=_pause,
-            before_sleep=lambda state: observer.note(f"Asking again: {_problem(state)}."),
-            reraise=True,
+    def _complete(self, question: str) -> tuple[str, str]:
+        client = openai.OpenAI(
+            base_url=self._url.copy_with(query=None),
+            default_query=dict(self._url.params),
+            api_key="unused",
+            max_retries=0,
+            http_client=_BoundedClient(self._seconds, self._url.host not in _LOOPBACK),
         )
+        # `openai` takes headers from OPENAI_* variables, which were not meant for this endpoint.
+        headers: dict[str, Any] = dict.fromkeys(client.default_headers, openai.omit)
+        headers["Content-Type"] = "application/json"
+        headers["Authorization"] = f"Bearer {self._key}" if self._key else openai.omit
         try:
-            return retrying(answer)
-        except BadReplyError as error:
-            tries = f" in {1 + self.retries} tries" if self.retries else ""
-            raise RunError(f"No usable reply from {self._host()}{tries}: {error}.") from error
-
-    def _reply(self, question: str) -> tuple[str, str]:
-        response, content = self._post(question)
-        if not response.is_success:
-            error = _error(content)
-            problem = f"HTTP {response.status_code}{self._explanation(error)}"
-            if "insufficient_quota" in (error.get("code"), error.get("type")):
-                raise RunError(
-                    f"{self._host()} answered with {problem}. The API key's quota is used up: "
-                    "add credit, or use another key or --endpoint."
+            with client:
+                reply: Any = client.chat.completions.create(
+                    model=self.model,
+                    messages=[{"role": "user", "content": question}],
+                    extra_headers=headers,
+                    timeout=self._seconds,
                 )
-            if response.is_server_error or response.status_code in _WORTH_RETRYING:
-                wait = response.headers.get("retry-after", "")
-                raise BadReplyError(problem, float(wait) if wait.isdecimal() else 0)
-            is_key = response.status_code in (401, 403)
-            advice = "Check the API key." if is_key else "Check --endpoint and --model."
-            raise InputError(f"{self._host()} answered with {problem}. {advice}")
-        return self._completion(content)
-
-    def _completion(self, content: bytes) -> tuple[str, str]:
-        try:
-            reply = json.loads(content)
-            choice, model = reply["choices"][0], reply.get("model")
-            if choice.get("finish_reason") == "length":
-                raise CutOffError(f"{self._host()} cut off its reply at the length limit.")
-            text = choice["message"]["content"]
+            if reply.choices[0].finish_reason == "length":
+                raise CutOffError(f"{self._host} cut off its reply at the length limit.")
+            text, model = reply.choices[0].message.content, reply.model
             if isinstance(text, list):
                 text = "".join(chunk["text"] for chunk in text if chunk["type"] == "text")
+        except openai.APIStatusError as error:
+            raise self._explain_status(error) from error
+        except openai.APITimeoutError as error:
+            raise BadReplyError(f"no answer within {self._seconds:g} seconds") from error
+        except openai.APIConnectionError as error:
+            cause = first_line(error.__cause__ or error)
+            raise BadReplyError(f"the connection failed ({cause})") from error
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise BadReplyError("the reply is no chat completion") from error
         if not isinstance(text, str):
             raise BadReplyError("the reply has no text")
         return text, model if isinstance(model, str) and model.strip() else self.model
 
-    def _post(self, question: str) -> tuple[httpx.Response, bytes]:
-        """httpx limits each wait. The deadline also ends a reply that trickles."""
-        url, content, deadline = self._url(), bytearray(), time.monotonic() + self.seconds
-        try:
-            with httpx.stream(
-                "POST",
-                url,
-                json={"model": self.model, "messages": [{"role": "user", "content": question}]},
-                headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else {},
-                timeout=self.seconds,
-                trust_env=url.host not in _LOOPBACK,
-            ) as response:
-                for chunk in response.iter_bytes():
-                    content += chunk
-                    if len(content) > _MOST_BYTES:
-                        raise BadReplyError(f"the reply is over {_MOST_BYTES >> 20} MB")
-                    if time.monotonic() > deadline:
-                        raise httpx.ReadTimeout("")
-        except httpx.TimeoutException as error:
-            raise BadReplyError(f"no answer within {self.seconds:g} seconds") from error
-        except httpx.HTTPError as error:
-            raise BadReplyError(f"the connection failed ({first_line(error)})") from error
-        return response, bytes(content)
-
-    def _explanation(self, error: dict[str, object]) -> str:
-        if not (text := str(error.get("message") or "")):
-            return ""
-        return f" ({(text.replace(self.api_key, '...') if self.api_key else text)[:200]})"
-
-    def _url(self) -> httpx.URL:
-        try:
-            url = httpx.URL(self.endpoint.strip())
-            if url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16:
-                return url.copy_with(
-                    path=(url.path.rstrip("/").removesuffix(_PATH) or "/v1") + _PATH
-                )
-        except (httpx.InvalidURL, ValueError):
-            pass
-        raise InputError("--endpoint takes an address such as http://localhost:11434/v1.")
-
-    def _host(self) -> str:
-        """Without any password or key that the address holds."""
-        return self._url().netloc.decode()
+    def _explain_status(self, error: openai.APIStatusError) -> Exception:
+        message = error.body.get("message") if isinstance(error.body, dict) else error.body
+        said = str(message or "").replace(self._key, "...") if self._key else str(message or "")
+        problem = f"HTTP {error.status_code}" + (f" ({said[:200]})" if said else "")
+        if "insufficient_quota" in (error.code, error.type):
+            return RunError(
+                f"{self._host} answered with {problem}. The API key's quota is used up: "
+                "add credit, or use another key or --endpoint."
+            )
+        if error.status_code >= 500 or error.status_code in _WORTH_RETRYING:
+            wait = error.response.headers.get("retry-after", "")
+            return BadReplyError(problem, float(wait) if wait.isdecimal() else 0)
+        advice = "the API key" if error.status_code in (401, 403) else "--endpoint and --model"
+        return InputError(f"{self._host} answered with {problem}. Check {advice}.")
 
 
-def _error(content: bytes) -> dict[str, object]:
-    try:
-        error = json.loads(content)["error"]
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return {}
-    return error if isinstance(error, dict) else {"message": error}
+class _BoundedClient(httpx2.Client):
+    """Ends a reply that is too large or that trickles. `openai` limits only each wait."""
+
+    def __init__(self, seconds: float, use_proxy: bool) -> None:
+        super().__init__(trust_env=use_proxy, follow_redirects=False)
+        self._deadline = time.monotonic() + seconds
+
+    def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        content = bytearray()
+        with closing(super().send(request, **options | {"stream": True})) as response:
+            for chunk in response.iter_bytes():
+                content += chunk
+                if len(content) > _MOST_BYTES:
+                    raise BadReplyError(f"the reply is over {_MOST_BYTES >> 20} MB")
+                if time.monotonic() > self._deadline:
+                    raise httpx2.ReadTimeout("")
+        kept = {"retry-after": response.headers.get("retry-after", "")}
+        return httpx2.Response(
+            response.status_code, headers=kept, content=bytes(content), request=request
+        )
 
 
-def _problem(state: RetryCallState) -> BadReplyError:
-    return cast(BadReplyError, state.outcome and state.outcome.exception())
-
-
-def _pause(state: RetryCallState) -> float:
-    doubled = wait_exponential(_FIRST_PAUSE_SECONDS)(state)
-    return min(max(doubled, _problem(state).pause), _LONGEST_PAUSE_SECONDS)
+def _base_url(endpoint: str) -> httpx2.URL:
+    with suppress(httpx2.InvalidURL, ValueError):
+        url = httpx2.URL(endpoint.strip())
+        if url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16:
+            path = url.path.rstrip("/").removesuffix("/chat/completions")
+            return url.copy_with(path=path or "/v1")
+    raise InputError("--endpoint takes an address such as http://localhost:11434/v1.")

@@ -34,11 +34,13 @@ class Endpoint(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.asked.append((self.path, self.headers["authorization"], body))
+        self.server.headers = self.headers
         status, text = self.server.replies.pop(0)
         if status == "silent":
             return time.sleep(1)
         with suppress(OSError):
             self.send_response(200 if status == "trickling" else status)
+            self.send_header("location", "/elsewhere")
             self.end_headers()
             for _ in range(40 if status == "trickling" else 0):
                 self.wfile.write(b" ")
@@ -108,6 +110,8 @@ def test_the_file_holds_the_reply_and_the_models_name(server, tmp_path, name):
         ((503, ""), "HTTP 503"),
         ((429, '{"error": {"message": "slow down"}}'), r"HTTP 429 \(slow down\)"),
         ((200, "<html>"), "no chat completion"),
+        ((200, " " * 2**22 + completion(GOOD)[1]), "over 4 MB"),
+        ((500, " " * 2**22 + "{}"), "over 4 MB"),
         (choice([7], "stop"), "no chat completion"),
         (completion("I cannot."), "no JSON object"),
         (completion({"melanoma": ["dark"]}), "no list of descriptions for 'nævus'"),
@@ -129,6 +133,33 @@ def test_a_refusal_is_not_retried_and_the_key_is_not_shown(server, tmp_path):
     server.replies = [(401, '{"error": "bad key k3y"}')]
     with pytest.raises(InputError, match=r"HTTP 401 \(bad key \.\.\.\)\. Check the API key"):
         draft(server, tmp_path / "a.toml", api_key="k3y")
+
+
+@pytest.mark.parametrize("key", [None, "k3y"])
+def test_nothing_of_openai_s_variables_is_sent(server, tmp_path, monkeypatch, key):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "foreign")
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/foreign")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "authorization: foreign\nX-Token: foreign")
+    server.replies = [completion(GOOD)]
+    draft(server, tmp_path / "a.toml", api_key=key)
+    assert server.asked[0][:2] == ("/v1/chat/completions", key and f"Bearer {key}")
+    assert "foreign" not in str(server.headers)
+    assert server.headers["content-type"] == "application/json"
+
+
+def test_a_redirect_is_not_followed(server, tmp_path):
+    server.replies = [(307, ""), completion(GOOD)]
+    with pytest.raises(InputError, match=r"HTTP 307\. Check --endpoint"):
+        draft(server, tmp_path / "a.toml", api_key="k3y")
+    assert len(server.asked) == 1
+
+
+def test_an_address_keeps_its_query_and_its_password(server, tmp_path):
+    server.replies = [completion(GOOD)]
+    endpoint = server.url.replace("//", "//me:pw@") + "/chat/completions?api-version=1"
+    draft(server, tmp_path / "a.toml", endpoint=endpoint)
+    assert server.asked[0][:2] == ("/v1/chat/completions?api-version=1", "Basic bWU6cHc=")
 
 
 def test_the_text_chunks_of_a_reply_are_joined(server, tmp_path):
