@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedprompt.common.errors import InputError
-from fedprompt.common.language.vocabulary import settled
+from fedprompt.common.language.vocabulary import settle_vocabulary
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import amend, given_values, resolve
 from fedprompt.common.wire.messages import PARTS
@@ -80,7 +80,7 @@ def check(
     words, notes = None, dataset.notes + leaks.notes()
     try:
         if len(dataset.classes) > 1:
-            words = settled(amend(chosen, {"classes": dataset.classes}))
+            words = settle_vocabulary(amend(chosen, {"classes": dataset.classes}))
     except InputError as error:  # The codebook may be the coordinator's, and not on this machine.
         notes.append(f"The prompts cannot be shown: {error}")
     return DataReport(

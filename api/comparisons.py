@@ -50,11 +50,12 @@ class Comparison:
         if out is None:
             files.write_tables(self.path, rows, self.part)
         return write_page(
-            path, lambda: files.report(self.path, rows, self._design.seeds, self.part, path)
+            path, lambda: files.render_report(self.path, rows, self._design.seeds, self.part, path)
         )
 
 
 def load_comparison(path: str | Path, *, validation: bool | None = None) -> Comparison:
+    """Opens a comparison's folder. `validation` chooses validation scores over test scores."""
     return Comparison(Path(path), validation)
 
 
@@ -93,15 +94,15 @@ def compare(
     observer.working("loading PyTorch")
     from fedprompt.simulation.comparison import running
 
-    plans = running.planned(design, folder, observer)
+    plans = running.plan_runs(design, folder, observer)
     with holding(RunFolder(folder).lock_path, f"Another process is running the comparison {out}."):
         design.write(folder)
-        folders = running.write(plans, observer)
+        folders = running.write_plans(plans, observer)
         comparison, failures = Comparison(Path(out)), []
-        with closing(running.play(folders, folder, observer)) as outcomes:
+        with closing(running.run_all(folders, folder, observer)) as outcomes:
             for done, (run, problem) in enumerate(outcomes, start=1):
-                observer.run_ended(running.label(run), problem, len(folders) - done)
-                failures += [f"{running.label(run)}: {problem}"] if problem else []
+                observer.run_ended(running.run_label(run), problem, len(folders) - done)
+                failures += [f"{running.run_label(run)}: {problem}"] if problem else []
         observer.working("writing the report")
         comparison.report()
     if failures:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fedprompt.common.errors import InputError
 from fedprompt.common.language.codebook import AUTO
-from fedprompt.common.language.vocabulary import codebook_of, given_names, settled
+from fedprompt.common.language.vocabulary import load_codebook, match_given_names, settle_vocabulary
 from fedprompt.common.settings import rules
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import amend, flatten, read_given_model
@@ -29,7 +29,7 @@ def new_info(study: Study, notes: Sequence[str], reads_text: bool = True) -> Run
     if study.given_model:
         rules.require_readable_evidence(study)
         return RunInfo.new(study, read_given_model(study.given_model).codebook, list(notes))
-    vocabulary = settled(study)
+    vocabulary = settle_vocabulary(study)
     rules.require_readable_evidence(vocabulary.study)
     if study.sums_features and not study.spec.has_text_prompts:
         reads_text = False
@@ -71,7 +71,7 @@ def amended_info(folder: RunFolder, values: Values) -> RunInfo:
     _check_budget(folder, info.study, study, completed)
     named = study.codebook != info.study.codebook or any(map(values.get, study.codebooks))
     stored = info.codebook.descriptions if info.codebook else {}
-    if stored and named and codebook_of(study).descriptions != stored:
+    if stored and named and load_codebook(study).descriptions != stored:
         raise InputError(f"Cannot resume {folder.path}: it ran with another codebook.")
     return info.model_copy(update={"study": study})
 
@@ -94,7 +94,7 @@ def _keep_stored_choices(stored: Study, values: Values) -> Values:
     if "wording.names" not in values:
         return values
     return values | {
-        "wording.names": dict(stored.wording.names) | given_names(amend(stored, values))
+        "wording.names": dict(stored.wording.names) | match_given_names(amend(stored, values))
     }
 
 

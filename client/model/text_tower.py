@@ -67,7 +67,7 @@ class TextTower(ABC):
                 f"{tokens} text tokens leave no room for a class name: the backbone's text "
                 f"tower holds {self.tokenizer.context_length}."
             )
-        lead = len(self.tokenizer.encode(wording.lead))
+        lead = len(self.tokenizer.encode(wording.prefix))
         rows = [self._ids(_FILLER * (tokens - lead) + wording.text(name)) for name in classes]
         if cut and tokens < lead:
             rows = [row[: self.start + tokens] + row[self.start + lead :] for row in rows]
@@ -76,8 +76,8 @@ class TextTower(ABC):
 
     def lead_embeddings(self, wording: WordingSettings, tokens: int) -> Tensor:
         """(tokens, width), of the words whose place the prompts of `class_sentences` take."""
-        lead = len(self.tokenizer.encode(wording.lead))
-        ids = self.tokenizer.encode(_FILLER * (tokens - lead) + wording.lead)
+        lead = len(self.tokenizer.encode(wording.prefix))
+        ids = self.tokenizer.encode(_FILLER * (tokens - lead) + wording.prefix)
         return self.embedding.weight[ids[:tokens]]
 
     def _ids(self, text: str) -> list[int]:

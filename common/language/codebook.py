@@ -23,11 +23,9 @@ FORMAT = 1
 TEMPLATES = ("a photo of a {}.", "a close-up photo of a {}.", "an image showing a {}.")
 # As a setting: a built-in codebook, if the class names tell that it is the right one.
 AUTO = "auto"
-# The others' names, such as "benign" or "normal", would fit any kind of image.
-_OF_TELLING_NAMES = ("skin-lesions", "blood-cells")
-_AS_LABELLED = WordingSettings()
+_DEFAULT_WORDING = WordingSettings()
 _KEYS = ("format", "source", "classes")
-_SHIPPED = {
+_BUILT_IN = {
     path.stem: path for path in sorted(Path(__file__).with_name("codebooks").glob("*.toml"))
 }
 
@@ -47,11 +45,12 @@ class Codebook(BaseModel):
         return hashlib.sha256(text.encode()).hexdigest()
 
     def with_measured(self, rows: NDArray[np.float64]) -> "Codebook":
+        """A copy with `rows`, of shape (classes + 1, width): the anchors, then their centre."""
         text = base64.b64encode(rows.astype("<f4").tobytes()).decode()
         return self.model_copy(update={"measured": text})
 
     def measured_rows(self, classes: int, width: int) -> NDArray[np.float32]:
-        """Raises `ValueError` unless they are finite and of that shape."""
+        """Shape (classes + 1, width). Raises `ValueError` if they are not that, or not finite."""
         rows = np.frombuffer(base64.b64decode(self.measured), "<f4").reshape(classes + 1, width)
         return np.asarray_chkfinite(rows)
 
@@ -69,9 +68,9 @@ class Codebook(BaseModel):
 
     @classmethod
     def from_templates(
-        cls, classes: Sequence[str], wording: WordingSettings = _AS_LABELLED
+        cls, classes: Sequence[str], wording: WordingSettings = _DEFAULT_WORDING
     ) -> "Codebook":
-        """A sentence of the study's own takes the place of all three."""
+        """Describes each class by `TEMPLATES`, or by the study's own sentence if it has one."""
         templates = TEMPLATES if wording.sentence == USUAL_SENTENCE else (wording.sentence,)
         return cls(
             descriptions={
@@ -82,38 +81,35 @@ class Codebook(BaseModel):
         )
 
 
-def shipped_name(typed: str) -> str | None:
+def find_builtin(typed: str) -> str | None:
+    """The name of the built-in codebook that `typed` spells, if any."""
     name = folded(typed).replace(" ", "-")
-    return name if name in _SHIPPED else None
+    return name if name in _BUILT_IN else None
 
 
-def shipped_for(classes: Sequence[str]) -> str | None:
+def match_builtin(classes: Sequence[str]) -> str | None:
     """A built-in codebook that describes all these classes, each in its own way."""
-    for name, path in _SHIPPED.items():
+    for name, path in _BUILT_IN.items():
         with suppress(InputError):
             if len(set(read_codebook(path, classes).descriptions.values())) == len(classes):
                 return name
     return None
 
 
-def identifies_modality(shipped: str | None) -> bool:
-    return shipped in _OF_TELLING_NAMES
-
-
 def open_codebook(
-    source: str, classes: Sequence[str] | None, wording: WordingSettings = _AS_LABELLED
+    source: str, classes: Sequence[str] | None, wording: WordingSettings = _DEFAULT_WORDING
 ) -> Codebook:
-    """A built-in one by its name, or a file."""
-    path = _SHIPPED.get(source, Path(source))
+    """Opens a built-in codebook by its name, or a file by its path."""
+    path = _BUILT_IN.get(source, Path(source))
     if not path.exists():
         raise InputError(
-            f"Cannot read the codebook {path}: no such file. Built in are: {', '.join(_SHIPPED)}."
+            f"Cannot read the codebook {path}: no such file. Built in are: {', '.join(_BUILT_IN)}."
         )
     return read_codebook(path, classes, wording)
 
 
 def read_codebook(
-    path: Path, classes: Sequence[str] | None, wording: WordingSettings = _AS_LABELLED
+    path: Path, classes: Sequence[str] | None, wording: WordingSettings = _DEFAULT_WORDING
 ) -> Codebook:
     """The file's entries for `classes`, matched by name or by wording, or else all of them."""
     content = {key.strip().lower(): value for key, value in read_mapping(path, "codebook").items()}
@@ -136,7 +132,7 @@ def read_codebook(
     for name, texts in entries.items():
         if folded(name) in found:
             raise InputError(f"The codebook {path} describes the class {name!r} twice.")
-        found[folded(name)] = _descriptions(path, name, texts)
+        found[folded(name)] = _parse_descriptions(path, name, texts)
     classes = list(entries) if classes is None else classes
     if not classes:
         raise InputError(f"The codebook {path} describes no class.")
@@ -156,7 +152,7 @@ def read_codebook(
     )
 
 
-def _descriptions(path: Path, name: str, texts: object) -> tuple[str, ...]:
+def _parse_descriptions(path: Path, name: str, texts: object) -> tuple[str, ...]:
     texts = [texts] if isinstance(texts, str) else texts
     if isinstance(texts, list) and all(isinstance(text, str) for text in texts):
         tidy = [" ".join(unicodedata.normalize("NFC", text).split()) for text in texts]

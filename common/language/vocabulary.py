@@ -7,9 +7,8 @@ from fedprompt.common.errors import InputError, listing, suggestion
 from fedprompt.common.language.codebook import (
     AUTO,
     Codebook,
-    identifies_modality,
+    match_builtin,
     open_codebook,
-    shipped_for,
 )
 from fedprompt.common.language.names import SYNONYMS, folded, one_meant
 from fedprompt.common.settings.loading import amend
@@ -22,6 +21,8 @@ _BLOOD_CELLS = (
     *("basophil", "eosinophil", "erythroblast", "lymphocyte"),
     *("monocyte", "neutrophil", "platelet"),
 )
+# Their class names tell the kind of image. Names such as "benign" or "normal" would fit any kind.
+_UNAMBIGUOUS_CODEBOOKS = ("skin-lesions", "blood-cells")
 
 
 @dataclass(frozen=True)
@@ -38,21 +39,22 @@ class Vocabulary:
         return {name: [self.study.wording.text(name)] for name in self.study.all_classes}
 
 
-def settled(study: Study) -> Vocabulary:
-    names, notes = given_names(study), []
-    known = words_for_codes(study.all_classes) if study.wording.known_codes else {}
+def settle_vocabulary(study: Study) -> Vocabulary:
+    """Chooses the words for each class, and the codebook if the method reads one."""
+    names, notes = match_given_names(study), []
+    known = _expand_codes(study.all_classes) if study.wording.known_codes else {}
     if added := [f"{code!r} is {words!r}" for code, words in known.items() if code not in names]:
         notes.append(f"In the prompts, {listing(added, 12)}. To change that, set wording.names.")
     study = amend(study, {"wording.names": known | names})
     _require_distinct(study)
     if study.codebook_key is None:
-        return Vocabulary(_in_place_of_auto(study, None), None, notes)
+        return Vocabulary(_replace_auto(study, None), None, notes)
     if study.codebook not in (None, AUTO):
-        return Vocabulary(_in_place_of_auto(study, None), codebook_of(study), notes)
+        return Vocabulary(_replace_auto(study, None), load_codebook(study), notes)
 
-    fitting = shipped_for([study.wording.words(name) for name in study.all_classes])
+    fitting = match_builtin([study.wording.words(name) for name in study.all_classes])
     is_ours_to_choose = study.codebook == AUTO and study.wording.sentence == USUAL_SENTENCE
-    chosen = fitting if is_ours_to_choose and identifies_modality(fitting) else None
+    chosen = fitting if is_ours_to_choose and fitting in _UNAMBIGUOUS_CODEBOOKS else None
     if chosen:
         asking = SHARED_CODEBOOK if study.value(SHARED_CODEBOOK) == AUTO else study.codebook_key
         note = (
@@ -64,12 +66,12 @@ def settled(study: Study) -> Vocabulary:
             f"No codebook was given ({study.codebook_key}), so templates on the class names serve."
         )
         note += f" The built-in codebook {fitting!r} describes these classes." if fitting else ""
-    study = _in_place_of_auto(study, chosen)
-    return Vocabulary(study, codebook_of(study), [*notes, note])
+    study = _replace_auto(study, chosen)
+    return Vocabulary(study, load_codebook(study), [*notes, note])
 
 
-def words_for_codes(classes: Collection[str]) -> dict[str, str]:
-    """Only where most classes are known ones: among others, `ak` may be Alaska."""
+def _expand_codes(classes: Collection[str]) -> dict[str, str]:
+    """Words for the known codes, but only if most classes are known: else `ak` may be Alaska."""
     known = {name for names in (*_CODES, _BLOOD_CELLS) for name in names}
     if 2 * sum(folded(name) in known for name in classes) <= len(classes):
         return {}
@@ -82,17 +84,18 @@ def words_for_codes(classes: Collection[str]) -> dict[str, str]:
     }
 
 
-def _in_place_of_auto(study: Study, codebook: str | None) -> Study:
+def _replace_auto(study: Study, codebook: str | None) -> Study:
     return amend(study, {key: codebook for key, value in study.codebooks.items() if value == AUTO})
 
 
-def codebook_of(study: Study) -> Codebook:
+def load_codebook(study: Study) -> Codebook:
+    """The codebook that the study names, or else templates on its class names."""
     if study.codebook:
         return open_codebook(study.codebook, study.all_classes, study.wording)
     return Codebook.from_templates(study.all_classes, study.wording)
 
 
-def given_names(study: Study) -> dict[str, str]:
+def match_given_names(study: Study) -> dict[str, str]:
     """`wording.names`, each under its class as the study spells it."""
     names = {}
     for typed, words in study.wording.names:

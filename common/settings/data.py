@@ -60,7 +60,7 @@ class DataSettings(Section):
 
     @field_validator("encoding")
     @classmethod
-    def _known_to_python(cls, name: str | None) -> str | None:
+    def _require_known_encoding(cls, name: str | None) -> str | None:
         try:
             "a".encode(name or "utf-8")
         except (LookupError, ValueError) as error:
@@ -69,7 +69,7 @@ class DataSettings(Section):
 
     @field_validator("held_out", mode="before")
     @classmethod
-    def _as_parts(cls, value: Any) -> Any:
+    def _parse_held_out(cls, value: Any) -> Any:
         expected = 'it should say which folds are held out, such as {0 = "test", 1 = "validation"}'
         pairs = [(fold, dashed(part)) for fold, part in as_pairs(value, expected)]
         if any(part not in ("validation", "test") for _, part in pairs):
@@ -90,7 +90,7 @@ class DataSettings(Section):
 
     @field_validator("window", mode="before")
     @classmethod
-    def _as_two_numbers(cls, value: Any) -> Any:
+    def _parse_window(cls, value: Any) -> Any:
         value = value.split(",") if isinstance(value, str) else value
         if value is not None and not _is_list(value, 2):
             raise ValueError("it should be a centre and a width, such as [40, 400]")

@@ -14,7 +14,7 @@ from pydantic.fields import FieldInfo
 from fedprompt.common.errors import InputError, suggestion
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.files.user_files import read_mapping
-from fedprompt.common.language.codebook import AUTO, shipped_name
+from fedprompt.common.language.codebook import AUTO, find_builtin
 from fedprompt.common.methods import registry
 from fedprompt.common.methods.spec import Capability, Method
 from fedprompt.common.migrations import REMOVED_SETTINGS
@@ -263,7 +263,7 @@ def _resolve_paths(values: Values, folder: Path) -> Values:
         if isinstance(values.get(key), str | Path) and (typed := str(values[key]).strip()):
             is_data = key == "data.path"
             located[key] = data_path(typed, folder) if is_data else _absolute(typed, folder, key)
-            name = AUTO if spelled(typed) == AUTO else shipped_name(typed)
+            name = AUTO if spelled(typed) == AUTO else find_builtin(typed)
             if not is_data and name and not Path(located[key]).is_file():
                 located[key] = name
     if isinstance(policy := values.get("partition.policy"), str | Path) and str(policy).strip():

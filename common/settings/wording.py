@@ -39,12 +39,14 @@ class WordingSettings(Section):
         return tuple(sorted(pairs))
 
     @property
-    def lead(self) -> str:
+    def prefix(self) -> str:
         """The whole words before the class, whose place learned tokens take."""
         return self.sentence.partition(_PLACE)[0].rpartition(" ")[0]
 
     def words(self, name: str) -> str:
+        """What the class is called in a prompt."""
         return spoken(dict(self.names).get(name, name))
 
     def text(self, name: str) -> str:
+        """The whole sentence for the class."""
         return self.sentence.replace(_PLACE, self.words(name))

@@ -50,15 +50,17 @@ def write_tables(out: Path, rows: Sequence[Row], part: HeldOut) -> None:
         write_atomically(out / f"{name}.csv", _csv(lines))
 
 
-def report(out: Path, rows: Sequence[Row], seeds: int, part: HeldOut, path: Path) -> bytes:
-    """`path` is where it will lie. Only inside the comparison can it link to the runs' reports."""
+def render_report(out: Path, rows: Sequence[Row], seeds: int, part: HeldOut, path: Path) -> bytes:
+    """The HTML page for `path`. It links to the runs' reports only if that lies in `out`."""
     studies = [run.study for row in rows for run in row.runs]
     models = dict.fromkeys(
         (study.backbone.shown_name, study.backbone.prompt_mode) for study in studies
     )
     stamp = "; ".join(f"backbone {name} · prompt mode {mode}" for name, mode in models)
     with drawing.style():
-        figure = drawing.stamped_svg(_dots(rows), f"{part} images · {stamp}") if studies else None
+        figure = (
+            drawing.stamped_svg(_plot_scores(rows), f"{part} images · {stamp}") if studies else None
+        )
     page = environment().get_template("comparison.html")
     return page.render(
         name=studies[0].name if studies else out.name,
@@ -70,7 +72,7 @@ def report(out: Path, rows: Sequence[Row], seeds: int, part: HeldOut, path: Path
     ).encode(errors="backslashreplace")
 
 
-def _dots(rows: Sequence[Row]) -> Figure:
+def _plot_scores(rows: Sequence[Row]) -> Figure:
     figure, panels = drawing.panels(len(_DRAWN), 1.1 + 0.3 * len(rows))
     for axes, (key, title) in zip(panels, _DRAWN.items(), strict=True):
         colour = drawing.ORANGE if key.startswith("personal") else drawing.BLUE

@@ -28,7 +28,7 @@ Outcome = tuple[RunFolder, str | None]
 _POLL_SECONDS = 1
 
 
-def planned(design: Design, out: Path, observer: Observer) -> list[tuple[RunFolder, Plan]]:
+def plan_runs(design: Design, out: Path, observer: Observer) -> list[tuple[RunFolder, Plan]]:
     """The runs that have work left, each checked as `simulate` would. Nothing is written."""
     _require_same_study(design, out)
     planner, plans = Planner(observer), []
@@ -47,7 +47,8 @@ def planned(design: Design, out: Path, observer: Observer) -> list[tuple[RunFold
     return plans
 
 
-def write(plans: Sequence[tuple[RunFolder, Plan]], observer: Observer) -> list[RunFolder]:
+def write_plans(plans: Sequence[tuple[RunFolder, Plan]], observer: Observer) -> list[RunFolder]:
+    """Creates or updates the runs' folders, and says how long the runs will take."""
     for folder, plan in plans:
         with folder.locked():
             plan.write(folder)
@@ -91,7 +92,7 @@ def _require_same_splits(planner: Planner, plan: Plan, out: Path, seed_folder: s
 
 
 def _require_same_study(design: Design, out: Path) -> None:
-    """Runs that are not asked for this time may be again, and must then fit the others."""
+    """Checks the runs that this command leaves out too, since a later one may include them."""
     for path in sorted(out.glob("*/seed-*")):
         if (folder := RunFolder(path)).holds_run() and path.parent.name not in design.names:
             study = folder.info().study
@@ -99,12 +100,13 @@ def _require_same_study(design: Design, out: Path) -> None:
             resumed_info(folder, values | {"method": study.method, "rounds": study.rounds})
 
 
-def play(
+def run_all(
     folders: Sequence[RunFolder], out: Path, observer: Observer
 ) -> Generator[Outcome, None, None]:
-    """Whole runs go side by side, one to a worker, which spares each the start of Ray.
+    """Runs each folder to its end, and yields it with its error, if it failed.
 
-    With fewer runs than workers, each has its sites spread over all of them in turn.
+    Each worker takes a whole run, so Ray starts only once. With fewer runs than workers, the runs
+    go one after another, each with its sites spread over all workers.
     """
     if not folders:
         return
@@ -113,28 +115,30 @@ def play(
     shared = [out, *(path for study in studies for path in launch.shared_files(study))]
     sites = len(Cohort.read(folders[0].path).sites)
 
-    def fills(resources: Resources) -> bool:
+    def fills_workers(resources: Resources) -> bool:
         is_light = not any(s.spec.trains or s.spec.sums_features for s in studies)
         return len(folders) >= resources.workers or is_light
 
     compute = heaviest.compute
     # Only a cluster must be joined to count its workers.
-    if compute.ray_address or fills(resources_for(heaviest, sites, [Machine.here(compute)])):
+    if compute.ray_address or fills_workers(
+        resources_for(heaviest, sites, [Machine.here(compute)])
+    ):
         observer.working("starting Ray")
         with engine.ray_for(heaviest, sites, out / "engine.log", shared, studies) as resources:
-            if fills(resources):
-                yield from _side_by_side(folders, resources, observer)
+            if fills_workers(resources):
+                yield from _run_side_by_side(folders, resources, observer)
                 return
     for folder in folders:
-        yield folder, _play(folder, observer)
+        yield folder, _run(folder, observer)
 
 
-def _side_by_side(
+def _run_side_by_side(
     folders: Sequence[RunFolder], resources: Resources, observer: Observer
 ) -> Iterator[Outcome]:
     # Ray would start a new process for each task on a GPU, and repeat one whose worker has died.
     claim: dict[str, Any] = {"num_cpus": resources.threads, "num_gpus": resources.gpu_share}
-    task = ray.remote(max_calls=0, max_retries=0, **claim)(_play_in_worker)
+    task = ray.remote(max_calls=0, max_retries=0, **claim)(_run_in_worker)
     waiting = list(folders)
     running: dict[Any, RunFolder] = {}
     watch = heartbeat.StallDetector()
@@ -142,7 +146,7 @@ def _side_by_side(
         while waiting and len(running) < resources.workers:
             folder = waiting.pop(0)
             running[task.remote(folder, resources.threads)] = folder
-        states = (f"{label(each)}: {len(each.rounds())} rounds" for each in running.values())
+        states = (f"{run_label(each)}: {len(each.rounds())} rounds" for each in running.values())
         observer.working("; ".join(states))
         observer.sites_at_work(
             [s for run in running.values() for s in progress.sites_at_work(run.path)]
@@ -158,12 +162,12 @@ def _side_by_side(
         watch.require_progress(running)
 
 
-def _play_in_worker(folder: RunFolder, threads: int) -> str | None:
+def _run_in_worker(folder: RunFolder, threads: int) -> str | None:
     with heartbeat.sending_heartbeats():
-        return _play(folder, Observer(), threads)
+        return _run(folder, Observer(), threads)
 
 
-def _play(folder: RunFolder, observer: Observer, threads: int | None = None) -> str | None:
+def _run(folder: RunFolder, observer: Observer, threads: int | None = None) -> str | None:
     try:
         with folder.locked(), reporting(folder, observer):
             if threads:
@@ -175,5 +179,5 @@ def _play(folder: RunFolder, observer: Observer, threads: int | None = None) -> 
     return None
 
 
-def label(folder: RunFolder) -> str:
+def run_label(folder: RunFolder) -> str:
     return f"{folder.path.parent.name}/{folder.path.name}"

@@ -59,7 +59,7 @@ class Row:
         return Spread.of(run.sites.get(site) for run in self.runs)
 
     def gains_over(self, other: "Row") -> list[float]:
-        """For each site and seed that both have scored."""
+        """The difference in personal balanced accuracy, for each site and seed that both scored."""
         theirs = {run.seed: run.sites for run in other.runs}
         return [
             own - alone
@@ -70,6 +70,7 @@ class Row:
 
 
 def read_rows(design: Design, out: Path, part: HeldOut) -> list[Row]:
+    """One row for each method or variant, with the scores of its finished runs."""
     rows = {name: Row(name, []) for name in design.names}
     for name, seed, folder in design.runs(out):
         try:

@@ -29,15 +29,16 @@ class Table:
 
 
 def tables(rows: Sequence[Row]) -> list[Table]:
-    shared = _scores("Global model", rows, _GLOBAL)
+    """The tables of global and personal scores, and those that the study's design adds."""
+    shared = _score_table("Global model", rows, _GLOBAL)
     shared.columns.append("seeds")
     for cells, row in zip(shared.rows, rows, strict=True):
         cells.append(str(len(row.runs)))
-    found = [shared, _personal(rows)]
+    found = [shared, _personal_table(rows)]
     if any(row.spread("cm") for row in rows):
-        found.append(_scores("Base to novel, global model", rows, _PROTOCOL))
-        found.append(_scores("Base to novel, personal models", rows, _PROTOCOL, "personal_"))
-    return found + list(_by_site(rows))
+        found.append(_score_table("Base to novel, global model", rows, _PROTOCOL))
+        found.append(_score_table("Base to novel, personal models", rows, _PROTOCOL, "personal_"))
+    return found + list(_site_tables(rows))
 
 
 def caption(rows: Sequence[Row], seeds: int, part: HeldOut) -> list[str]:
@@ -50,8 +51,9 @@ def caption(rows: Sequence[Row], seeds: int, part: HeldOut) -> list[str]:
     lines = [
         f"Last round's scores on {images} {part} images, in percent: "
         "mean ± standard deviation over seeds.",
-        "Backbone: " + _by_row({r.name: _model(r.runs[0].study) for r in rows if r.runs}),
-        "Rounds: " + _by_row({r.name: str(r.runs[0].study.rounds) for r in rows if r.runs}),
+        "Backbone: "
+        + _summarize({r.name: _describe_backbone(r.runs[0].study) for r in rows if r.runs}),
+        "Rounds: " + _summarize({r.name: str(r.runs[0].study.rounds) for r in rows if r.runs}),
     ]
     methods = dict.fromkeys(method_of(row.name) for row in rows)
     lines += [f"{name}: {why}" for name in methods if (why := registry.method(name).reference)]
@@ -68,33 +70,38 @@ def caption(rows: Sequence[Row], seeds: int, part: HeldOut) -> list[str]:
     return lines
 
 
-def cell(spread: Spread | None) -> str:
+def format_spread(spread: Spread | None) -> str:
+    """In percent, as in 70.3 ± 0.9."""
     if spread is None:
         return MISSING
     deviation = "" if spread.deviation is None else f" ± {spread.deviation * 100:.1f}"
     return f"{spread.mean * 100:.1f}{deviation}"
 
 
-def _model(study: Study) -> str:
+def _describe_backbone(study: Study) -> str:
     return (
         f"{study.backbone.shown_name}, {study.backbone.prompt_mode}, {study.backbone.image_size} px"
     )
 
 
-def _by_row(values: Mapping[str, str]) -> str:
+def _summarize(values: Mapping[str, str]) -> str:
     """The commonest value, and which rows have another."""
     usual = max(values.values(), key=list(values.values()).count)
     others = [f"{name} {value}" for name, value in values.items() if value != usual]
     return "; ".join([usual, *others]) + "."
 
 
-def _scores(title: str, rows: Sequence[Row], columns: Mapping[str, str], prefix: str = "") -> Table:
-    cells = [[row.name, *(cell(row.spread(prefix + key)) for key in columns)] for row in rows]
+def _score_table(
+    title: str, rows: Sequence[Row], columns: Mapping[str, str], prefix: str = ""
+) -> Table:
+    cells = [
+        [row.name, *(format_spread(row.spread(prefix + key)) for key in columns)] for row in rows
+    ]
     return Table(title, ["method", *columns.values()], cells)
 
 
-def _personal(rows: Sequence[Row]) -> Table:
-    table = _scores("Personal models, each on its site's images", rows, _PERSONAL, "personal_")
+def _personal_table(rows: Sequence[Row]) -> Table:
+    table = _score_table("Personal models, each on its site's images", rows, _PERSONAL, "personal_")
     alone = next((row for row in rows if row.name == ALONE), None)
     table.columns.extend(["numbers sent", *(["sites below local"] if alone else [])])
     for cells, row in zip(table.rows, rows, strict=True):
@@ -105,10 +112,10 @@ def _personal(rows: Sequence[Row]) -> Table:
     return table
 
 
-def _by_site(rows: Sequence[Row]) -> Iterator[Table]:
+def _site_tables(rows: Sequence[Row]) -> Iterator[Table]:
     """Only the data's own sites are the same ones under every seed."""
     runs = [run for row in rows for run in row.runs]
     sites = sorted({site for run in runs for site in run.sites}, key=in_order)
     if runs and runs[0].study.partition.scheme == "natural" and len(sites) <= _MOST_SITES:
-        cells = [[row.name, *(cell(row.at_site(site)) for site in sites)] for row in rows]
+        cells = [[row.name, *(format_spread(row.at_site(site)) for site in sites)] for row in rows]
         yield Table("Personal models' balanced accuracy by site", ["method", *sites], cells)

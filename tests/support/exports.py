@@ -11,13 +11,13 @@ from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.model.pull import pull
 from fedprompt.client.onnx.framing import as_pixels
 from fedprompt.common.files.model_file import ModelFile
-from fedprompt.common.language.vocabulary import settled
+from fedprompt.common.language.vocabulary import settle_vocabulary
 from studies import study
 
 
 def untrained(method, settings=None):
     """A model file whose first prompts are shaken, so that none is zero."""
-    found = settled(study(method, settings))
+    found = settle_vocabulary(study(method, settings))
     chosen, random = found.study.backbone, np.random.default_rng(0)
     encoder = ImageEncoder(Backbone.from_folder(pull(chosen.model), chosen))
     first = to_arrays(new_learner(found.study, encoder, found.codebook).first_prompts())

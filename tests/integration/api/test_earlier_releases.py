@@ -68,7 +68,7 @@ def test_its_comparison_gives_further_runs_the_defaults_that_it_began_with(tmp_p
     (tmp_path / "comparison.json").write_text(json.dumps(stored))
     first = RunFolder(shutil.copytree(STORED / "clip/run", tmp_path / "fedmgp/seed-0"))
     design = Design.read(tmp_path).amended(None, None, 2, {})
-    ((_, added),) = running.planned(design, tmp_path, Observer())
+    ((_, added),) = running.plan_runs(design, tmp_path, Observer())
     assert added.info.study == amend(first.info().study, {"data.path": str(coded), "seed": 1})
 
 

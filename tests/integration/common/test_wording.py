@@ -8,7 +8,7 @@ from fedprompt import api
 from fedprompt.client.learners.base import new_learner
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.common.errors import InputError
-from fedprompt.common.language.vocabulary import settled
+from fedprompt.common.language.vocabulary import settle_vocabulary
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import parse_assignment
 from fedprompt.common.settings.wording import WordingSettings
@@ -22,7 +22,7 @@ WORDS = ("actinic keratosis", "basal cell carcinoma", "melanoma", "melanocytic n
 
 
 def vocabulary(method, classes, settings=None):
-    return settled(study(method, {"classes": classes} | (settings or {})))
+    return settle_vocabulary(study(method, {"classes": classes} | (settings or {})))
 
 
 @pytest.fixture(scope="module")
@@ -119,5 +119,5 @@ def test_check_shows_the_prompts_that_a_run_uses(tmp_path, coded):
 
 @pytest.mark.parametrize("classes", [("AK", "TX"), ("ak", "akiec", "mel")])
 def test_doubtful_codes_get_no_codebook(classes):
-    chosen = settled(study("fedmap", {"classes": classes})).study
+    chosen = settle_vocabulary(study("fedmap", {"classes": classes})).study
     assert (chosen.codebook, chosen.wording.words(classes[0])) == (None, classes[0])

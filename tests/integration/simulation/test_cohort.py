@@ -155,14 +155,14 @@ def test_its_comparison_does_not_grow_on_other_images(with_masks, tmp_path):
     shared = SHARED | {"data.path": str(tmp_path / "data")}
     for design in (Design(["promptfl", "vpt"], 1, shared), Design(["promptfl"], 2, shared)):
         with pytest.raises(api.InputError, match=r"began under release 0\.1\.0"):
-            running.planned(design, tmp_path / "out", Observer())
+            running.plan_runs(design, tmp_path / "out", Observer())
 
 
 def test_its_comparison_grows_where_the_data_is_read_as_before(tmp_path, labels):
     folder, plan = begin(tmp_path / "out/promptfl/seed-0", labels)
     store_as("0.1.0", folder)
     design = Design(["promptfl", "vpt"], 1, SHARED | {"data.path": str(labels)})
-    plans = running.planned(design, tmp_path / "out", Observer())
+    plans = running.plan_runs(design, tmp_path / "out", Observer())
     assert [rows(each) for _, each in plans] == [rows(plan)] * 2
 
 

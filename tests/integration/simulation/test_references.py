@@ -5,6 +5,7 @@ import torch
 from fedprompt import api
 from fedprompt.client.task import site_task
 from fedprompt.common.errors import InputError
+from fedprompt.common.settings.loading import resolve
 from fedprompt.common.wire.messages import TrainReply, holds
 from fedprompt.simulation import probe
 from pictures import write_class_folders
@@ -90,3 +91,32 @@ def test_a_reference_cannot_be_deployed(tmp_path, method):
 def test_a_site_can_train_alone_under_privacy(tmp_path, pictures):
     federation = Federation(tmp_path / "run", pictures, "local", {"privacy.epsilon": 8}).run()
     assert 7 < federation.folder.summary()["epsilon"] <= 8
+
+
+def test_a_new_study_is_refused_what_its_method_cannot_use_and_a_stored_one_passes_over_it(
+    tmp_path, pictures
+):
+    settings = {"method": "oneshot", "rounds": 3, "training.epochs": 2}
+    with pytest.raises(InputError, match="oneshot cannot use rounds = 3"):
+        api.simulate(out=tmp_path / "run", settings=settings | {"data.path": pictures})
+    api.provision(tmp_path / "kits", hosts=["localhost"], port=9000, sites=["a"])
+    with pytest.raises(InputError, match="oneshot cannot use rounds = 3"):
+        api.submit(kit=tmp_path / "kits/server", settings=settings)
+    Federation(tmp_path / "run", pictures, "oneshot").run()
+    run = api.simulate(out=tmp_path / "run", settings=settings, resume=True)
+    assert (run.study.rounds, run.study.training.epochs) == (1, 1)
+
+
+def test_a_private_run_cannot_be_resumed_into_a_calibrated_one(tmp_path, pictures):
+    Federation(tmp_path / "run", pictures, "vpt", {"privacy.epsilon": 8})
+    with pytest.raises(InputError, match="does not cover"):
+        api.simulate(out=tmp_path / "run", settings={"evidence.calibrate": True}, resume=True)
+
+
+@pytest.mark.parametrize("method", ["fedmap", "oneshot", "local"])
+def test_the_demo_gives_a_method_only_what_it_can_use(tmp_path, monkeypatch, method):
+    monkeypatch.setattr("fedprompt.api.studies._simulate", lambda values, *_: resolve(values))
+    settings = {"method": method, "backbone.model": "vit-minilm"}
+    chosen = api.demo(out=tmp_path, settings=settings)
+    assert chosen.rounds == (1 if method == "oneshot" else 20)
+    assert chosen.training.server_momentum == (0.7 if method == "fedmap" else 0)

@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 
 from fedprompt import api
 from fedprompt.common.errors import RunError
-from fedprompt.common.language.vocabulary import settled
+from fedprompt.common.language.vocabulary import settle_vocabulary
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import given_values, resolve
 from fedprompt.server.report.writing import reporting
@@ -128,7 +128,7 @@ def test_a_real_strict_study_is_told_as_it_was(opened, strict_run, pictures):
     assert "6 clipped" in told
     assert ("mean loss" in told, "in each class" in told) == (False, False)
     (file := pictures.parent / "private.toml").write_text(page.text_content("#study-file"))
-    assert settled(resolve(given_values(file, {}))).study == run.study
+    assert settle_vocabulary(resolve(given_values(file, {}))).study == run.study
 
 
 def test_counts_from_a_few_sites_do_not_pass_for_the_whole(opened, strict_run, tmp_path):
@@ -165,7 +165,7 @@ def test_the_study_file_in_it_repeats_the_study(opened, runs, pictures):
     file = pictures.parent / "repeated.toml"
     file.write_text(opened(runs / "promptfl").text_content("#study-file"))
     repeated, study = resolve(given_values(file, {})), api.load_run(runs / "promptfl").study
-    assert settled(repeated).study == study
+    assert settle_vocabulary(repeated).study == study
 
 
 def test_an_unfinished_run_of_two_classes(opened, tmp_path):

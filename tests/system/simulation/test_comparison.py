@@ -36,9 +36,9 @@ def copy(compared, tmp_path, monkeypatch):
     """The comparison again, with its runs played here and not on Ray."""
 
     def play(folders, out, observer):
-        return ((folder, running._play_in_worker(folder, 1)) for folder in folders)
+        return ((folder, running._run_in_worker(folder, 1)) for folder in folders)
 
-    monkeypatch.setattr(running, "play", play)
+    monkeypatch.setattr(running, "run_all", play)
     return shutil.copytree(compared[0], tmp_path / "out")
 
 

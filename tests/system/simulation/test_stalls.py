@@ -75,12 +75,12 @@ def test_a_comparison_ends_if_a_worker_hangs_or_cannot_start(monkeypatch, tmp_pa
         if (tmp_path / "begun").exists():
             monkeypatch.setattr(heartbeat, "PATIENCE_SECONDS", SHORT_SECONDS)
 
-    monkeypatch.setattr(running, "_play_in_worker", hang)
+    monkeypatch.setattr(running, "_run_in_worker", hang)
     observer = Mock(sites_at_work=shorten_once_begun)
     with engine.ray_for(ONE_WORKER, 1, tmp_path / "log") as resources:
         # The first one keeps the only core, as another job would.
         for words in ("done nothing", "No worker has taken up its work"):
-            outcomes = running._side_by_side([RunFolder(tmp_path)], resources, observer)
+            outcomes = running._run_side_by_side([RunFolder(tmp_path)], resources, observer)
             with pytest.raises(StalledError, match=words), closing(outcomes):
                 next(outcomes)
     assert not ray.is_initialized()
