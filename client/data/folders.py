@@ -9,7 +9,7 @@ from fedprompt.client.data.images.decoding import Files
 from fedprompt.client.data.images.files import KINDS, is_image, visible_files
 from fedprompt.client.data.tables.cells import is_not_known
 from fedprompt.common.errors import InputError, listing
-from fedprompt.common.language.names import folded
+from fedprompt.common.language.names import fold_name
 from fedprompt.common.settings.data import DataSettings, Place, place_in_path
 
 
@@ -27,7 +27,7 @@ def read_folders(root: Path, settings: DataSettings) -> Dataset:
     names = [name for name in names if name not in aside]
     # "train" may be a class, as in CIFAR-100: only a folder that holds class folders is a part.
     tops = {name.partition("/")[0] for name in names if name.count("/") > 1}
-    parts = {top: PART_NAMES[folded(top)] for top in tops if folded(top) in PART_NAMES}
+    parts = {top: PART_NAMES[fold_name(top)] for top in tops if fold_name(top) in PART_NAMES}
     if parts and "train" not in parts.values():
         raise InputError(f"{root} has {listing(sorted(parts))}, but no images under train/.")
 
@@ -44,7 +44,7 @@ def read_folders(root: Path, settings: DataSettings) -> Dataset:
         if not label or (parts and not part):
             skipped.append(Skipped(name, f"it lies outside {where}", is_fault=False))
         else:
-            samples.append(Sample(source, name, classes.setdefault(folded(label), label), part))
+            samples.append(Sample(source, name, classes.setdefault(fold_name(label), label), part))
     tables = [n for n in others if "/" not in n and n.lower().endswith((".csv", ".tsv", ".xlsx"))]
     hint = f"If the labels are in {tables[0]}, give that file as the data." if tables else ""
     if classes.keys() <= PART_NAMES.keys() or paths.role_of(classes.values()) == "split":
@@ -63,7 +63,7 @@ def _class_level(names: list[str], first: int, settings: DataSettings) -> tuple[
     while depth + 1 in levels and (
         depth in given
         or paths.role_of(levels[depth])
-        or paths.PLAIN_WORDS.issuperset(map(folded, levels[depth]))
+        or paths.PLAIN_WORDS.issuperset(map(fold_name, levels[depth]))
         or (len(levels[depth]) == 1 and _holds_class_folders(levels, depth + 1))
     ):
         depth += 1

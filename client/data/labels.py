@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fedprompt.client.data.dataset import Dataset, Sample, Skipped
 from fedprompt.common.errors import InputError, listing, suggestion
-from fedprompt.common.language.names import folded, identity, one_meant
+from fedprompt.common.language.names import fold_name, match_class, normalize_label
 from fedprompt.common.settings.data import DataSettings
 
 MULTI_LABEL_ADVICE = 'For several findings an image, have the study set task = "multi-label".'
@@ -21,7 +21,7 @@ class SeveralLabelsError(InputError):
 
 
 def means_none(label: str) -> bool:
-    return identity(label) in _NONE
+    return normalize_label(label) in _NONE
 
 
 def with_findings(sample: Sample, present: Iterable[str], unknown: Iterable[str] = ()) -> Sample:
@@ -56,11 +56,11 @@ def match_labels(dataset: Dataset, classes: Sequence[str], settings: DataSetting
     """The data under the names of `classes`, or else of its own labels after `data.aliases`."""
     if not classes and not settings.aliases:
         return dataset
-    aliases = {identity(label): name for label, name in settings.aliases}
-    meant = {label: aliases.get(identity(label), label) for label in dataset.classes}
-    classes = classes or list({folded(name): name for name in meant.values()}.values())
+    aliases = {normalize_label(label): name for label, name in settings.aliases}
+    meant = {label: aliases.get(normalize_label(label), label) for label in dataset.classes}
+    classes = classes or list({fold_name(name): name for name in meant.values()}.values())
     used = sorted(dataset.classes if dataset.multi_label else {s.label for s in dataset.samples})
-    names = {label: one_meant(meant[label], classes) for label in used}
+    names = {label: match_class(meant[label], classes) for label in used}
     unknown = [label for label in used if names[label] is None]
     if unknown and (settings.unknown_labels == "error" or unknown == used):
         label = unknown[0]
@@ -70,7 +70,7 @@ def match_labels(dataset: Dataset, classes: Sequence[str], settings: DataSetting
             f"{suggestion(meant[label], classes)} Map it with data.aliases, or have the study "
             "set data.unknown_labels=skip."
         )
-    renamed = [f"{a!r} is {b!r}" for a, b in names.items() if b and folded(a) != folded(b)]
+    renamed = [f"{a!r} is {b!r}" for a, b in names.items() if b and fold_name(a) != fold_name(b)]
     notes = dataset.notes + ([f"Labels: {listing(renamed, 12)}."] if renamed else [])
     dataset = replace(dataset, classes=tuple(classes), notes=notes)
     return (

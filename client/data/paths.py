@@ -12,7 +12,7 @@ from dataclasses import replace
 from fedprompt.client.data.dataset import PART_NAMES, Dataset, Sample
 from fedprompt.client.data.images.files import stem
 from fedprompt.common.errors import InputError, listing
-from fedprompt.common.language.names import folded, identity
+from fedprompt.common.language.names import fold_name, normalize_label
 from fedprompt.common.settings.data import DataSettings, Place, place_in_path
 from fedprompt.common.wire.messages import Part
 
@@ -55,7 +55,7 @@ def role_of(folders: Collection[str]) -> str | None:
     parts = set(map(part_of, folders))
     if "train" in parts and None not in parts and len(parts) > 1:
         return "split"
-    fits = (r for r, form in _ROLES.items() if all(form.fullmatch(folded(f)) for f in folders))
+    fits = (r for r, form in _ROLES.items() if all(form.fullmatch(fold_name(f)) for f in folders))
     return next(fits, None) if folders else None
 
 
@@ -145,8 +145,8 @@ def fold_note(where: str, setting: str, folds: set[str]) -> str:
 
 
 def require_held_out(values: Sequence[str], settings: DataSettings) -> None:
-    known = set(map(identity, set(values)))
-    if absent := [name for name, _ in settings.held_out if identity(name) not in known]:
+    known = set(map(normalize_label, set(values)))
+    if absent := [name for name, _ in settings.held_out if normalize_label(name) not in known]:
         splits = _examples(set(values) - {""})
         raise InputError(f"data.held_out names {absent[0]!r}, but the splits are {splits}.")
 
@@ -154,7 +154,7 @@ def require_held_out(values: Sequence[str], settings: DataSettings) -> None:
 def held_out_part(value: str, settings: DataSettings) -> Part | None:
     """`None` unless `data.held_out` is set. What it does not name is trained on."""
     for name, part in settings.held_out:
-        if identity(name) == identity(value):
+        if normalize_label(name) == normalize_label(value):
             return PART_NAMES[part]
     return (part_of(value) or "train") if settings.held_out else None
 
@@ -171,7 +171,9 @@ def _part(value: str, settings: DataSettings) -> Part | None:
 
 def _group_by(samples: Sequence[Sample], place: Place) -> list[Sample]:
     found = values_at([sample.name for sample in samples], place, "group_column")
-    return [replace(s, group=identity(value)) for s, value in zip(samples, found, strict=True)]
+    return [
+        replace(s, group=normalize_label(value)) for s, value in zip(samples, found, strict=True)
+    ]
 
 
 def _suggest_patients(samples: Sequence[Sample], place: Place) -> str | None:

@@ -18,7 +18,7 @@ from pydantic import (
 from fedprompt.common.errors import InputError, suggestion
 from fedprompt.common.files import storage
 from fedprompt.common.files.user_files import read_mapping
-from fedprompt.common.language.names import folded
+from fedprompt.common.language.names import fold_name
 from fedprompt.common.methods import registry
 from fedprompt.common.settings.loading import backbone_name, spelled
 from fedprompt.common.settings.section import Section
@@ -115,7 +115,7 @@ class Policy(Section):
     def _each_column_once(cls, texts: tuple[str, ...] | None) -> tuple[str, ...] | None:
         """Two sets of limits for one column would show the patients who lie between them."""
         try:
-            columns = [folded(parsed([text])[0].column) for text in texts or ()]
+            columns = [fold_name(parsed([text])[0].column) for text in texts or ()]
             parsed(texts or ())
         except InputError as error:
             raise ValueError(str(error).rstrip(".")) from error

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from fedprompt.common.errors import InputError, listing, suggestion
 from fedprompt.common.files.storage import write_atomically
 from fedprompt.common.files.user_files import read_mapping
-from fedprompt.common.language.names import folded, one_meant
+from fedprompt.common.language.names import fold_name, match_class
 from fedprompt.common.settings.wording import USUAL_SENTENCE, WordingSettings
 
 FORMAT = 1
@@ -83,7 +83,7 @@ class Codebook(BaseModel):
 
 def find_builtin(typed: str) -> str | None:
     """The name of the built-in codebook that `typed` spells, if any."""
-    name = folded(typed).replace(" ", "-")
+    name = fold_name(typed).replace(" ", "-")
     return name if name in _BUILT_IN else None
 
 
@@ -130,18 +130,18 @@ def read_codebook(
 
     found: dict[str, tuple[str, ...]] = {}
     for name, texts in entries.items():
-        if folded(name) in found:
+        if fold_name(name) in found:
             raise InputError(f"The codebook {path} describes the class {name!r} twice.")
-        found[folded(name)] = _parse_descriptions(path, name, texts)
+        found[fold_name(name)] = _parse_descriptions(path, name, texts)
     classes = list(entries) if classes is None else classes
     if not classes:
         raise InputError(f"The codebook {path} describes no class.")
     meant = {
-        name: one_meant(name, found) or one_meant(wording.words(name), found) or ""
+        name: match_class(name, found) or match_class(wording.words(name), found) or ""
         for name in classes
     }
     if missing := [name for name in classes if not meant[name]]:
-        spare = [name for name in entries if folded(name) not in meant.values()]
+        spare = [name for name in entries if fold_name(name) not in meant.values()]
         raise InputError(
             f"The codebook {path} has no entry for {listing([repr(name) for name in missing])}."
             + suggestion(missing[0], spare)

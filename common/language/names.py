@@ -21,30 +21,30 @@ FOLDER_NAME_RULE = "use up to 60 letters, digits, spaces, dots and dashes"
 _WHOLE_NUMBER = re.compile(r"0*([0-9]+)(?:[.,]0+)?")
 
 
-def spoken(name: str) -> str:
+def to_words(name: str) -> str:
     """The name as words: the folder `basal_cell` is read as "basal cell"."""
     return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").split())
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
     """Equal for names that differ only in letter case, spacing or the encoding of accents."""
-    return spoken(name).casefold()
+    return to_words(name).casefold()
 
 
-def identity(name: str) -> str:
-    """Like `folded`, and also equal for 007, 7 and 7.0, full-width letters, or a final dot."""
-    text = folded(unicodedata.normalize("NFKC", name)).rstrip(".")
+def normalize_label(name: str) -> str:
+    """Like `fold_name`, and also equal for 007, 7 and 7.0, full-width letters, or a final dot."""
+    text = fold_name(unicodedata.normalize("NFKC", name)).rstrip(".")
     number = _WHOLE_NUMBER.fullmatch(text) if len(text) < 100 else None
     return number[1] if number else text
 
 
-def one_meant(label: str, classes: Collection[str]) -> str | None:
+def match_class(label: str, classes: Collection[str]) -> str | None:
     """The class that `label` names, if exactly one fits best."""
-    synonyms = {name for names in SYNONYMS if folded(label) in names for name in names}
+    synonyms = {name for names in SYNONYMS if fold_name(label) in names for name in names}
     found = (
-        [name for name in classes if folded(name) == folded(label)]
-        or [name for name in classes if identity(name) == identity(label)]
-        or [name for name in classes if folded(name) in synonyms]
+        [name for name in classes if fold_name(name) == fold_name(label)]
+        or [name for name in classes if normalize_label(name) == normalize_label(label)]
+        or [name for name in classes if fold_name(name) in synonyms]
     )
     return found[0] if len(found) == 1 else None
 

@@ -10,7 +10,7 @@ from fedprompt.common.language.codebook import (
     match_builtin,
     open_codebook,
 )
-from fedprompt.common.language.names import SYNONYMS, folded, one_meant
+from fedprompt.common.language.names import SYNONYMS, fold_name, match_class
 from fedprompt.common.settings.loading import amend
 from fedprompt.common.settings.study import SHARED_CODEBOOK, Study
 from fedprompt.common.settings.wording import USUAL_SENTENCE
@@ -73,14 +73,14 @@ def settle_vocabulary(study: Study) -> Vocabulary:
 def _expand_codes(classes: Collection[str]) -> dict[str, str]:
     """Words for the known codes, but only if most classes are known: else `ak` may be Alaska."""
     known = {name for names in (*_CODES, _BLOOD_CELLS) for name in names}
-    if 2 * sum(folded(name) in known for name in classes) <= len(classes):
+    if 2 * sum(fold_name(name) in known for name in classes) <= len(classes):
         return {}
     meanings = {code: words for code, words, *_ in _CODES}
-    meant = [meanings.get(folded(name), folded(name)) for name in classes]
+    meant = [meanings.get(fold_name(name), fold_name(name)) for name in classes]
     return {
         name: words
         for name, words in zip(classes, meant, strict=True)
-        if folded(name) in meanings and meant.count(words) == 1
+        if fold_name(name) in meanings and meant.count(words) == 1
     }
 
 
@@ -99,7 +99,7 @@ def match_given_names(study: Study) -> dict[str, str]:
     """`wording.names`, each under its class as the study spells it."""
     names = {}
     for typed, words in study.wording.names:
-        if (name := one_meant(typed, study.all_classes)) is None:
+        if (name := match_class(typed, study.all_classes)) is None:
             raise InputError(
                 f"wording.names has {typed!r}, which is none of the classes."
                 + suggestion(typed, study.all_classes)
@@ -115,7 +115,7 @@ def _require_distinct(study: Study) -> None:
     for name in study.all_classes:
         if not (words := study.wording.words(name)):
             raise InputError(f"wording.names gives the class {name!r} no words.")
-        if (other := seen.setdefault(folded(words), name)) != name:
+        if (other := seen.setdefault(fold_name(words), name)) != name:
             raise InputError(
                 f"The classes {other!r} and {name!r} would both read {words!r} in the prompts, "
                 "and could not be told apart. Give each its own words in wording.names."

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedprompt.common.language.names import identity
+from fedprompt.common.language.names import normalize_label
 from fedprompt.common.settings.section import (
     ENTRIES,
     REAL,
@@ -21,12 +21,11 @@ from fedprompt.common.settings.section import (
 )
 
 PUBLIC = "public:"
-COLUMN_KEYS = ("image_column", "label_column", "group_column", "site_column", "split_column")
 # These describe one machine's files, so they never travel with a study.
 LOCAL_KEYS = (
-    *COLUMN_KEYS,
-    *("sheet", "encoding", "image_folder"),
-    *("blank_label", "held_out", "keep_all_images", "max_skipped_share"),
+    *("image_column", "label_column", "group_column", "site_column", "split_column"),
+    *("sheet", "image_folder", "max_skipped_share", "encoding"),
+    *("blank_label", "held_out", "keep_all_images"),
 )
 
 # In an image's path: ("folder", 2) is the second folder, ("name", 2) the name's first two pieces.
@@ -84,7 +83,7 @@ class DataSettings(Section):
     @field_validator("aliases")
     @classmethod
     def _each_label_once(cls, pairs: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
-        if len({identity(label) for label, _ in pairs}) < len(pairs):
+        if len({normalize_label(label) for label, _ in pairs}) < len(pairs):
             raise ValueError("a label is given twice")
         return tuple(sorted(pairs))
 
@@ -104,7 +103,7 @@ class DataSettings(Section):
 
     def at_site(self, own: "DataSettings") -> "DataSettings":
         """A study's settings with a site's own local keys, and its aliases on top."""
-        aliases = {identity(pair[0]): pair for pair in (*self.aliases, *own.aliases)}
+        aliases = {normalize_label(pair[0]): pair for pair in (*self.aliases, *own.aliases)}
         local = {key: getattr(own, key) for key in ("path", *LOCAL_KEYS)}
         return self.model_copy(update=local | {"aliases": tuple(sorted(aliases.values()))})
 

@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from fedprompt.common.errors import InputError, suggestion
-from fedprompt.common.language.names import FOLDER_NAME_RULE, folded, is_folder_name, one_meant
+from fedprompt.common.language.names import FOLDER_NAME_RULE, fold_name, is_folder_name, match_class
 from fedprompt.common.methods import registry
 from fedprompt.common.methods.spec import ANCHORS, BASE_TO_NOVEL, COUNT, GIVEN, TEST, Method
 from fedprompt.common.settings.data import DataSettings, PartitionSettings
@@ -197,11 +197,11 @@ class Study(Section):
             raise ValueError("a study needs at least two classes")
         seen: set[str] = set()
         for name in classes:
-            if not folded(name):
+            if not fold_name(name):
                 raise ValueError("a class name is empty")
-            if folded(name) in seen:
+            if fold_name(name) in seen:
                 raise ValueError(f"the class {name!r} is given twice")
-            seen.add(folded(name))
+            seen.add(fold_name(name))
         return classes
 
     @property
@@ -248,7 +248,7 @@ class Study(Section):
         if (typed := self.evidence.flag) is None:
             return None
         worded = {self.wording.words(name): name for name in self.classes}
-        name = one_meant(typed, self.classes) or worded.get(one_meant(typed, worded) or "")
+        name = match_class(typed, self.classes) or worded.get(match_class(typed, worded) or "")
         if name is None:
             raise InputError(
                 f"evidence.flag is {typed!r}, which is none of the classes."
@@ -299,7 +299,7 @@ class Study(Section):
         novel = self.partition.novel_classes
         if novel == "half" or not self.classes:
             return self.classes
-        others = {folded(name): name for name in novel if not one_meant(name, self.classes)}
+        others = {fold_name(name): name for name in novel if not match_class(name, self.classes)}
         return (*self.classes, *others.values())
 
     def rate_share(self, server_round: int) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import field_validator
 
-from fedprompt.common.language.names import identity, spoken
+from fedprompt.common.language.names import normalize_label, to_words
 from fedprompt.common.settings.data import as_pairs
 from fedprompt.common.settings.section import Pairs, Section, TextOrEmpty
 
@@ -34,7 +34,7 @@ class WordingSettings(Section):
     @field_validator("names")
     @classmethod
     def _each_class_once(cls, pairs: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
-        if len({identity(name) for name, _ in pairs}) < len(pairs):
+        if len({normalize_label(name) for name, _ in pairs}) < len(pairs):
             raise ValueError("a class is given twice")
         return tuple(sorted(pairs))
 
@@ -45,7 +45,7 @@ class WordingSettings(Section):
 
     def words(self, name: str) -> str:
         """What the class is called in a prompt."""
-        return spoken(dict(self.names).get(name, name))
+        return to_words(dict(self.names).get(name, name))
 
     def text(self, name: str) -> str:
         """The whole sentence for the class."""

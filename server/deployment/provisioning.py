@@ -11,7 +11,7 @@ from fedprompt.common import migrations
 from fedprompt.common.errors import InputError, first_line, listing, suggestion
 from fedprompt.common.files import storage
 from fedprompt.common.files.storage import write_private
-from fedprompt.common.language.names import FOLDER_NAME_RULE, folded, is_folder_name
+from fedprompt.common.language.names import FOLDER_NAME_RULE, fold_name, is_folder_name
 from fedprompt.common.wire import kits
 from fedprompt.common.wire.kits import ServerKit
 from fedprompt.server.deployment import certificates
@@ -108,7 +108,7 @@ def _new_sites(
 ) -> dict[str, ec.EllipticCurvePublicKey | None]:
     known = server.sites() if server else {}
     used_keys = {*known.values(), *(server.sites(revoked=True).values() if server else ())}
-    used_names = {folded(name) for name in (SERVER, *known)}
+    used_names = {fold_name(name) for name in (SERVER, *known)}
     new = {}
     for name, file in sites.items():
         key = kits.read_public_key(file) if file else None
@@ -116,7 +116,7 @@ def _new_sites(
             continue
         if not is_folder_name(name):
             raise InputError(f"{name!r} cannot name a site: {FOLDER_NAME_RULE}.")
-        if folded(name) in used_names:
+        if fold_name(name) in used_names:
             raise InputError(
                 f"The name {name!r} is taken. To change a site's key, revoke it first."
             )
@@ -124,7 +124,7 @@ def _new_sites(
             raise InputError(
                 f"The key in {file} is another site's, or was revoked. Make a new one."
             )
-        used_names.add(folded(name))
+        used_names.add(fold_name(name))
         used_keys |= {kits.node_key(key)} if key else set()
         new[name] = key
     return new

@@ -8,7 +8,7 @@ from functools import partial
 
 from fedprompt.common.errors import RunError
 from fedprompt.common.language.codebook import Codebook
-from fedprompt.common.language.names import folded, one_meant, spoken
+from fedprompt.common.language.names import fold_name, match_class, to_words
 from fedprompt.common.observer import Observer
 from fedprompt.server.drafting.chat import BadReplyError, Chat, CutOffError
 
@@ -35,7 +35,7 @@ def drafts(
     start, at_once = 0, _CLASSES_AT_ONCE
     while some := classes[start : start + at_once]:
         observer.working(f"describing class {start + 1} of {len(classes)}")
-        names = json.dumps(list(map(spoken, some)), ensure_ascii=False)
+        names = json.dumps(list(map(to_words, some)), ensure_ascii=False)
         question = _QUESTION.format(modality=modality, classes=names, count=count)
         try:
             found, model = chat.ask(question, partial(read_reply, some, count), observer)
@@ -59,10 +59,10 @@ def read_reply(classes: Sequence[str], count: int, text: str) -> dict[str, tuple
     """At most `count` descriptions of each class. Any that is too long or repeated is left out."""
     entries, found = _json_object(text), {}
     for name in classes:
-        texts = entries.get(one_meant(name, entries) or "")
+        texts = entries.get(match_class(name, entries) or "")
         if not isinstance(texts, list) or not all(isinstance(each, str) for each in texts):
             raise BadReplyError(f"the reply has no list of descriptions for {name!r}")
-        usable = {folded(each): each for each in map(_tidy, texts) if _fits(each)}
+        usable = {fold_name(each): each for each in map(_tidy, texts) if _fits(each)}
         if not usable:
             raise BadReplyError(f"the descriptions of {name!r} are empty or too long")
         found[name] = tuple(usable.values())[:count]

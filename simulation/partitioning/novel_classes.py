@@ -6,7 +6,7 @@ from fedprompt.client.data.cohort import SiteParts
 from fedprompt.client.data.dataset import Dataset
 from fedprompt.client.data.splitting import hash_fraction, split_samples
 from fedprompt.common.errors import InputError, suggestion
-from fedprompt.common.language.names import one_meant
+from fedprompt.common.language.names import match_class
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import amend
 from fedprompt.common.settings.study import Study
@@ -20,7 +20,7 @@ def base_and_novel_settings(study: Study, classes: tuple[str, ...]) -> Values:
     given = study.partition.novel_classes
     if given == "half":
         given = classes[(len(classes) + 1) // 2 :]
-    meant = {name: one_meant(name, classes) for name in given}
+    meant = {name: match_class(name, classes) for name in given}
     if unknown := [name for name in given if meant[name] is None]:
         raise InputError(
             f"{_KEY} names {unknown[0]!r}, which is none of the classes."

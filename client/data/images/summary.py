@@ -14,7 +14,7 @@ from fedprompt.client.data.dataset import (
     Source,
     UnreadableImageError,
 )
-from fedprompt.common.language.names import identity
+from fedprompt.common.language.names import normalize_label
 
 # Of 256 levels. 12-bit values that are taken for 16-bit ones span just as many.
 _NARROW = 16
@@ -45,7 +45,7 @@ def summarize_image(sample: Sample) -> ImageSummary | Skipped:
     patient, aside = (str(image.info.get(key, "")) for key in ("patient", "why_no_scan"))
     is_flat, is_dicom = colours is not None and tone != "blank", "why_no_scan" in image.info
     content = image.info["stored_digest"] if is_dicom else digest
-    return ImageSummary(digest, content, identity(patient), aside, tone, is_flat, is_dicom)
+    return ImageSummary(digest, content, normalize_label(patient), aside, tone, is_flat, is_dicom)
 
 
 def content_digest(sample: Sample) -> bytes:

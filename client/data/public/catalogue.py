@@ -23,7 +23,7 @@ from fedprompt.client.data.npz import read_npz
 from fedprompt.client.data.public import medmnist
 from fedprompt.client.model.store import home
 from fedprompt.common.errors import InputError, first_line, suggestion
-from fedprompt.common.language.names import folded
+from fedprompt.common.language.names import fold_name
 from fedprompt.common.settings.data import DataSettings
 
 # torchvision's class, the folder that it makes, and its splits.
@@ -142,9 +142,9 @@ def _download(name: str, root: Path) -> None:
 
 def _with_scene_names(found: Dataset, classes: Sequence[str]) -> Dataset:
     """As CoOp has them: `church/indoor` is "indoor church", unless the study names the folder."""
-    given = set(map(folded, classes))
+    given = set(map(fold_name, classes))
     names = {
-        path: path if folded(path) in given else " ".join(reversed(path.split("/")))
+        path: path if fold_name(path) in given else " ".join(reversed(path.split("/")))
         for path in found.classes
     }
     samples = [replace(sample, label=names[sample.label]) for sample in found.samples]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from statistics import median
 
-from fedprompt.common.language.names import identity
+from fedprompt.common.language.names import normalize_label
 
 NOTHING = ("", "na", "n/a", "#n/a", "nan", "null", "?", ".", "#ref!", "#value!", "#name?")
 # Such as #DIV/0!, #WERT!, Err:502, or the marks of a column that was too narrow.
@@ -29,7 +29,7 @@ def is_blank(cell: str) -> bool:
 
 
 def is_not_known(cell: str) -> bool:
-    return bool(_NOT_KNOWN.fullmatch(identity(cell).replace("\N{MINUS SIGN}", "-")))
+    return bool(_NOT_KNOWN.fullmatch(normalize_label(cell).replace("\N{MINUS SIGN}", "-")))
 
 
 def placeholder_ids(ids: Sequence[str]) -> set[str]:
@@ -75,6 +75,6 @@ def unify_spelling(cells: list[str]) -> list[str]:
     counts = Counter(cells)
     commonest: dict[str, str] = {}
     for cell in sorted(counts, key=lambda cell: (counts[cell], cell)):
-        commonest[identity(cell)] = re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(cell.split()))
-    spelling = {cell: commonest[identity(cell)] for cell in counts}
+        commonest[normalize_label(cell)] = re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(cell.split()))
+    spelling = {cell: commonest[normalize_label(cell)] for cell in counts}
     return [spelling[cell] for cell in cells]

@@ -18,7 +18,7 @@ from fedprompt.client.data.tables.one_hot import (
 )
 from fedprompt.client.data.tables.reading import Table
 from fedprompt.common.errors import InputError, listing, suggestion
-from fedprompt.common.language.names import folded
+from fedprompt.common.language.names import fold_name
 from fedprompt.common.settings.data import DataSettings, place_in_path
 
 _USUAL = {
@@ -97,7 +97,7 @@ class Columns:
 
 def is_known(name: str, settings: DataSettings) -> bool:
     given = (settings.image_column, settings.group_column, *settings.label_column.split(","))
-    return _key_of(name) in _KNOWN or folded(name) in map(folded, given)
+    return _key_of(name) in _KNOWN or fold_name(name) in map(fold_name, given)
 
 
 def choose_columns(path: Path, table: Table, settings: DataSettings, multi_label: bool) -> Columns:
@@ -117,8 +117,10 @@ class _Chooser:
     def __init__(self, path: Path, table: Table, settings: DataSettings) -> None:
         self.path, self.table, self.settings = path, table, settings
         # A column that a setting names is no candidate for another role.
-        given = {folded(self._setting(role)[1]) for role in _USUAL}
-        self.free = [n for n, name in enumerate(table.header) if name and folded(name) not in given]
+        given = {fold_name(self._setting(role)[1]) for role in _USUAL}
+        self.free = [
+            n for n, name in enumerate(table.header) if name and fold_name(name) not in given
+        ]
 
     def find(self, role: str, tiers: tuple[dict[str, str], ...] = (_USUAL, _LIKELY)) -> int | None:
         key, value = self._setting(role)
@@ -149,7 +151,9 @@ class _Chooser:
         """A column of any name that holds nothing but train and test."""
         fits = []
         for column in self.free:
-            parts = {PART_NAMES.get(folded(cell)) for cell in set(self.table.cells(column)) - {""}}
+            parts = {
+                PART_NAMES.get(fold_name(cell)) for cell in set(self.table.cells(column)) - {""}
+            }
             fits += [column] if "train" in parts and None not in parts and len(parts) > 1 else []
         return self._only("split", fits)
 
@@ -166,7 +170,7 @@ class _Chooser:
 
     def labels(self, multi_label: bool) -> list[int]:
         key, value = self._setting("label")
-        if "," in value and folded(value) not in map(folded, self.table.header):
+        if "," in value and fold_name(value) not in map(fold_name, self.table.header):
             chosen = [self._named(key, name) for name in value.split(",")]
             if wrong := [n for n in chosen if not self._is_binary(n)]:
                 raise InputError(f"{self._names(wrong)} in {self.path} must hold only 0 and 1.")
@@ -237,7 +241,7 @@ class _Chooser:
     def _named(self, key: str, name: str) -> int:
         header = self.table.header
         found = [n for n, title in enumerate(header) if title == name] or [
-            n for n, title in enumerate(header) if folded(title) == folded(name)
+            n for n, title in enumerate(header) if fold_name(title) == fold_name(name)
         ]
         if len(found) != 1:
             problem = "several columns" if found else "no column"
@@ -254,7 +258,7 @@ class _Chooser:
         return None
 
     def _holds_parts(self, column: int) -> bool:
-        values = {folded(cell) for cell in set(self.table.columns[column])} - {""}
+        values = {fold_name(cell) for cell in set(self.table.columns[column])} - {""}
         return len(values & PART_NAMES.keys()) * 2 > len(values)
 
     def _holds_files(self, column: int) -> bool:
@@ -269,7 +273,7 @@ class _Chooser:
 
 
 def _key_of(name: str) -> str:
-    return "".join(filter(str.isalnum, folded(name)))
+    return "".join(filter(str.isalnum, fold_name(name)))
 
 
 def unused_column_notes(

@@ -29,7 +29,7 @@ from fedprompt.client.data.tables.locating import Locator
 from fedprompt.client.data.tables.reading import Table, read_table
 from fedprompt.client.data.tables.targets import read_classes, read_findings
 from fedprompt.common.errors import InputError, listing
-from fedprompt.common.language.names import folded, identity
+from fedprompt.common.language.names import fold_name, normalize_label
 from fedprompt.common.settings.data import DataSettings
 from fedprompt.common.wire.messages import Part
 
@@ -47,7 +47,7 @@ def read_labelled(
     if multi_label:
         targets = read_findings(table, columns.labels)
     else:
-        named = {identity(name) for name in (*classes, *dict(settings.aliases))}
+        named = {normalize_label(name) for name in (*classes, *dict(settings.aliases))}
         targets = read_classes(path, table, columns.labels, named, settings.blank_label)
     root = image_root(path, settings)
     locator, source = Locator(root), Files(root, settings.window)
@@ -62,7 +62,7 @@ def read_labelled(
         strict=True,
     )
     found, listed = _SampleCollector(adds_findings=not targets.columns), set[str]()
-    by_name = dict(zip(map(folded, table.header), table.columns, strict=True))
+    by_name = dict(zip(map(fold_name, table.header), table.columns, strict=True))
     for row, (number, cell, target, part, group, site) in enumerate(rows):
         names = locator.find(cell) if cell else []
         listed.update(names)
@@ -118,7 +118,7 @@ def read_labelled(
         knows_other_findings=not targets.columns,
     )
     used = targets.columns or {name for sample in kept for name in dataset.classes_of(sample)}
-    return replace(dataset, classes=tuple(sorted(used, key=folded)))
+    return replace(dataset, classes=tuple(sorted(used, key=fold_name)))
 
 
 def image_root(table: Path, settings: DataSettings) -> Path:
@@ -160,13 +160,15 @@ def _rounding_note(missing: list[str]) -> str:
 
 
 def _cell(columns: dict[str, list[str]], row: int, column: str) -> str:
-    cells = columns.get(folded(column))
+    cells = columns.get(fold_name(column))
     return "" if cells is None or is_blank(cells[row]) else cells[row]
 
 
 def _parts(path: Path, table: Table, columns: Columns, settings: DataSettings) -> list[Part | None]:
     cells = table.cells(columns.split)
-    parts = {c: held_out_part(c, settings) or PART_NAMES.get(folded(c)) for c in set(cells) - {""}}
+    parts = {
+        c: held_out_part(c, settings) or PART_NAMES.get(fold_name(c)) for c in set(cells) - {""}
+    }
     for number, cell in zip(table.numbers, cells, strict=True):
         if cell and not parts[cell]:
             raise InputError(
@@ -196,7 +198,7 @@ def _read_groups(table: Table, columns: Columns) -> tuple[list[str], list[str]]:
 
 
 def _read_ids(table: Table, column: int | None) -> tuple[list[str], list[str]]:
-    ids = [identity(expand_exponent(identity(cell))) for cell in table.cells(column)]
+    ids = [normalize_label(expand_exponent(normalize_label(cell))) for cell in table.cells(column)]
     if column is None:
         return ids, []
     where, notes = f"In the column {table.header[column]!r},", []
@@ -222,11 +224,11 @@ def _read_ids(table: Table, column: int | None) -> tuple[list[str], list[str]]:
 
 def _add_camelyon17_columns(table: Table) -> None:
     """WILDS' `metadata.csv` has a patch's place instead of its name, and numbers for words."""
-    named = dict(zip(map(folded, table.header), table.columns, strict=True))
+    named = dict(zip(map(fold_name, table.header), table.columns, strict=True))
     if not named.keys() >= set(_CAMELYON17_COLUMNS) or "image" in named:
         return
     patients, nodes, xs, ys, tumors = (
-        [identity(c) for c in named[key]] for key in _CAMELYON17_COLUMNS
+        [normalize_label(c) for c in named[key]] for key in _CAMELYON17_COLUMNS
     )
     table.header.extend(["image", "label"])
     table.columns.append(
@@ -237,4 +239,4 @@ def _add_camelyon17_columns(table: Table) -> None:
     )
     table.columns.append([{"0": "normal", "1": "tumor"}.get(cell, "") for cell in tumors])
     if splits := named.get("split"):
-        splits[:] = [{"0": "train", "1": "validation"}.get(identity(c), c) for c in splits]
+        splits[:] = [{"0": "train", "1": "validation"}.get(normalize_label(c), c) for c in splits]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedprompt.client.data.images.files import is_image, stem, visible_files
 from fedprompt.common.errors import InputError
-from fedprompt.common.language.names import folded, identity
+from fedprompt.common.language.names import fold_name, normalize_label
 
 _Folders = tuple[str, ...]
 _SAME_SUFFIX = {".jpeg": ".jpg", ".tiff": ".tif", ".dicom": ".dcm"}
@@ -22,7 +22,7 @@ class Locator:
         # Exports repeat names such as IM0001 in every folder, so those are kept by folder.
         self._repeated: dict[str, dict[_Folders, list[str]]] = {}
         for name in visible_files(root):
-            key = identity(stem(_base(name)))
+            key = normalize_label(stem(_base(name)))
             if self._first.setdefault(key, name) is not name:
                 if key not in self._repeated:
                     self._repeated[key] = defaultdict(list)
@@ -37,13 +37,13 @@ class Locator:
         # A path may begin above the root, with the names of the folders that lead to it.
         steps = [step for step in typed.split("/") if step not in ("", ".")]
         above = range(min(len(steps) - 1, len(self._own)), 0, -1)
-        count = next((n for n in above if tuple(map(folded, steps[:n])) == self._own[-n:]), 0)
+        count = next((n for n in above if tuple(map(fold_name, steps[:n])) == self._own[-n:]), 0)
         if count and (name := self._file(cell, "/".join(steps[count:]))):
             return [name]
         return self._folder(cell, steps) or self._folder(cell, steps[count:])
 
     def _folder(self, cell: str, steps: list[str]) -> list[str]:
-        wanted = tuple(map(identity, steps))
+        wanted = tuple(map(normalize_label, steps))
         found = self._contents.get(wanted, {})
         exact = [folder for folder in found if folder.count("/") + 1 == len(wanted)]
         if len(folders := exact or list(found)) > 1:
@@ -60,7 +60,7 @@ class Locator:
                 below[folder].append(name)
         contents: dict[_Folders, dict[str, list[str]]] = defaultdict(dict)
         for folder, names in below.items():
-            steps = tuple(map(identity, folder.split("/")))
+            steps = tuple(map(normalize_label, folder.split("/")))
             for start in range(len(steps)):
                 contents[steps[start:]][folder] = names
         return contents
@@ -96,7 +96,7 @@ class Locator:
             self._repeated[key][folders[start:]].append(name)
 
     def _candidates(self, base: str, folders: _Folders) -> list[str]:
-        whole, bare, suffix = identity(base), identity(stem(base)), _suffix(base)
+        whole, bare, suffix = normalize_label(base), normalize_label(stem(base)), _suffix(base)
         found = [name for name in self._named(whole, folders) if is_image(self.root / name)]
         # Another suffix than the one given may well be another picture, such as a mask.
         if suffix:
@@ -121,7 +121,7 @@ def _ambiguous(kind: str, cell: str, found: list[str]) -> InputError:
 def _fit(name: str, typed: str, folders: _Folders) -> tuple[bool, ...]:
     base, typed = (unicodedata.normalize("NFC", text) for text in (_base(name), typed))
     return (
-        folded(typed) in (folded(base), folded(stem(base))),
+        fold_name(typed) in (fold_name(base), fold_name(stem(base))),
         _folders(name) == folders,
         typed in (base, stem(base)),
         typed == base,
@@ -138,7 +138,7 @@ def _suffix(name: str) -> str:
 
 
 def _folders(name: str) -> _Folders:
-    return tuple(folded(step) for step in name.split("/")[:-1] if step not in ("", "."))
+    return tuple(fold_name(step) for step in name.split("/")[:-1] if step not in ("", "."))
 
 
 def _is_file(path: Path) -> bool:

@@ -7,14 +7,14 @@ from pathlib import Path
 from fedprompt.client.data.tables.cells import is_blank, is_not_known
 from fedprompt.client.data.tables.reading import Table
 from fedprompt.common.errors import InputError
-from fedprompt.common.language.names import identity
+from fedprompt.common.language.names import normalize_label
 
 _TICKS = ("1", "true", "yes", "x", "y")
 _NOES = ("0", "false", "no", "n")
 
 
 def is_binary(cells: list[str]) -> bool:
-    values = {value for value in map(identity, set(cells)) if not _is_unknown(value)}
+    values = {value for value in map(normalize_label, set(cells)) if not _is_unknown(value)}
     return bool(values) and values.issubset(_TICKS + _NOES)
 
 
@@ -27,7 +27,7 @@ def is_mostly_binary(cells: list[str]) -> bool:
 
 
 def is_no(cell: str) -> bool:
-    return identity(cell) in _NOES
+    return normalize_label(cell) in _NOES
 
 
 def _is_unknown(value: str) -> bool:
@@ -35,7 +35,7 @@ def _is_unknown(value: str) -> bool:
 
 
 def ticked_rows(cells: list[str]) -> list[int]:
-    ticks = {cell for cell in set(cells) if identity(cell) in _TICKS}
+    ticks = {cell for cell in set(cells) if normalize_label(cell) in _TICKS}
     return [row for row, cell in enumerate(cells) if cell in ticks]
 
 
@@ -50,7 +50,9 @@ def tick_counts(table: Table, columns: list[int]) -> list[int]:
 def matches_one_hot(table: Table, named: int, columns: list[int]) -> bool:
     """Whether a column of labels sorts the rows as the one-hot ones do."""
     labels = table.columns[named]
-    pairs = {(identity(labels[row]), n) for n in columns for row in ticked_rows(table.columns[n])}
+    pairs = {
+        (normalize_label(labels[row]), n) for n in columns for row in ticked_rows(table.columns[n])
+    }
     return len(pairs) == len({label for label, _ in pairs}) == len({n for _, n in pairs})
 
 
@@ -65,7 +67,7 @@ def require_no_lost_class(
         cells = table.columns[column]
         if not (own := ticked_rows(cells)) or (ticks and any(ticks[row] for row in own)):
             continue
-        values = {cell: identity(cell) for cell in set(cells)}
+        values = {cell: normalize_label(cell) for cell in set(cells)}
         slips = {
             cell
             for cell, value in values.items()

@@ -15,7 +15,7 @@ from fedprompt.client.data.tables.cells import is_not_known, unify_spelling
 from fedprompt.client.data.tables.one_hot import is_binary, is_no, ticked_rows
 from fedprompt.client.data.tables.reading import Table
 from fedprompt.common.errors import listing
-from fedprompt.common.language.names import identity
+from fedprompt.common.language.names import normalize_label
 
 _FEWEST_TO_COMPARE = 8
 _MOST_TYPOS = 3
@@ -137,12 +137,12 @@ def _from_cells(
     cells, notes = table.cells(column), []
     apart = split_joined_labels(set(cells) - {""}, is_expected=False)
     for number, cell in zip(table.numbers, cells, strict=True):
-        if cell and len(apart[cell]) != 1 and identity(cell) not in named:
+        if cell and len(apart[cell]) != 1 and normalize_label(cell) not in named:
             raise SeveralLabelsError(
                 f"Row {number} of {path} has a list of labels, {cell!r}.",
                 "If it is one class, name it in `classes` or data.aliases.",
             )
-    unsure = {cell for cell in apart if is_not_known(cell) and identity(cell) not in named}
+    unsure = {cell for cell in apart if is_not_known(cell) and normalize_label(cell) not in named}
     if {re.sub(r"\.0+$", "", cell) for cell in apart} == {"-1", "1"}:
         unsure = set()
     if unsure:
@@ -161,7 +161,7 @@ def _typo_notes(table: Table, labels: list[str], named: Collection[str]) -> list
     """Notes on labels that only one row has, which are often a typo or a remark."""
     counts = Counter(filter(None, labels))
     common = [label for label, count in counts.items() if count > 1]
-    typos = [label for label, n in counts.items() if n == 1 and identity(label) not in named]
+    typos = [label for label, n in counts.items() if n == 1 and normalize_label(label) not in named]
     if counts.total() < _FEWEST_TO_COMPARE or not common or 4 * len(typos) > counts.total():
         return []
     notes = []
@@ -182,11 +182,13 @@ def split_joined_labels(cells: Collection[str], is_expected: bool) -> dict[str, 
     if it stands between labels that also occur alone, or if joined labels are expected and it is
     a usual sign for that.
     """
-    alone = {identity(cell) for cell in cells}
+    alone = {normalize_label(cell) for cell in cells}
 
     def joins(separator: str) -> bool:
         joined = [_pieces(cell, separator) for cell in cells if not _LIST.fullmatch(cell)]
-        joined = [[identity(piece) for piece in pieces] for pieces in joined if len(pieces) > 1]
+        joined = [
+            [normalize_label(piece) for piece in pieces] for pieces in joined if len(pieces) > 1
+        ]
         if joined and (separator == "|" or (is_expected and separator in ";,")):
             return True
         if (

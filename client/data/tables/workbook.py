@@ -11,7 +11,7 @@ from xml.parsers import expat
 from python_calamine import CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from fedprompt.common.errors import InputError, suggestion
-from fedprompt.common.language.names import folded
+from fedprompt.common.language.names import fold_name
 
 _MOST_SPANNED_CELLS = 20_000_000
 _MOST_UNPACKED_BYTES = 500 * 2**20
@@ -26,7 +26,7 @@ def sheets(path: Path, wanted: str | None) -> Iterator[CalamineSheet]:
     pages = [page for page in book.sheets_metadata if page.typ == SheetTypeEnum.WorkSheet]
     if wanted is None:
         titles = [page.name for page in pages if page.visible == SheetVisibleEnum.Visible]
-    elif not (titles := [page.name for page in pages if folded(page.name) == folded(wanted)]):
+    elif not (titles := [page.name for page in pages if fold_name(page.name) == fold_name(wanted)]):
         raise InputError(f"{path} has no sheet {wanted!r}.{suggestion(wanted, book.sheet_names)}")
     yield from map(book.get_sheet_by_name, titles)
 

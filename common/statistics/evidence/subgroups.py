@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 from fedprompt.common.errors import InputError
-from fedprompt.common.language.names import folded
+from fedprompt.common.language.names import fold_name
 
 MOST_SUBGROUPS = 32
 _MOST_VALUES = 12
@@ -47,12 +47,15 @@ class Subgroup(BaseModel):
     @property
     def key(self) -> tuple[str, str, float | None, float | None]:
         """Equal for two spellings of one group."""
-        return folded(self.column), folded(self.value), self.low, self.high
+        return fold_name(self.column), fold_name(self.value), self.low, self.high
 
     def holds(self, trait: Trait) -> bool:
         cell = cell_of(trait, self.column)
         if self.value:
-            return folded(cell) in (folded(self.value), *_VALUES.get(folded(self.value), ()))
+            return fold_name(cell) in (
+                fold_name(self.value),
+                *_VALUES.get(fold_name(self.value), ()),
+            )
         # DICOM writes an age as 045Y.
         number = re.fullmatch(r"(-?\d+(?:[.,]\d+)?) ?(?:y|years?)?", cell.strip().lower())
         low = -math.inf if self.low is None else self.low
@@ -61,7 +64,7 @@ class Subgroup(BaseModel):
 
 
 def cell_of(trait: Trait, column: str) -> str:
-    names = (column, *_COLUMNS.get(folded(column), ()))
+    names = (column, *_COLUMNS.get(fold_name(column), ()))
     return next(filter(None, map(trait, names)), "")
 
 
@@ -69,7 +72,7 @@ def parsed(texts: Iterable[str]) -> tuple[Subgroup, ...]:
     """Each is `COLUMN=A|B` or `COLUMN<40<60`, or one of the usual columns."""
     found: list[Subgroup] = []
     for typed in texts:
-        text = USUAL.get(folded(typed), typed)
+        text = USUAL.get(fold_name(typed), typed)
         column, _, values = map(str.strip, text.partition("="))
         if names := [name.strip() for name in values.split("|") if name.strip()]:
             found += [Subgroup(column=column, value=name) for name in names]
@@ -97,10 +100,10 @@ def settled(texts: Sequence[str] | str, traits: Sequence[Trait]) -> tuple[str, .
     found = []
     for text in texts:
         column = re.split("[=<]", text)[0].strip()
-        values = {folded(cell): cell for trait in traits if (cell := cell_of(trait, column))}
+        values = {fold_name(cell): cell for trait in traits if (cell := cell_of(trait, column))}
         if not values:
             raise InputError(f"The data has no table with a column {column!r} for subgroups.")
-        is_open = column == text.strip() and folded(column) not in USUAL
+        is_open = column == text.strip() and fold_name(column) not in USUAL
         if is_open and len(values) <= _MOST_VALUES:
             text = f"{column}={'|'.join(sorted(values.values()))}"
         found.append(text)

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from fedprompt.cli import progress
 from fedprompt.cli.main import READERS, app
+from fedprompt.common.migrations import REMOVED_SETTINGS
 from fedprompt.common.settings.loading import fields
 from studies import ROOT
 
@@ -59,6 +60,7 @@ def test_a_page_names_only_commands_flags_and_settings_that_exist(page):
     named = set(re.findall(rf"(?<![\w/.-])(?:{sections})\.[a-z_0-9]+", code))
     named |= set(re.findall(r"--set '?(?:[\w-]+:)?([a-z_.]+)=", code))
     unknown = {key for key in named - fields().keys() if key.split(".")[-1] not in FILE_SUFFIXES}
+    unknown -= {*REMOVED_SETTINGS} if page.name == "CHANGELOG.md" else set()
     assert unknown <= {"fedprox.weight"}  # Of the example package.
 
 
