@@ -16,7 +16,7 @@ from fedprompt.api.federation import (
     stop,
     submit,
 )
-from fedprompt.api.models import Evaluation, Model, Prediction, load_model
+from fedprompt.api.models import Evaluation, Model, load_model
 from fedprompt.api.runs import Run, SiteModels, load_run, load_site_models, monitor
 from fedprompt.api.site_records import approve, decline, proposals, repair, write_audit
 from fedprompt.api.studies import demo, partition, simulate
@@ -24,6 +24,7 @@ from fedprompt.client.gate.approval import Proposal
 from fedprompt.client.gate.audit import Audit, audit
 from fedprompt.common.errors import InputError, RunError
 from fedprompt.common.observer import Observer
+from fedprompt.common.tasks.base import Prediction
 
 __all__ = [
     "Audit",

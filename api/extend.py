@@ -17,7 +17,7 @@ from fedprompt.strategies.screening import Update
 
 if TYPE_CHECKING:
     from fedprompt.client.learners.base import Classifier, Learner, LocalState, Received, Tensors
-    from fedprompt.client.learners.vpt import VPTLearner
+    from fedprompt.client.learners.baselines import VPTLearner
 
 __all__ = [
     "VPT",
@@ -50,5 +50,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"{__name__} has no {name}")
-    module = "vpt" if name == "VPTLearner" else "base"
+    module = "baselines" if name == "VPTLearner" else "base"
     return resolve_name(f"fedprompt.client.learners.{module}:{name}")

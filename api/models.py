@@ -13,6 +13,7 @@ from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import amend, backbone_name
 from fedprompt.common.settings.study import Study
 from fedprompt.common.statistics.calibration import Calibration
+from fedprompt.common.tasks.base import Prediction
 
 Paths = str | Path | Iterable[str | Path]
 
@@ -48,20 +49,6 @@ def require_unused(folder: Path) -> Path:
     return folder
 
 
-@dataclass(frozen=True)
-class Prediction:
-    path: str
-    # With several findings an image, they are joined by a bar, and it is empty without any.
-    label: str
-    probabilities: dict[str, float]
-    logits: dict[str, float]
-    # Only for a model with an operating point.
-    flagged: bool | None = None
-    # Only where uncertainty was asked for.
-    candidates: tuple[str, ...] | None = None
-    unfamiliar: bool | None = None
-
-
 class Model:
     """Get one from `load_model`, or from the `model` method of a run."""
 
@@ -90,20 +77,8 @@ class Model:
                 "This model was not calibrated, so it cannot say how sure it is. With labelled "
                 "images that it was not trained on: fedprompt calibrate MODEL DATA --out FILE"
             )
-        listed, classes = [paths] if isinstance(paths, str | Path) else paths, self.study.classes
-        rows = predict(self._in(precision), list(map(Path, listed)), self._personal, uncertainty)
-        return (
-            Prediction(
-                row.path,
-                "|".join(classes[index] for index in row.label),
-                dict(zip(classes, row.probabilities, strict=True)),
-                dict(zip(classes, row.logits, strict=True)),
-                row.flagged,
-                None if row.candidates is None else tuple(classes[i] for i in row.candidates),
-                row.unfamiliar,
-            )
-            for row in rows
-        )
+        listed = [paths] if isinstance(paths, str | Path) else paths
+        return predict(self._in(precision), list(map(Path, listed)), self._personal, uncertainty)
 
     def evaluate(
         self,
@@ -114,9 +89,9 @@ class Model:
         observer: Observer | None = None,
     ) -> Evaluation:
         """Scores it on all of some labelled data. `settings` take `data.*` and subgroups."""
-        from fedprompt.simulation.evaluating import Labelled
+        from fedprompt.simulation.evaluating import LabelledData
 
-        held = Labelled(self._in(precision), self._personal, data, settings or {}, observer)
+        held = LabelledData(self._in(precision), self._personal, data, settings or {}, observer)
         return Evaluation(held.evidence(self._run), held.study)
 
     def calibrated(
@@ -128,9 +103,9 @@ class Model:
         observer: Observer | None = None,
     ) -> "Model":
         """The model with a calibration on all of `data`. `settings` take `evidence.flag` too."""
-        from fedprompt.simulation.evaluating import Labelled
+        from fedprompt.simulation.evaluating import LabelledData
 
-        held = Labelled(self._in(precision), self._personal, data, settings or {}, observer)
+        held = LabelledData(self._in(precision), self._personal, data, settings or {}, observer)
         file = replace(self._file, calibration=held.calibration(self._run))
         return Model(file, self._personal, self._run)
 

@@ -7,13 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedprompt.api.models import Model, Paths, Prediction
+from fedprompt.api.models import Model, Paths
 from fedprompt.client.deployment.state import SiteState
 from fedprompt.client.snapshots import model_path
 from fedprompt.common.errors import InputError, listing
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.study import Study
+from fedprompt.common.tasks.base import Prediction
 from fedprompt.server.report.writing import write_report
 from fedprompt.server.run_folder import RunFolder
 

@@ -34,7 +34,7 @@ from fedprompt.common.methods import registry
 from fedprompt.common.settings.study import DEFAULT_METHOD
 
 if TYPE_CHECKING:
-    from fedprompt.simulation.alone import Alone
+    from fedprompt.simulation.probe import SiteAlone
 
 _IF_INTERRUPTED = "Stopped. `fedprompt simulate --resume --out RUN` goes on from here."
 
@@ -89,16 +89,16 @@ def demo(
     with LiveProgress(_IF_INTERRUPTED) as progress:
         run = api.demo(out=out, settings=settings, observer=progress)
         from fedprompt.server.run_folder import RunFolder
-        from fedprompt.simulation.alone import alone
+        from fedprompt.simulation.probe import score_sites_alone
 
-        found = alone(RunFolder(run.path.resolve()), progress)
+        found = score_sites_alone(RunFolder(run.path.resolve()), progress)
     print_summary(run.summary, run.path)
     _print_gains(found, run.summary or {})
     echo(f"Open the report: {run.path / 'report.html'}")
     print("Next, try it on your own images: fedprompt check FOLDER --sheet sheet.png")
 
 
-def _print_gains(found: "Sequence[Alone]", summary: dict[str, Any]) -> None:
+def _print_gains(found: "Sequence[SiteAlone]", summary: dict[str, Any]) -> None:
     table = number_table("site", "images", "alone", "together", "alone, own", "together, own")
     for each in found:
         own = summary["sites"].get(each.site, {}).get("global", {}).get("accuracy")

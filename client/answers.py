@@ -137,9 +137,8 @@ def _received(admitted: Admitted, request: RoundRequest, arrays: Arrays) -> Rece
     absent = []
     if counts and learner.task.is_multi:
         absent = (learner.task.encode_targets(admitted.parts["train"]) == 0).sum(0).tolist()
-    return Received(
-        checked(arrays, learner, learner.shapes), counts, request.round, vectors, absent
-    )
+    prompts, images = checked(arrays, learner, learner.shapes), len(admitted.parts["train"])
+    return Received(prompts, counts, request.round, vectors, absent, images)
 
 
 def _keep_models(

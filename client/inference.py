@@ -4,13 +4,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from fedprompt.client.data.dataset import Sample
+from fedprompt.client.data.splitting import split_unit
 from fedprompt.client.learners.base import Classifier, Learner
 from fedprompt.common.errors import RunError
+from fedprompt.common.files.storage import Arrays
 from fedprompt.common.observer import Advanced
+from fedprompt.common.seeding import generator
+from fedprompt.common.statistics.evidence.cases import Cases
+from fedprompt.common.statistics.evidence.questions import PROJECTIONS
+from fedprompt.common.statistics.fixed_point import Real
+from fedprompt.common.tasks.base import Task
 from fedprompt.common.tasks.scores import Confusion
 
 BATCH_SIZE = 32
@@ -26,13 +33,23 @@ def zero_shot_classifier(learner: Learner, classes: Sequence[str]) -> Classifier
     return lambda samples: encoder.backbone.logits(encoder.features(samples), text)
 
 
-def batch_logits(classifier: Classifier, samples: Sequence[Sample]) -> Iterator[Tensor]:
-    for start in range(0, len(samples), BATCH_SIZE):
-        with torch.no_grad():
-            logits = classifier(samples[start : start + BATCH_SIZE])
-        if not logits.isfinite().all():
-            raise DivergedError
-        yield logits
+def batches(
+    learner: Learner, samples: Sequence[Sample], advanced: Advanced
+) -> Iterator[Sequence[Sample]]:
+    """Yields the samples in batches, decodes the next batch meanwhile, and reports progress."""
+    parts = [samples[at : at + BATCH_SIZE] for at in range(0, len(samples), BATCH_SIZE)]
+    for number, batch in enumerate(learner.encoder.ahead(parts, learner.need)):
+        yield batch
+        advanced(number * BATCH_SIZE + len(batch), len(samples))
+
+
+@torch.no_grad()
+def batch_logits(classifier: Classifier, batch: Sequence[Sample]) -> Real:
+    """(images, classes) in float64. Raises `DivergedError` unless all are finite."""
+    logits = classifier(batch).cpu().double()
+    if not logits.isfinite().all():
+        raise DivergedError
+    return logits.numpy()
 
 
 def decisions(
@@ -41,13 +58,11 @@ def decisions(
     samples: Sequence[Sample],
     advanced: Advanced = lambda done, total: None,
 ) -> list[list[Any]]:
-    """Each classifier's classes. All see a batch in turn, so that it is read only once."""
+    """Each classifier's decision on each image. All see a batch in turn, so it is read once."""
     found: list[list[Any]] = [[] for _ in classifiers]
-    batches = [samples[at : at + BATCH_SIZE] for at in range(0, len(samples), BATCH_SIZE)]
-    for batch in learner.encoder.ahead(batches, learner.need):
+    for batch in batches(learner, samples, advanced):
         for own, classifier in zip(found, classifiers, strict=True):
-            own += learner.task.decisions(next(batch_logits(classifier, batch)))
-        advanced(len(found[0]) if found else 0, len(samples))
+            own += learner.task.decisions(batch_logits(classifier, batch)).tolist()
     return found
 
 
@@ -58,8 +73,40 @@ def confusions(
     classes: Sequence[str],
     advanced: Advanced,
 ) -> list[Confusion]:
-    """Over the images whose class is among `classes`."""
-    task, known = replace(learner.task, classes=classes), set(classes)
-    samples = [sample for sample in samples if task.is_multi or sample.label in known]
+    """Each classifier's confusion counts, on the images that can be scored on `classes`."""
+    task = replace(learner.task, classes=classes)
+    samples = list(filter(task.covers, samples))
     targets = task.encode_targets(samples)
-    return [task.confusion(targets, g) for g in decisions(learner, classifiers, samples, advanced)]
+    return [task.confusion(targets, d) for d in decisions(learner, classifiers, samples, advanced)]
+
+
+def project_features(learner: Learner, samples: Sequence[Sample]) -> Real:
+    """(images, PROJECTIONS): frozen features along random directions that stored models rely on."""
+    features = learner.encoder.deepest(samples, learner.need).cpu()
+    directions = generator(0, "familiarity").normal(size=(features.shape[1], PROJECTIONS))
+    return (features @ torch.from_numpy(directions).float()).double().numpy()
+
+
+def model_outputs(
+    learner: Learner, classifier: Classifier, samples: Sequence[Sample], advanced: Advanced
+) -> Arrays:
+    """The `logits` (images, classes) and `projections` (images, PROJECTIONS), in float32."""
+    logits, projected = [np.zeros((0, len(learner.study.classes)))], [np.zeros((0, PROJECTIONS))]
+    for batch in batches(learner, samples, advanced):
+        logits.append(batch_logits(classifier, batch))
+        projected.append(project_features(learner, batch))
+    found = {"logits": logits, "projections": projected}
+    return {name: np.concatenate(parts, dtype=np.float32) for name, parts in found.items()}
+
+
+def build_cases(outputs: Arrays, samples: Sequence[Sample], task: Task) -> Cases:
+    """Adds the labels to `model_outputs`. An image of no known patient or lesion counts as one."""
+    numbers: dict[str, int] = {}
+    return Cases(
+        task,
+        outputs["logits"].astype(np.float64),
+        outputs["projections"].astype(np.float64),
+        task.encode_targets(samples),
+        np.array([numbers.setdefault(split_unit(s), len(numbers)) for s in samples], np.int64),
+        [sample.trait for sample in samples],
+    )

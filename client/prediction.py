@@ -1,15 +1,13 @@
 """Classifies new images with a stored model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from fedprompt.client import inference
-from fedprompt.client.cases import projections
 from fedprompt.client.data.dataset import Sample, UnreadableImageError
 from fedprompt.client.data.images.decoding import Files
 from fedprompt.client.data.images.files import image_files
@@ -23,33 +21,30 @@ from fedprompt.common.errors import InputError, listing
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.statistics.calibration import Calibration
+from fedprompt.common.tasks.base import Prediction
 
 _Personal = Callable[[Learner], Tensors]
-
-
-class Row(NamedTuple):
-    path: str
-    # A class, or with several findings an image those that are named.
-    label: list[int]
-    probabilities: list[float]
-    logits: list[float]
-    flagged: bool | None = None
-    candidates: list[int] | None = None
-    unfamiliar: bool | None = None
+# Each image with the path that is shown for it.
+_Images = list[tuple[str, Sample]]
 
 
 def predict(
     model: ModelFile, paths: Sequence[Path], personal: _Personal | None, uncertainty: bool = False
-) -> Iterator[Row]:
-    """Bad arguments are refused at once, not when the first row is asked for."""
+) -> Iterator[Prediction]:
+    """Bad arguments are refused at once, and unreadable images after all others are yielded."""
     source = Files(Path(), model.study.data.window)
     images = [image for path in paths for image in _images(path, source)]
-    learner, classifier = opened(model, personal)
-    rows = partial(_rows, learner, model.calibration, uncertainty)
-    return _classified(classifier, images, rows)
+    learner, classifier = load_classifier(model, personal)
+    calibration = model.calibration or Calibration.identity(learner.task)
+    return (
+        prediction
+        for batch in _readable_batches(images)
+        for prediction in _predict_batch(learner, classifier, calibration, batch, uncertainty)
+    )
 
 
-def opened(model: ModelFile, personal: _Personal | None) -> tuple[Learner, Classifier]:
+def load_classifier(model: ModelFile, personal: _Personal | None) -> tuple[Learner, Classifier]:
+    """The global model, or the one with the prompts that `personal` gives."""
     learner = load_learner(model)
     prompts = personal(learner) if personal else learner.tensors(model.prompts)
     return learner, learner.classifier(prompts, model.study.classes)
@@ -60,6 +55,7 @@ def personal_arrays(model: ModelFile, personal: _Personal) -> Arrays:
 
 
 def load_learner(model: ModelFile) -> Learner:
+    """Loads the model's backbone, and checks that it and the prompts fit the study."""
     study, device = model.study, Device.choose(model.study.compute)
     backbone = Backbone.from_folder(pull(study.backbone.model), study.backbone, device)
     backbone.require_fingerprint(study.backbone.fingerprint)
@@ -71,7 +67,7 @@ def load_learner(model: ModelFile) -> Learner:
     return learner
 
 
-def _images(path: Path, source: Files) -> list[tuple[str, Sample]]:
+def _images(path: Path, source: Files) -> _Images:
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     if path.is_file() and path.suffix.lower() == ".npz":
@@ -84,42 +80,7 @@ def _images(path: Path, source: Files) -> list[tuple[str, Sample]]:
     return [(str(file), Sample(source, str(file))) for file in files]
 
 
-def _rows(
-    learner: Learner,
-    calibration: Calibration | None,
-    uncertainty: bool,
-    images: list[tuple[str, Sample]],
-    logits: Tensor,
-) -> Iterator[Row]:
-    task, raw = learner.task, logits.double().cpu().numpy()
-    plain = Calibration.none(len(task.classes), task.is_multi)
-    columns: dict[str, list[Any]] = {
-        "path": [path for path, _ in images],
-        "label": [np.flatnonzero(row).tolist() for row in plain.named(raw)],
-        "probabilities": task.probabilities(logits).tolist(),
-        "logits": raw.tolist(),
-    }
-    if calibration:
-        columns["probabilities"] = np.exp(calibration.log_probabilities(raw)).tolist()
-    if calibration and (point := calibration.operating_point):
-        columns["flagged"] = (calibration.log_odds(raw)[:, point.index] >= point.log_odds).tolist()
-    if uncertainty and calibration:
-        columns["candidates"] = [
-            np.flatnonzero(row).tolist() for row in calibration.candidates(raw)
-        ]
-    if uncertainty and calibration and (known := calibration.familiarity):
-        projected = projections(learner, [sample for _, sample in images]).double().numpy()
-        distances = known.log_distances(projected)
-        columns["unfamiliar"] = (distances >= known.log_distance).tolist()
-    for cells in zip(*columns.values(), strict=True):
-        yield Row(**dict(zip(columns, cells, strict=True)))
-
-
-def _classified(
-    classifier: Classifier,
-    images: list[tuple[str, Sample]],
-    rows: Callable[[list[tuple[str, Sample]], Tensor], Iterator[Row]],
-) -> Iterator[Row]:
+def _readable_batches(images: _Images) -> Iterator[_Images]:
     unreadable = []
     for start in range(0, len(images), inference.BATCH_SIZE):
         readable = []
@@ -129,7 +90,37 @@ def _classified(
                 readable.append((path, sample))
             except UnreadableImageError as error:
                 unreadable.append(f"{path} ({error.reason})")
-        for logits in inference.batch_logits(classifier, [sample for _, sample in readable]):
-            yield from rows(readable, logits)
+        if readable:
+            yield readable
     if unreadable:
         raise InputError(f"{len(unreadable)} images could not be read: {listing(unreadable)}.")
+
+
+def _predict_batch(
+    learner: Learner,
+    classifier: Classifier,
+    calibration: Calibration,
+    images: _Images,
+    uncertainty: bool,
+) -> Iterator[Prediction]:
+    task, classes, samples = learner.task, learner.task.classes, [sample for _, sample in images]
+    logits = inference.batch_logits(classifier, samples)
+    predicted = task.positives(task.decisions(logits))
+    probabilities = np.exp(calibration.log_probabilities(logits))
+    columns: dict[str, list[Any]] = {
+        "path": [path for path, _ in images],
+        "label": ["|".join(compress(classes, row)) for row in predicted],
+        "probabilities": [dict(zip(classes, row, strict=True)) for row in probabilities.tolist()],
+        "logits": [dict(zip(classes, row, strict=True)) for row in logits.tolist()],
+    }
+    if point := calibration.operating_point:
+        is_flagged = calibration.log_odds(logits)[:, point.index] >= point.log_odds
+        columns["flagged"] = is_flagged.tolist()
+    if uncertainty:
+        candidates = calibration.candidates(logits, predicted)
+        columns["candidates"] = [tuple(compress(classes, row)) for row in candidates]
+    if uncertainty and (detector := calibration.familiarity):
+        projections = inference.project_features(learner, samples)
+        columns["unfamiliar"] = detector.is_outlier(projections).tolist()
+    for cells in zip(*columns.values(), strict=True):
+        yield Prediction(**dict(zip(columns, cells, strict=True)))

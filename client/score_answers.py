@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import partial
 
 from fedprompt.client.answers import checked
-from fedprompt.client.cases import cases_of, outputs
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.gate.admission import Admitted
+from fedprompt.client.inference import build_cases, model_outputs
 from fedprompt.client.site import SiteError, failing_as
 from fedprompt.client.snapshots import model_path
 from fedprompt.common import migrations
@@ -41,7 +41,9 @@ def score(admitted: Admitted, request: ScoreRequest, arrays: Arrays) -> tuple[Sc
     if question.kind == "cases":
         prompts = checked(arrays, learner, learner.shapes)
         classifier = learner.classifier(prompts, request.study.classes)
-        found = outputs(learner, classifier, samples, partial(site.observer.advanced, "scoring"))
+        found = model_outputs(
+            learner, classifier, samples, partial(site.observer.advanced, "scoring")
+        )
         with failing_as(Failure.STATE):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             storage.write_tensors(
@@ -54,7 +56,7 @@ def score(admitted: Admitted, request: ScoreRequest, arrays: Arrays) -> tuple[Sc
             found, header = storage.read_tensors(path, migrations.SENT_SCORES)
         if header["of"] != _digest(request, samples):
             raise SiteError(Failure.DATA) from ValueError("the images changed during the scoring")
-    cases = cases_of(found, samples, learner.task)
+    cases = build_cases(found, samples, learner.task)
     cases = replace(cases, fewest=policy.min_subgroup, reported=policy.reported_subgroups)
     can_sum = (
         len({*cases.patients}) >= policy.fewest_in_a_sum

@@ -1,23 +1,66 @@
-"""The loss of a task, and what its logits mean."""
+"""The part of each task that needs PyTorch: its loss, and its activation for an ONNX graph."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Iterable
+from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, normalize, one_hot
 
-from fedprompt.client.data.dataset import Sample
+from fedprompt.common.tasks.base import Labelled, Task
 from fedprompt.common.tasks.multi_label import UNKNOWN, MultiLabel
 from fedprompt.common.tasks.single_label import SingleLabel
 
 
-class TorchTask(SingleLabel):
-    def target_tensor(self, samples: Iterable[Sample]) -> Tensor:
+class TorchTask(Task):
+    # Texts that follow the classes' own, for `relative_text` to measure them against.
+    reference_classes: ClassVar[tuple[str, ...]] = ()
+
+    def target_tensor(self, samples: Iterable[Labelled]) -> Tensor:
         return torch.from_numpy(self.encode_targets(samples))
 
+    def relative_text(self, text: Tensor) -> Tensor:
+        """(..., classes, features), from the text features of classes and `reference_classes`."""
+        return text[..., :-1, :] - text[..., -1:, :] if self.reference_classes else text
+
+    @abstractmethod
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         """(..., images) for logits of (..., images, classes)."""
+
+    @abstractmethod
+    def weighted_loss(
+        self, logits: Tensor, targets: Tensor, weights: Tensor, most: float
+    ) -> Tensor:
+        """(...): summed over the images with (groups,) `weights`, and no term above `most`."""
+
+    @abstractmethod
+    def balanced_weights(self, sizes: Tensor) -> Tensor:
+        """(groups,): the weights with which groups of these sizes count the same in the loss."""
+
+    @abstractmethod
+    def prior_logits(self, present: Tensor, absent: Tensor) -> Tensor:
+        """(classes,): the logits that follow from the counts of images with and without each."""
+
+    @abstractmethod
+    def multi_hot(self, targets: Tensor) -> Tensor:
+        """(images, classes): 1.0 where an image has a class, and otherwise 0.0."""
+
+    @abstractmethod
+    def target_directions(self, targets: Tensor, directions: Tensor) -> Tensor:
+        """(images, features): the direction of an image's classes, or zero if it has none."""
+
+    @abstractmethod
+    def graph_outputs(self, logits: Tensor, calibrated: Tensor) -> tuple[Tensor, Tensor]:
+        """The probabilities of the `calibrated` logits, and the decisions of the raw ones."""
+
+    @abstractmethod
+    def graph_log_odds(self, logits: Tensor, index: int) -> Tensor:
+        """(images,): `log_odds` of one class."""
+
+
+class TorchSingleLabel(SingleLabel, TorchTask):
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         targets = targets.expand(logits.shape[:-1])
         losses = cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none")
         return losses.view_as(targets)
@@ -25,39 +68,67 @@ class TorchTask(SingleLabel):
     def weighted_loss(
         self, logits: Tensor, targets: Tensor, weights: Tensor, most: float
     ) -> Tensor:
-        """Summed over the images, with a weight for each group, and no term above `most`."""
         return self.losses(logits, targets).clamp(max=most) @ weights[targets]
 
-    def probabilities(self, logits: Tensor) -> Tensor:
-        return logits.softmax(-1)
+    def balanced_weights(self, sizes: Tensor) -> Tensor:
+        return 1 / sizes.clamp(min=1) / sizes.count_nonzero()
 
-    def decisions(self, logits: Tensor) -> list[Any]:
-        return logits.argmax(-1).tolist()
+    def prior_logits(self, present: Tensor, absent: Tensor) -> Tensor:
+        return present.log()
+
+    def multi_hot(self, targets: Tensor) -> Tensor:
+        return one_hot(targets, len(self.classes)).float()
+
+    def target_directions(self, targets: Tensor, directions: Tensor) -> Tensor:
+        return directions[targets]
+
+    def graph_outputs(self, logits: Tensor, calibrated: Tensor) -> tuple[Tensor, Tensor]:
+        return calibrated.softmax(1), logits.argmax(1)
+
+    def graph_log_odds(self, logits: Tensor, index: int) -> Tensor:
+        others = torch.cat([logits[:, :index], logits[:, index + 1 :]], dim=1)
+        return logits[:, index] - others.logsumexp(1)
 
 
 class TorchMultiLabel(MultiLabel, TorchTask):
+    # Findings do not compete, so each one's text is measured against the text of no finding.
+    reference_classes = ("normal case",)
+
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return _terms(logits, targets).sum(-1)
+        return _finding_losses(logits, targets).sum(-1)
 
     def weighted_loss(
         self, logits: Tensor, targets: Tensor, weights: Tensor, most: float
     ) -> Tensor:
         present, absent = weights[:-1].view(2, -1)
-        terms = _terms(logits, targets).clamp(max=most)
+        terms = _finding_losses(logits, targets).clamp(max=most)
         return (terms * torch.where(targets == 1, present, absent)).sum((-2, -1))
 
-    def probabilities(self, logits: Tensor) -> Tensor:
-        return logits.sigmoid()
+    def balanced_weights(self, sizes: Tensor) -> Tensor:
+        return 1 / sizes.clamp(min=1) / 2
 
-    def decisions(self, logits: Tensor) -> list[Any]:
-        return (logits > 0).long().tolist()
+    def prior_logits(self, present: Tensor, absent: Tensor) -> Tensor:
+        return ((present + 0.5) / (absent + 0.5)).log()
+
+    def multi_hot(self, targets: Tensor) -> Tensor:
+        return (targets == 1).float()
+
+    def target_directions(self, targets: Tensor, directions: Tensor) -> Tensor:
+        return normalize(self.multi_hot(targets) @ directions)
+
+    def graph_outputs(self, logits: Tensor, calibrated: Tensor) -> tuple[Tensor, Tensor]:
+        return calibrated.sigmoid(), (logits > 0).long()
+
+    def graph_log_odds(self, logits: Tensor, index: int) -> Tensor:
+        return logits[:, index]
 
 
-def site_task(classes: Sequence[str], is_multi: bool) -> TorchTask:
-    return (TorchMultiLabel if is_multi else TorchTask)(classes)
+TORCH_TASKS: dict[str, type[TorchTask]] = {
+    task.name: task for task in (TorchSingleLabel, TorchMultiLabel)
+}
 
 
-def _terms(logits: Tensor, targets: Tensor) -> Tensor:
+def _finding_losses(logits: Tensor, targets: Tensor) -> Tensor:
     present = (targets == 1).to(logits.dtype).expand_as(logits)
     losses = binary_cross_entropy_with_logits(logits, present, reduction="none")
     return losses * (targets != UNKNOWN)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fedprompt.client.data.dataset import Sample
-from fedprompt.client.gradients import backward
 from fedprompt.client.learners.base import Batch, Learner, LocalState, Received, Tensors
 from fedprompt.client.privacy import randomness
 from fedprompt.client.privacy.accounting import Charge
@@ -44,9 +43,11 @@ def train(
         s for _, s in sorted(zip(targets, samples, strict=True), key=lambda p: (p[0], p[1].name))
     ]
     if charge:
-        batches = [_sampled(samples, settings, charge.sample_rate) for _ in range(charge.steps)]
+        batches = [
+            _poisson_batch(samples, settings, charge.sample_rate) for _ in range(charge.steps)
+        ]
     else:
-        batches = _shuffled(
+        batches = _shuffled_batches(
             samples, settings, generator(study.seed, "batches", site, received.round)
         )
     total = torch.zeros((), device=device.kind)
@@ -70,28 +71,30 @@ def train(
     return None if charge else float(total) / max(1, settings.epochs * len(samples))
 
 
-def _shuffled(
+def _shuffled_batches(
     samples: Sequence[Sample], settings: TrainingSettings, random: np.random.Generator
 ) -> list[list[Sample]]:
     batches = []
     for _ in range(settings.epochs):
         order = [samples[index] for index in random.permutation(len(samples))]
         if settings.views > 1:
-            order = [_viewed(s, int(random.integers(settings.views)), settings) for s in order]
+            order = [_with_view(s, int(random.integers(settings.views)), settings) for s in order]
         size = settings.batch_size_for(len(order))
         batches += [order[start : start + size] for start in range(0, len(order), size)]
     return batches
 
 
-def _sampled(samples: Sequence[Sample], settings: TrainingSettings, rate: float) -> list[Sample]:
+def _poisson_batch(
+    samples: Sequence[Sample], settings: TrainingSettings, rate: float
+) -> list[Sample]:
     chosen = [samples[index] for index in randomness.poisson_sample(len(samples), rate)]
     if settings.views == 1:
         return chosen
     views = randomness.uniform(len(chosen)) * settings.views
-    return [_viewed(s, int(view), settings) for s, view in zip(chosen, views, strict=True)]
+    return [_with_view(s, int(view), settings) for s, view in zip(chosen, views, strict=True)]
 
 
-def _viewed(sample: Sample, view: int, settings: TrainingSettings) -> Sample:
+def _with_view(sample: Sample, view: int, settings: TrainingSettings) -> Sample:
     return replace(sample, view=view, augmentation=settings.augmentation) if view else sample
 
 
@@ -100,7 +103,7 @@ def learning_rate(study: Study, server_round: int) -> float:
 
 
 def _optimizer(learner: Learner, server_round: int, prompts: Tensors) -> torch.optim.Optimizer:
-    """New every round: its moments belong to prompts that averaging has since replaced."""
+    """A new one every round, since old moments belong to prompts that averaging has replaced."""
     settings, rate = learner.study.training, learning_rate(learner.study, server_round)
     parameters = [
         {"params": [value], "lr": rate * learner.learning_rate_factor(name)}
@@ -132,3 +135,36 @@ def _step(optimizer: torch.optim.Optimizer, prompts: Tensors, rows: Tensors) -> 
 def _rowwise(optimizer: torch.optim.Optimizer, prompt: Tensor) -> Tensors:
     moments = optimizer.state.get(prompt, {})
     return {"prompt": prompt} | {k: v for k, v in moments.items() if v.shape == prompt.shape}
+
+
+def backward(learner: Learner, state: LocalState, batch: Batch, received: Received) -> Tensor:
+    """Adds the gradient of the mean loss to the prompts, and returns the losses, (images,)."""
+    encoded = learner.encode_prompts(state.prompts)
+    parts = learner.micro_batches(len(batch.labels), encoded.get("visual"))
+    if len(parts) == 1:
+        losses = learner.batch_losses(encoded, state, batch, received)
+        losses.mean().backward()
+        return losses.detach()
+
+    # The text tower runs once each way, however many micro-batches there are.
+    held = {name: value.detach().requires_grad_() for name, value in encoded.items()}
+    samples, labels, visual = batch.samples, batch.labels, held["visual"]
+    if learner.needs_whole_batch:
+        # Find the features' gradient first, then run each micro-batch again to pass it back.
+        with torch.no_grad():
+            features = learner.image_features(samples, visual)
+        learner.observe(state, features.clone(), labels)
+        losses = learner.image_losses(held, features.requires_grad_(), labels, state, received)
+        losses.mean().backward()
+        assert features.grad is not None
+        for part in parts:
+            learner.image_features(samples[part], visual).backward(features.grad[:, part])
+    else:
+        losses = visual.new_zeros(len(labels))
+        for part in parts:
+            features = learner.image_features(samples[part], visual)
+            own = learner.image_losses(held, features, labels[part], state, received)
+            (own.sum() / len(labels)).backward()
+            losses[part] = own.detach()
+    torch.autograd.backward(list(encoded.values()), [value.grad for value in held.values()])
+    return losses.detach()

@@ -77,6 +77,19 @@ def upgrade_run_info(content: Content) -> Content:
     return {"removed_settings": changed} | with_upgraded_study(content)
 
 
+def upgrade_calibration(stored: Content) -> Content:
+    """Today's form of a calibration in a model or a checkpoint. It leaves today's as they are."""
+    upgraded = dict(stored)
+    if upgraded.pop("is_multi", False):
+        upgraded["task"] = "multi-label"
+    detector = upgraded.get("familiarity")
+    if isinstance(detector, dict) and "has_features" in detector:
+        # A detector that was fitted to logits misses half of foreign images, so it is dropped.
+        detector = dict(detector)
+        upgraded["familiarity"] = detector if detector.pop("has_features") else None
+    return upgraded
+
+
 def _release_record_2(header: Content) -> Content:
     """Version 1 knew images by name. It did not note the class weights, so any may differ."""
     fingerprint = header["fingerprint"] or ""

@@ -59,7 +59,7 @@ def _failings(study: Study, summary: Mapping[str, Any]) -> Iterator[str]:
     counts = zip(study.classes, summary.get("train_counts") or (), strict=False)
     expected = {*summary["per_class"], *(name for name, count in counts if not count)}
     if summary["per_class"] and (never := [n for n in study.classes if n in expected - predicted]):
-        yield f"The model never {'finds' if study.is_multi_label else 'predicts'} {listing(never)}."
+        yield f"The model never {study.prediction_task.verb} {listing(never)}."
 
 
 def _is_near_chance(score: float, chance: float) -> bool:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from fedprompt.client.cases import cases_of, outputs
 from fedprompt.client.data.checking import check_dataset
 from fedprompt.client.data.cohort import Cohort, open_sites, pixel_digest
 from fedprompt.client.data.dataset import in_threads
 from fedprompt.client.data.loading import open_dataset
+from fedprompt.client.inference import build_cases, model_outputs
 from fedprompt.client.learners.base import Learner, Tensors
-from fedprompt.client.prediction import opened
+from fedprompt.client.prediction import load_classifier
 from fedprompt.common.errors import InputError
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.observer import Observer
@@ -31,8 +31,8 @@ from fedprompt.server.run_folder import RunFolder
 _OWN = ("data.", "evidence.", "compute.device")
 
 
-class Labelled:
-    """The questions are those that a federation answers, so the figures are the same."""
+class LabelledData:
+    """A model and its data. It is asked what a federation is, so the figures are the same."""
 
     def __init__(
         self,
@@ -48,25 +48,28 @@ class Labelled:
                 f"{others[0]} is the model's own. Only data.* and evidence.* can be set."
             )
         self._model, self._personal, self._observer = model, personal, observer or Observer()
-        usual: Values = {"evidence.subgroups": "auto", "evidence.flag": None}
+        defaults: Values = {"evidence.subgroups": "auto", "evidence.flag": None}
         if point := model.calibration and model.calibration.operating_point:
-            usual["evidence.flag"] = model.study.classes[point.index]
-            usual["evidence.sensitivity"] = point.sensitivity
+            defaults["evidence.flag"] = model.study.classes[point.index]
+            defaults["evidence.sensitivity"] = point.sensitivity
         self._has_own_point = bool({"evidence.flag", "evidence.sensitivity"} & values.keys())
-        study = amend(model.study, usual | values)
+        study = amend(model.study, defaults | values)
         self._observer.working("checking the data")
         listed = open_dataset(study.data.path, study.classes, study.data, study.is_multi_label)
         self._dataset = check_dataset(
             listed, study.data, partial(self._observer.advanced, "checking")
         )
         self._samples = self._dataset.samples
-        groups = subgroups.settled(study.evidence.subgroups, [s.trait for s in self._samples])
+        groups = subgroups.resolve_subgroups(
+            study.evidence.subgroups, [s.trait for s in self._samples]
+        )
         self.study = amend(study, {"evidence.subgroups": groups})
         require_readable_evidence(self.study)
         for note in self._dataset.notes:
             self._observer.note(note)
 
     def evidence(self, run: Path | None) -> Record:
+        """The scores. With the model's `run` folder, it warns of images that were trained on."""
         if self._has_own_point:
             raise InputError(
                 "An operating point is chosen on other images than it is scored on: use "
@@ -77,10 +80,10 @@ class Labelled:
         for site in sorted({sample.site for sample in self._samples} - {""}):
             own = cases.only(np.array([sample.site == site for sample in self._samples]))
             sites[site] = assess(own.answer, task, calibration).tables[0]
-        statistic = self.study.prediction_task.confusion(cases.targets, cases.decisions)
+        statistic = task.confusion(cases.targets, task.decisions(cases.logits))
         return assess(cases.answer, task, calibration, groups).record(task, groups) | {
-            "macro_f1": self.study.prediction_task.scores(statistic)["macro_f1"],
-            "confusion": [] if self.study.is_multi_label else statistic.cells,
+            "macro_f1": task.scores(statistic)["macro_f1"],
+            "confusion": task.class_confusion(statistic),
             "classes": list(task.classes),
             "sites": {site: table.record(task, False) for site, table in sites.items()},
             "calibration": calibration and calibration.record(task.classes),
@@ -99,11 +102,11 @@ class Labelled:
 
     @cached_property
     def _cases(self) -> Cases:
-        learner, classifier = opened(self._model, self._personal)
-        found = outputs(
+        learner, classifier = load_classifier(self._model, self._personal)
+        found = model_outputs(
             learner, classifier, self._samples, partial(self._observer.advanced, "scoring")
         )
-        return cases_of(found, self._samples, learner.task)
+        return build_cases(found, self._samples, learner.task)
 
     def _overlap(self, run: Path | None) -> Iterator[str]:
         """Only a simulation's run folder knows its training images."""

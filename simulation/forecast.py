@@ -11,10 +11,10 @@ import torch
 
 from fedprompt.client import inference
 from fedprompt.client.data.dataset import Sample
-from fedprompt.client.gradients import backward
 from fedprompt.client.learners.base import Batch, Learner, LocalState, Received, new_learner
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.privacy.gradients import clipped_sum
+from fedprompt.client.training import backward
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.study import DEFAULT_BACKBONE, Study
 from fedprompt.common.wire.messages import Part
@@ -78,7 +78,7 @@ def timed(learner: Learner, samples: Sequence[Sample]) -> Pace:
     classifier = learner.classifier(begun.prompts, study.classes)
 
     def score() -> None:
-        list(inference.batch_logits(classifier, images))
+        inference.decisions(learner, [classifier], images)
 
     # The first of each also lays out the weights.
     frozen = min(seconds(lambda: encoder.frozen_pass(few, learner.need)) for _ in range(2))

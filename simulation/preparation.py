@@ -165,7 +165,9 @@ def _resolve_auto_settings(
 ) -> Values:
     """The settings whose "auto" depends on the data, or on being a simulation."""
     traits = [sample.trait for sample in dataset.samples]
-    values: Values = {"evidence.subgroups": subgroups.settled(study.evidence.subgroups, traits)}
+    values: Values = {
+        "evidence.subgroups": subgroups.resolve_subgroups(study.evidence.subgroups, traits)
+    }
     if (key := study.spec.key("leave_one_out")) and study.value(key) == AUTO:
         is_allowed = (policy is None or policy.totals_to_sites) and not study.secure_aggregation
         values[key] = is_allowed and len(assigned.sites) <= _MOST_LEFT_OUT

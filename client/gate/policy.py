@@ -23,7 +23,7 @@ from fedprompt.common.methods import registry
 from fedprompt.common.settings.loading import backbone_name, spelled
 from fedprompt.common.settings.section import Section
 from fedprompt.common.settings.study import Delta, Epsilon, Study
-from fedprompt.common.statistics.evidence.subgroups import USUAL, Subgroup, parsed
+from fedprompt.common.statistics.evidence.subgroups import DEFAULT_GROUPS, Subgroup, parse_subgroups
 from fedprompt.common.wire.masking import FEWEST_SITES, Topic
 from fedprompt.common.wire.messages import Rule
 
@@ -80,7 +80,7 @@ class Policy(Section):
     min_summed_images: PositiveInt = 20
     totals_to_sites: bool = False
     score_histograms: bool = True
-    subgroups: tuple[str, ...] | None = tuple(USUAL)
+    subgroups: tuple[str, ...] | None = tuple(DEFAULT_GROUPS)
     min_subgroup: PositiveInt = 10
     approval: bool = False
     masking: bool = False
@@ -115,8 +115,8 @@ class Policy(Section):
     def _each_column_once(cls, texts: tuple[str, ...] | None) -> tuple[str, ...] | None:
         """Two sets of limits for one column would show the patients who lie between them."""
         try:
-            columns = [fold_name(parsed([text])[0].column) for text in texts or ()]
-            parsed(texts or ())
+            columns = [fold_name(parse_subgroups([text])[0].column) for text in texts or ()]
+            parse_subgroups(texts or ())
         except InputError as error:
             raise ValueError(str(error).rstrip(".")) from error
         if len({*columns}) < len(columns):
@@ -141,7 +141,7 @@ class Policy(Section):
     @property
     def reported_subgroups(self) -> tuple[Subgroup, ...] | None:
         """`None` if a study may choose them."""
-        return None if self.subgroups is None else parsed(self.subgroups)
+        return None if self.subgroups is None else parse_subgroups(self.subgroups)
 
     def trusts_noise(self, study: Study) -> bool:
         """Whether the study's noise takes the place of the rules for small classes and sums."""

@@ -15,7 +15,7 @@ from fedprompt.client.data.dataset import Sample
 from fedprompt.client.model.backbone import PROMPT_DEVIATION, class_anchors
 from fedprompt.client.model.image_encoder import ImageEncoder, Need
 from fedprompt.client.model.text_tower import Sentences
-from fedprompt.client.task import site_task
+from fedprompt.client.task import TORCH_TASKS
 from fedprompt.common.errors import InputError
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.language.codebook import Codebook
@@ -30,25 +30,24 @@ Tensors = dict[str, Tensor]
 # Images to (images, classes) logits.
 Classifier = Callable[[Sequence[Sample]], Tensor]
 
-# Small pieces suit a processor's caches. But they leave a GPU idle, and cost a learner that
+# Small micro-batches suit a processor's caches. But they leave a GPU idle, and cost a learner that
 # needs its whole batch a second forward pass.
 _SMALL_STEP_GB, _LARGE_STEP_GB = 0.5, 4.0
 # Stands for the count of a class that the site lacks. Adam rescales a small gradient to a full
 # step, so with any more the site would push that class away from all of its images.
 NO_IMAGES = 1e-6
-_NO_FINDING = "normal case"
 
 
 @dataclass(frozen=True)
 class Batch:
     samples: Sequence[Sample]
-    labels: Tensor
+    labels: Tensor  # The task's targets: (images,), or for findings (images, classes)
 
 
 @dataclass(frozen=True)
 class MeasuredAnchors:
     anchors: Tensor  # (classes, features), in the units of a text feature
-    centre: Tensor
+    centre: Tensor  # (features,)
 
 
 @dataclass
@@ -72,23 +71,27 @@ class Received:
     vectors: dict[str, list[float]] = field(default_factory=dict)
     # With several findings an image, how many are known to lack each.
     absent_counts: Sequence[int] = ()
+    # The site's number of training images. It is public, also under privacy.
+    train_images: int = 0
 
 
 class Learner(ABC):
-    """Making one checks that the study fits the backbone.
+    """A method's model and loss at a site. Making one checks that the study fits the backbone.
 
-    It serves many requests, and in a simulation many sites. What is one site's own belongs in its
-    `LocalState`, or is reset in `begin`.
+    Text and visual prompts are (groups, depth, tokens, width), with one group in most methods.
+    A learner serves many requests, and in a simulation many sites. What is one site's own
+    belongs in its `LocalState`, or is reset in `begin`.
     """
 
+    # Whether `observe` is overridden.
     observes = False
-    # The length of what `image_features` gives for an image, before any centring.
+    # The norm of what `image_features` gives for an image, before any centring.
     feature_norm = 1.0
 
     def __init__(self, study: Study, encoder: ImageEncoder, codebook: Codebook | None) -> None:
         self.study = study
         self.settings: Any = study.method_settings
-        self.task = site_task(study.classes, study.is_multi_label)
+        self.task = TORCH_TASKS[study.task](study.classes)
         self.encoder = encoder
         self.backbone = encoder.backbone
         self.codebook = codebook
@@ -103,11 +106,12 @@ class Learner(ABC):
 
     @property
     def need(self) -> Need:
+        """What the image encoder must compute and cache of each image."""
         return self.prompt_mode
 
     @property
     def summed_widths(self) -> tuple[int, ...]:
-        """Of the vectors that make up `summed_features`."""
+        """The widths of the vectors that `summed_features` joins."""
         return (self.backbone.feature_width,)
 
     @property
@@ -129,7 +133,7 @@ class Learner(ABC):
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the global model."""
+        """The shape of each tensor of the global model."""
         return {name: tuple(value.shape) for name, value in self.first_prompts().items()}
 
     @cached_property
@@ -142,7 +146,7 @@ class Learner(ABC):
 
     @property
     def centring(self) -> float:
-        """Never under privacy, whatever a coordinator asks: it mixes the images' gradients."""
+        """`training.centring`, but always 0 under privacy, since it mixes the images' gradients."""
         return 0 if self.study.is_private else self.study.training.centring
 
     @property
@@ -159,10 +163,6 @@ class Learner(ABC):
         """The global model before round 1. It depends on the seed, and not on the site."""
 
     @abstractmethod
-    def encode_prompts(self, prompts: Tensors) -> Tensors:
-        """All that a step computes without images: text features, and `visual` prompts if any."""
-
-    @abstractmethod
     def image_losses(
         self,
         encoded: Tensors,
@@ -171,14 +171,19 @@ class Learner(ABC):
         state: LocalState,
         received: Received,
     ) -> Tensor:
-        """A loss for each image of (groups, images, features). Its value depends on no other.
+        """(images,): the losses, for `features` of (groups, images, features).
 
-        Visual prompts may reach it only through the features.
+        `encoded` comes from `encode_prompts`. An image's loss must depend on no other image, and
+        on the visual prompts only through its features.
         """
 
     @abstractmethod
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
-        """`classes` may hold some that the study never trained on."""
+        """A function from images to (images, classes) logits. Some `classes` may be untrained."""
+
+    def encode_prompts(self, prompts: Tensors) -> Tensors:
+        """All that a step computes without images: text features, and `visual` prompts if any."""
+        return prompts
 
     def notes(self) -> list[str]:
         """What a user should know of how the study fits its backbone."""
@@ -189,24 +194,21 @@ class Learner(ABC):
         return LocalState(received.prompts, kept.memory if kept else {})
 
     def observe(self, state: LocalState, features: Tensor, labels: Tensor) -> None:  # noqa: B027
-        """Sees a whole batch's features before its losses are taken. Set `observes` with it.
+        """Sees a whole batch's (groups, images, features) before its losses are taken.
 
-        It is never called under privacy.
+        Set `observes` with it. It is never called under privacy.
         """
-
-    def losses(self, state: LocalState, batch: Batch, received: Received) -> Tensor:
-        """One loss for each image."""
-        return self.batch_losses(self.encode_prompts(state.prompts), state, batch, received)
 
     def batch_losses(
         self, encoded: Tensors, state: LocalState, batch: Batch, received: Received
     ) -> Tensor:
+        """(images,): encodes and observes the batch, and takes its `image_losses`."""
         features = self.image_features(batch.samples, encoded.get("visual"))
         self.observe(state, features.detach(), batch.labels)
         return self.image_losses(encoded, features, batch.labels, state, received)
 
     def penalty(self, prompts: Tensors, received: Received) -> Tensor | None:
-        """A term of every step's loss. Privacy neither clips nor charges it: it may see no data."""
+        """A scalar added to each step's loss. Privacy does not clip it, so it must see no data."""
         return None
 
     def learning_rate_factor(self, name: str) -> float:
@@ -214,11 +216,11 @@ class Learner(ABC):
         return self.study.training.visual_rate_factor if name == "visual" else 1
 
     def rows_to_train(self, batch: Batch) -> Tensors:
-        """For prompts of which a step may change only some rows, a mask of those rows."""
+        """For prompts of which a step may change only some rows, a mask of (rows,)."""
         return {}
 
     def finish(self, state: LocalState, received: Received) -> tuple[Tensors, Report]:
-        """What leaves the site."""
+        """The update and the report that the site sends after training."""
         return state.prompts, self.report()
 
     def own_vectors(
@@ -232,7 +234,7 @@ class Learner(ABC):
         return {name: np.full(shape[0], float(examples)) for name, shape in self.shapes.items()}
 
     def report(self, **fields: Any) -> Report:
-        """The coordinator wants to see that a method with a codebook has used the study's."""
+        """A report with the codebook's digest, by which the coordinator checks which was used."""
         return Report(codebook_digest=self.codebook.digest if self.codebook else None, **fields)
 
     def personal_prompts(self, kept: LocalState | None, received: Received) -> Tensors:
@@ -240,7 +242,7 @@ class Learner(ABC):
         return kept.prompts if kept else received.prompts
 
     def image_features(self, samples: Sequence[Sample], visual: Tensor | None) -> Tensor:
-        """(groups, images, features), from the centre of any measured anchors."""
+        """(groups, images, features): `raw_features`, less the centre of any measured anchors."""
         features = self.raw_features(samples, visual)
         return features - self.measured.centre if self.measured else features
 
@@ -253,30 +255,34 @@ class Learner(ABC):
         return self.raw_features(samples, no_prompts)[0] / self.feature_norm
 
     def class_vectors(self, classes: Sequence[str], text: Callable[[], Tensor]) -> Tensor:
-        """What features are multiplied with: the classes' `text`, or their measured anchors."""
+        """(classes, features): the measured anchors if the study has them, or else `text()`."""
         return self.measured.anchors[self.task.class_indices(classes)] if self.measured else text()
 
     def prompted_class_vectors(
         self, classes: Sequence[str], sentences: Sentences, prompts: Tensor
     ) -> Tensor:
-        """The same with text prompts, which move a measured anchor by as much as its text."""
-        text = self._from_reference(self.backbone.text_features(sentences, prompts))
+        """(groups, classes, features), for text prompts of (groups, 1 or classes, depth, ...).
+
+        Prompts move a measured anchor by as much as they move its class's text.
+        """
+        text = self.task.relative_text(self.backbone.text_features(sentences, prompts))
         if self.measured is None:
             return text
         frozen = self.zero_shot_text(classes)
         return self.class_vectors(classes, lambda: frozen) + text - frozen
 
     def raw_features(self, samples: Sequence[Sample], visual: Tensor | None) -> Tensor:
+        """(groups, images, features) with `visual` prompts, or the frozen ones as one group."""
         if visual is None:
             return self.encoder.features(samples)[None]
         mode = self.study.backbone.prompt_mode
         if torch.is_grad_enabled():
             return self.encoder.prompted(samples, visual, mode)
-        pieces = self.micro_batches(len(samples), visual)
-        return torch.cat([self.encoder.prompted(samples[p], visual, mode) for p in pieces], dim=1)
+        parts = self.micro_batches(len(samples), visual)
+        return torch.cat([self.encoder.prompted(samples[p], visual, mode) for p in parts], dim=1)
 
     def loss(self, logits: Tensor, labels: Tensor, received: Received) -> Tensor:
-        """The task's loss for (..., images, classes), with the site's counts added.
+        """(..., images): the task's loss for (..., images, classes) logits plus `log_prior`.
 
         Most of a batch's gradient says to raise some class for all images alike. Steps along it
         overshoot at a rate far too low to tell images apart, so `centring` takes a share of it out.
@@ -285,53 +291,45 @@ class Learner(ABC):
         # It fades as the rate falls, or the model would end with its classes out of balance.
         share = 1 - (1 - self.centring) / max(1e-9, self.study.rate_share(received.round))
         if share > 0 and logits.requires_grad:
-            logits.register_hook(lambda pull: pull - share * pull.mean(-2, keepdim=True))
+            logits.register_hook(lambda grad: grad - share * grad.mean(-2, keepdim=True))
         return self.task.losses(logits, labels)
 
     def log_prior(self, received: Received) -> Tensor:
-        """With it every site aims at the same balanced classifier, whatever its mix of classes."""
-        counts = torch.tensor(received.label_counts or [1]) + NO_IMAGES
-        if received.absent_counts:  # The odds of each finding.
-            counts = (counts + 0.5) / (torch.tensor(received.absent_counts) + 0.5)
-        return self.backbone.device.put(self.study.prior_weight * counts.log())
+        """(classes,): the logit adjustment with which all sites learn one balanced classifier."""
+        present = torch.tensor(received.label_counts or [1]) + NO_IMAGES
+        logits = self.task.prior_logits(present, torch.tensor(received.absent_counts or [1]))
+        return self.backbone.device.put(self.study.prior_weight * logits)
 
     def class_sentences(self, classes: Sequence[str], tokens: int, cut: bool = False) -> Sentences:
-        named = self._with_reference(classes)
+        """The tokenized sentences for `prompted_class_vectors`, with room for `tokens` prompts."""
+        named = (*classes, *self.task.reference_classes)
         return self.backbone.text.class_sentences(named, self.study.wording, tokens, cut)
 
     def zero_shot_text(self, classes: Sequence[str]) -> Tensor:
-        named = self._with_reference(classes)
-        return self._from_reference(self.backbone.zero_shot_text(named, self.study.wording))
+        """(classes, features): the frozen text features of the classes' names."""
+        named = (*classes, *self.task.reference_classes)
+        return self.task.relative_text(self.backbone.zero_shot_text(named, self.study.wording))
 
     def codebook_text(self, classes: Sequence[str]) -> Tensor:
-        """The same from the codebook."""
+        """(classes, features): the frozen text features of the codebook's descriptions."""
         anchors = class_anchors(self.backbone, self.codebook, classes)
-        if not self.task.is_multi:
-            return anchors
-        return anchors - self.backbone.zero_shot_text([_NO_FINDING], self.study.wording)
-
-    def _with_reference(self, classes: Sequence[str]) -> Sequence[str]:
-        """Findings do not compete, so each one's text is measured against that of none."""
-        return (*classes, _NO_FINDING) if self.task.is_multi else classes
-
-    def _from_reference(self, text: Tensor) -> Tensor:
-        return text[..., :-1, :] - text[..., -1:, :] if self.task.is_multi else text
+        if references := self.task.reference_classes:
+            return anchors - self.backbone.zero_shot_text(references, self.study.wording)
+        return anchors
 
     def micro_batches(self, images: int, visual: Tensor | None) -> list[slice]:
-        """Cuts a batch so that each piece's activations fit `compute.step_gb`."""
+        """Cuts a batch so that each part's activations fit `compute.step_gb`."""
         if visual is None or self.study.backbone.prompt_mode != "full":
             return [slice(images)]
         device = self.backbone.device
-        usual = (
-            _SMALL_STEP_GB
-            if device.kind == "cpu" and not self.needs_whole_batch
-            else _LARGE_STEP_GB
-        )
-        fitting = (device.step_gb or usual) * 1e9 // self.backbone.image.training_bytes(visual)
+        is_small = device.kind == "cpu" and not self.needs_whole_batch
+        step_gb = device.step_gb or (_SMALL_STEP_GB if is_small else _LARGE_STEP_GB)
+        fitting = step_gb * 1e9 // self.backbone.image.training_bytes(visual)
         size = max(1, int(fitting))
         return [slice(start, start + size) for start in range(0, images, size)]
 
     def random_init(self, purpose: str, deviation: float, *shape: int) -> Tensor:
+        """Normal values of `shape` that depend only on the study's seed and on `purpose`."""
         values = generator(self.study.seed, "first prompts", purpose).normal(0, deviation, shape)
         return torch.tensor(values, dtype=torch.float32, device=self.backbone.device.kind)
 
@@ -347,6 +345,7 @@ class Learner(ABC):
         return torch.cat([first, deeper], dim=1)
 
     def first_visual_prompts(self, groups: int, depth: Depth, tokens: int) -> Tensor:
+        """(groups, depth, tokens, width), at random."""
         image = self.backbone.image
         layers = layer_count(f"{self.study.section}.visual_depth", depth, image.layers)
         return self.random_init("visual", PROMPT_DEVIATION, groups, layers, tokens, image.width)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot
+from torch.nn.functional import normalize
 
 from fedprompt.client.learners.base import Classifier, Learner, LocalState, Received, Tensors
 from fedprompt.common.methods.fedmap import FedMAPSettings
@@ -33,7 +33,7 @@ class FedMAPLearner(Learner):
     observes = True
 
     def prepare(self) -> None:
-        self.vectors = self._vectors(self.study.classes)
+        self.vectors = self._class_anchors(self.study.classes)
         self.anchors = self._directions(self.vectors)
         self._latest_features: deque[Tensor] = deque()
 
@@ -52,13 +52,12 @@ class FedMAPLearner(Learner):
         memory = kept.memory if kept else {"prototypes": torch.zeros_like(self.anchors)}
         return LocalState(received.prompts, memory)
 
-    def encode_prompts(self, prompts: Tensors) -> Tensors:
-        return {"visual": prompts["visual"]}
-
     def observe(self, state: LocalState, features: Tensor, labels: Tensor) -> None:
         self._latest_features.extend(features[0])
         directions = self._directions(features[0])
-        state.memory["prototypes"] = self._updated(state.memory["prototypes"], directions, labels)
+        state.memory["prototypes"] = self._update_prototypes(
+            state.memory["prototypes"], directions, labels
+        )
 
     def image_losses(
         self,
@@ -69,13 +68,12 @@ class FedMAPLearner(Learner):
         received: Received,
     ) -> Tensor:
         features, prototypes = features[0], state.memory["prototypes"]
+        # The paper's two terms: MSA aligns an image with its anchor, and TSA aligns the cosines
+        # to the site's prototypes with the cosines between the anchors.
         msa = self.loss(self.backbone.logits(features, self.vectors), labels, received)
-        seen = prototypes.any(1)
-        if self.task.is_multi:  # An image aims at the mean of its findings' anchors, if it has any.
-            aims = normalize((labels == 1).float() @ self.anchors)
-            seen = seen & aims.any(1, keepdim=True)
-        else:
-            aims = self.anchors[labels]
+        aims = self.task.target_directions(labels, self.anchors)
+        # An image without any finding has no aim, and so no TSA term.
+        seen = prototypes.any(1) & aims.any(1, keepdim=True)
         gaps = self._directions(features) @ prototypes.T - aims @ self.anchors.T
         tsa = (gaps.square() * seen).sum(1) / seen.sum(-1).clamp(min=1)
         return msa + self.settings.tsa_weight * tsa
@@ -91,21 +89,21 @@ class FedMAPLearner(Learner):
         return state.prompts, self.report(scores=scores)
 
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
-        anchors, visual = self._vectors(classes), prompts["visual"]
+        anchors, visual = self._class_anchors(classes), prompts["visual"]
         return lambda samples: self.backbone.logits(
             self.image_features(samples, visual)[0], anchors
         )
 
-    def _vectors(self, classes: Sequence[str]) -> Tensor:
+    def _class_anchors(self, classes: Sequence[str]) -> Tensor:
         return self.class_vectors(classes, lambda: self.codebook_text(classes))
 
     def _directions(self, vectors: Tensor) -> Tensor:
-        """TSA compares cosines. Text anchors of classes, and their features, have unit length."""
-        return normalize(vectors, dim=-1) if self.measured or self.task.is_multi else vectors
+        """TSA compares cosines. Vectors have unit length unless they are differences."""
+        are_differences = self.measured or self.task.reference_classes
+        return normalize(vectors, dim=-1) if are_differences else vectors
 
-    def _updated(self, prototypes: Tensor, features: Tensor, labels: Tensor) -> Tensor:
-        has = labels == 1 if self.task.is_multi else one_hot(labels, len(prototypes))
-        members = has.T.float()  # (classes, images)
+    def _update_prototypes(self, prototypes: Tensor, features: Tensor, labels: Tensor) -> Tensor:
+        members = self.task.multi_hot(labels).T  # (classes, images)
         momentum = self.settings.prototype_momentum
         # From a zero prototype this gives the batch's own normalised mean.
         moved = normalize(momentum * prototypes + (1 - momentum) * normalize(members @ features))

@@ -32,7 +32,7 @@ class HybridLearner(LinearLearner):
             self.study.classes,
             lambda: self.settings.anchor_weight * self.first_weights(self.codebook_text),
         )
-        self._forget_centre()
+        self._reset_centre()
 
     def notes(self) -> list[str]:
         if self.backbone.takes_prompts:
@@ -40,12 +40,12 @@ class HybridLearner(LinearLearner):
         return ["The backbone takes no prompts, so only each class's weights are trained."]
 
     def begin(self, kept: LocalState | None, received: Received) -> LocalState:
-        self._forget_centre()
+        self._reset_centre()
         return super().begin(kept, received)
 
-    def _forget_centre(self) -> None:
+    def _reset_centre(self) -> None:
         self._centre = torch.zeros_like(self.anchors[0])
-        self._settled: Tensor | None = None
+        self._last_offsets: Tensor | None = None
         self._seen = 0
 
     def first_prompts(self) -> Tensors:
@@ -53,9 +53,6 @@ class HybridLearner(LinearLearner):
         prompts = {"offsets": zeros(self.anchors), "bias": zeros(self.anchors[:, 0])}
         if tokens := self.tokens:
             prompts["visual"] = self.first_visual_prompts(1, settings.visual_depth, tokens)
-        return prompts
-
-    def encode_prompts(self, prompts: Tensors) -> Tensors:
         return prompts
 
     def learning_rate_factor(self, name: str) -> float:
@@ -78,11 +75,11 @@ class HybridLearner(LinearLearner):
         So they are trained as if on centred features, and the bias makes up the difference. The
         model stays one of plain features, and the centre stays at the site.
         """
-        is_untrained = self._settled is None and not state.prompts["offsets"].any()
-        self._settle(state.prompts)
+        is_untrained = self._last_offsets is None and not state.prompts["offsets"].any()
+        self._compensate_bias(state.prompts)
         self._seen = min(self._seen, _CENTRE_IMAGES) + len(labels)
         self._centre = self._centre.lerp(features[0].mean(0), len(labels) / self._seen)
-        # Centred offsets could not undo the text's liking for some class.
+        # Centred offsets could not undo the text's bias towards some class.
         if is_untrained and not self.measured:
             state.prompts["bias"].detach().sub_(self.anchors @ self._centre)
 
@@ -100,7 +97,7 @@ class HybridLearner(LinearLearner):
         return self.loss(logits, labels, received)
 
     def finish(self, state: LocalState, received: Received) -> tuple[Tensors, Report]:
-        self._settle(state.prompts)
+        self._compensate_bias(state.prompts)
         return super().finish(state, received)
 
     def own_vectors(
@@ -115,16 +112,19 @@ class HybridLearner(LinearLearner):
     def log_prior(self, received: Received) -> Tensor:
         if not self.study.is_private:
             return super().log_prior(received)
-        # The noise may have hidden a class that the site has.
-        counts = torch.tensor(received.vectors["counts"]) + 1
-        return self.backbone.device.put(self.study.prior_weight * counts.log())
+        present = torch.tensor(received.vectors["counts"])
+        # A finding that is not known counts as absent, since that count is not released.
+        absent = (received.train_images - present).clamp(min=0)
+        # One is added, since the noise may have hidden a class that the site has.
+        logits = self.task.prior_logits(present + 1, absent + 1)
+        return self.backbone.device.put(self.study.prior_weight * logits)
 
     @torch.no_grad()
-    def _settle(self, prompts: Tensors) -> None:
+    def _compensate_bias(self, prompts: Tensors) -> None:
         """Takes out of the bias what the offsets' latest step has added to the centre's logits."""
-        if self._settled is not None:
-            prompts["bias"].sub_((prompts["offsets"] - self._settled) @ self._centre)
-        self._settled = prompts["offsets"].detach().clone()
+        if self._last_offsets is not None:
+            prompts["bias"].sub_((prompts["offsets"] - self._last_offsets) @ self._centre)
+        self._last_offsets = prompts["offsets"].detach().clone()
 
 
 class LocalLearner(HybridLearner):

@@ -1,4 +1,4 @@
-"""What the learners share whose model ends in a weight vector and a bias for each class."""
+"""The learners whose model ends in a weight vector and a bias for each class."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +7,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fedprompt.client.data.dataset import Sample
-from fedprompt.client.learners.base import Classifier, Learner, Tensors
+from fedprompt.client.learners.base import Classifier, Learner, LocalState, Received, Tensors
+from fedprompt.client.model.image_encoder import LayerFeatures, Need
+from fedprompt.common.errors import InputError
+from fedprompt.common.wire.messages import Report
+
+# Noise goes into every number that is sent, so a private study projects its features to so few.
+_PRIVATE_FEATURES = 256
 
 
 class LinearLearner(Learner):
@@ -23,11 +29,12 @@ class LinearLearner(Learner):
         if not self.patch_layers:
             return super().raw_features(samples, visual)
         mode, count = self.study.backbone.prompt_mode, self.patch_layers
-        pieces = self.micro_batches(len(samples), None if torch.is_grad_enabled() else visual)
-        parts = [self.encoder.with_patch_means(samples[p], visual, mode, count) for p in pieces]
+        slices = self.micro_batches(len(samples), None if torch.is_grad_enabled() else visual)
+        parts = [self.encoder.with_patch_means(samples[p], visual, mode, count) for p in slices]
         return torch.cat(parts, dim=1)
 
     def pad_text(self, text: Tensor) -> Tensor:
+        """(classes, `summed_width`): zeros stand for the patch means."""
         return pad(text, (0, self.patch_layers * self.backbone.extractor.width))
 
     def first_weights(self, text: Callable[[Sequence[str]], Tensor]) -> Tensor:
@@ -56,3 +63,103 @@ class LinearLearner(Learner):
         chosen, bias = map(torch.stack, zip(*(known[name] for name in classes), strict=True))
         visual = prompts.get("visual")
         return lambda samples: self.logits(self.image_features(samples, visual)[0], chosen, bias)
+
+
+class FixedLearner(LinearLearner):
+    """A linear classifier on the frozen features, which a site only scores."""
+
+    prompt_mode = None
+
+    def prepare(self) -> None:
+        self.text = self.first_weights(self.zero_shot_text)
+
+    def first_prompts(self) -> Tensors:
+        return {"weights": self.text, "bias": torch.zeros_like(self.text[:, 0])}
+
+    def image_losses(
+        self,
+        encoded: Tensors,
+        features: Tensor,
+        labels: Tensor,
+        state: LocalState,
+        received: Received,
+    ) -> Tensor:
+        raise TypeError("a fixed model is not trained")
+
+    def finish(self, state: LocalState, received: Received) -> tuple[Tensors, Report]:
+        return {}, Report()
+
+    def personal_prompts(self, kept: LocalState | None, received: Received) -> Tensors:
+        return received.prompts
+
+    def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
+        return self.linear_classifier(prompts["weights"], prompts, classes, self.zero_shot_text)
+
+
+class ProbeLearner(FixedLearner):
+    """The features of `probe`, whose classifier a simulation fits on pooled images."""
+
+    features: LayerFeatures | None = None
+
+    def prepare(self) -> None:
+        self.patch_layers = min(self.settings.patch_layers, self.backbone.extractor.layers)
+        super().prepare()
+        if layers := self.settings.layers:
+            if self.patch_layers or self.study.partition.novel_classes:
+                raise InputError(
+                    "probe.layers goes with neither probe.patch_layers nor partition.novel_classes."
+                )
+            self.features = LayerFeatures(self.encoder, "probe.layers", layers, 1)
+            self.text = self.text.new_zeros(len(self.text), self.features.width)
+
+    @property
+    def need(self) -> Need:
+        return self.features.need if self.features else None
+
+    def raw_features(self, samples: Sequence[Sample], visual: Tensor | None) -> Tensor:
+        if self.features:
+            return self.features(samples)[None]
+        return super().raw_features(samples, visual)
+
+
+class OneShotLearner(FixedLearner):
+    """The features that a site sums in `oneshot`, and the classifier on them."""
+
+    def prepare(self) -> None:
+        settings = self.settings
+        self.features = LayerFeatures(
+            self.encoder, "oneshot.layers", settings.layers, settings.views
+        )
+        self._projection: Tensor | None = None
+        if self.study.is_private and self.features.width > _PRIVATE_FEATURES:
+            shape = (self.features.width, _PRIVATE_FEATURES)
+            self._projection = self.random_init("projection", 1, *shape)
+
+    @property
+    def need(self) -> Need:
+        return self.features.need
+
+    @property
+    def summed_widths(self) -> tuple[int, ...]:
+        if self.study.is_private:
+            return (min(self.features.width, _PRIVATE_FEATURES),)
+        return self.features.widths
+
+    def raw_features(self, samples: Sequence[Sample], visual: Tensor | None) -> Tensor:
+        features = self.features(samples)[None]
+        if self._projection is None:
+            return features
+        return torch.nn.functional.normalize(features @ self._projection, dim=-1)
+
+    def first_prompts(self) -> Tensors:
+        shape = (len(self.study.classes), self.summed_width)
+        weights = torch.zeros(shape, device=self.backbone.device.kind)
+        return {"weights": weights, "bias": weights[:, 0]}
+
+    def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
+        """In float64: the logits are small differences of large products."""
+        rows = self.task.class_indices(classes)
+        weights, bias = (prompts[name][rows].double() for name in ("weights", "bias"))
+        return lambda samples: (
+            self.image_features(samples, None)[0].double() @ weights.T + bias
+        ).float()

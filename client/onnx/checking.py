@@ -4,15 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnxruntime
+import torch
 from PIL import Image
 
 from fedprompt.client import inference
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.learners.base import Classifier
-from fedprompt.client.onnx.framing import as_pixels
+from fedprompt.client.onnx.preprocessing import as_pixels
 from fedprompt.common.seeding import generator
 from fedprompt.common.statistics.calibration import Calibration
 from fedprompt.common.statistics.fixed_point import Real
+from fedprompt.common.tasks.base import Task
 
 TOLERANCE = 0.005
 _IMAGES = 3
@@ -31,27 +33,28 @@ class _Probes:
 
 
 def probe_logits(classifier: Classifier, side: int) -> Real:
-    return next(inference.batch_logits(classifier, _samples(side))).double().numpy()
+    return inference.batch_logits(classifier, _samples(side))
 
 
 def mismatch(
-    content: bytes, side: int, logits: Real, calibration: Calibration, threads: int
+    content: bytes, side: int, logits: Real, task: Task, calibration: Calibration
 ) -> str | None:
     """How the graph's answers differ from those that follow from `probe_logits`, if they do."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
     pixels = as_pixels(*(sample.open() for sample in _samples(side))).numpy()
     # Neither batch has the length that was traced.
     for count in (_IMAGES, 1):
         outputs = session.run(None, {"pixels": pixels[:count]})
-        if found := _difference(logits[:count], calibration, *outputs):
+        if found := _difference(logits[:count], task, calibration, *outputs):
             return found
     return None
 
 
 def _difference(
     logits: Real,
+    task: Task,
     calibration: Calibration,
     probabilities: np.ndarray,
     labels: np.ndarray,
@@ -65,11 +68,9 @@ def _difference(
     own = np.log(probabilities.clip(np.exp(_LEAST_LOG)))
     if not np.allclose(own, logs.clip(_LEAST_LOG), _LOG_SHARE, _LOG_TOLERANCE):
         return "its small probabilities are off"
-    if calibration.is_multi:
-        doubts = np.abs(logits) * (labels != (logits > 0))
-    else:
-        doubts = logits.max(1) - logits[np.arange(len(logits)), labels]
-    if (doubts > _LOG_TOLERANCE).any():
+    # Another label passes only where it nearly ties with the right one.
+    best, given = (logits * task.positives(each) for each in (task.decisions(logits), labels))
+    if ((best - given).sum(1) > _LOG_TOLERANCE).any():
         return "its labels differ"
     if point := calibration.operating_point:
         margins = calibration.log_odds(logits)[:, point.index] - point.log_odds

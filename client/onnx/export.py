@@ -12,9 +12,9 @@ from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.image_encoder import Summaries
 from fedprompt.client.model.store import LOCAL_DIR
 from fedprompt.client.onnx import checking
-from fedprompt.client.onnx.framing import Framing, find_framing, find_resizing
-from fedprompt.client.onnx.graph import Decider, trace
+from fedprompt.client.onnx.graph import CalibratedModel, trace
 from fedprompt.client.onnx.pixel_encoder import PixelEncoder
+from fedprompt.client.onnx.preprocessing import Preprocessing, find_preprocessing, find_resizing
 from fedprompt.client.prediction import load_learner
 from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.files.model_file import ModelFile
@@ -28,21 +28,24 @@ MOST_BYTES = 2**31 - 2**24
 
 
 def write_onnx(model: ModelFile, path: Path) -> None:
+    """Raises `InputError`, and writes nothing, unless the graph answers as the model does."""
     study = amend(model.study, {"compute.device": "cpu", "compute.precision": "fp32"})
     learner = load_learner(replace(model, study=study))
     _require_room(_weight_bytes(learner))
-    backbone, framing = learner.backbone, find_framing(learner.backbone)
-    calibration = model.calibration or Calibration.none(len(study.classes), study.is_multi_label)
-    logits = checking.probe_logits(_classifier(learner, model), framing.side)
+    backbone, preprocessing = learner.backbone, find_preprocessing(learner.backbone)
+    calibration = model.calibration or Calibration.identity(learner.task)
+    logits = checking.probe_logits(_classifier(learner, model), preprocessing.side)
     refusal = f"This {study.method} model cannot be exported to ONNX"
     try:
-        traceable = new_learner(study, PixelEncoder(backbone, framing), model.codebook)
-        graph = trace(Decider(_classifier(traceable, model), calibration), framing.side)
-        graph.metadata_props.update(_metadata(model, backbone, framing))
+        traceable = new_learner(study, PixelEncoder(backbone, preprocessing), model.codebook)
+        graph = trace(
+            CalibratedModel(_classifier(traceable, model), learner.task, calibration),
+            preprocessing.side,
+        )
+        graph.metadata_props.update(_metadata(model, backbone, preprocessing))
         content = _serialized(graph)
         del graph
-        threads = torch.get_num_threads()
-        mismatch = checking.mismatch(content, framing.side, logits, calibration, threads)
+        mismatch = checking.mismatch(content, preprocessing.side, logits, learner.task, calibration)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # The tracer's and the runtime's errors have no common type.
@@ -60,7 +63,7 @@ def _classifier(learner: Learner, model: ModelFile) -> Classifier:
 
 
 def _weight_bytes(learner: Learner) -> float:
-    """About. A pass that stops at a middle layer leaves the later ones out."""
+    """An estimate. A pass that stops at a middle layer leaves the later ones out."""
     backbone, need = learner.backbone, learner.need
     share = need.depth / max(1, backbone.extractor.layers) if isinstance(need, Summaries) else 1
     return share * sum(weight.nbytes for weight in backbone.network.visual.parameters())
@@ -81,14 +84,14 @@ def _require_room(size: float) -> None:
         )
 
 
-def _metadata(model: ModelFile, backbone: Backbone, framing: Framing) -> dict[str, str]:
+def _metadata(model: ModelFile, backbone: Backbone, preprocessing: Preprocessing) -> dict[str, str]:
     study, is_local = model.study, backbone.name.startswith(LOCAL_DIR)
-    fit, resampling = find_resizing(backbone, framing)
+    fit, resampling = find_resizing(backbone, preprocessing)
     entries = {
         "format": FORMAT,
         "classes": json.dumps(study.classes, ensure_ascii=False),
         "task": study.task,
-        "side": framing.side,
+        "side": preprocessing.side,
         "fit": fit,
         "resampling": resampling,
         "method": study.method,

@@ -13,38 +13,37 @@ from torch import Tensor, nn
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.learners.base import Classifier
 from fedprompt.client.onnx.pixel_encoder import Pixels
+from fedprompt.client.task import TorchTask
 from fedprompt.common.statistics.calibration import MOST_ODDS, Calibration
 
 OPSET = 20
 
 
-class Decider(nn.Module):
-    def __init__(self, classifier: Classifier, calibration: Calibration) -> None:
+class CalibratedModel(nn.Module):
+    """From pixels (images, 3, side, side) between 0 and 1 to the tensors named in `outputs`."""
+
+    def __init__(self, classifier: Classifier, task: TorchTask, calibration: Calibration) -> None:
         super().__init__()
-        self._classifier, self._calibration = classifier, calibration
+        self._classifier, self._task, self._calibration = classifier, task, calibration
         self._offsets = torch.tensor(calibration.offsets, dtype=torch.float32)
         self.outputs = ["probabilities", "label"] + ["flagged"] * bool(calibration.operating_point)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         logits = self._classifier([Sample(Pixels(pixels), "pixels")]).float()
-        scaled = logits / self._calibration.temperature + self._offsets
-        if is_multi := self._calibration.is_multi:
-            outputs = (scaled.sigmoid(), (logits > 0).long())
-        else:
-            outputs = (scaled.softmax(1), logits.argmax(1))
+        calibrated = logits / self._calibration.temperature + self._offsets
+        outputs = self._task.graph_outputs(logits, calibrated)
         if (point := self._calibration.operating_point) is None:
             return outputs
         # As log-odds, since float32 cannot tell probabilities near 1 apart.
-        others = torch.cat([scaled[:, : point.index], scaled[:, point.index + 1 :]], dim=1)
-        log_odds = scaled[:, point.index] - (0 if is_multi else others.logsumexp(1))
+        log_odds = self._task.graph_log_odds(calibrated, point.index)
         return *outputs, log_odds.clamp(-MOST_ODDS, MOST_ODDS) >= point.log_odds
 
 
-def trace(decider: Decider, side: int) -> onnx_ir.Model:
+def trace(module: CalibratedModel, side: int) -> onnx_ir.Model:
     """Only the weights that the pass reads are in the graph, and so no text tower."""
     example, shapes = (torch.zeros(2, 3, side, side),), ({0: torch.export.Dim.DYNAMIC},)
     with _quiet(), torch.no_grad():
-        traced = torch.export.export(decider.eval(), example, dynamic_shapes=shapes, strict=False)
+        traced = torch.export.export(module.eval(), example, dynamic_shapes=shapes, strict=False)
         # The exporter lacks this twin of `all`, which transformers' assertions use.
         aten = torch.ops.aten
         for node in traced.graph.find_nodes(op="call_function", target=aten._is_all_true.default):
@@ -53,7 +52,7 @@ def trace(decider: Decider, side: int) -> onnx_ir.Model:
         program = torch.onnx.export(
             traced,
             input_names=["pixels"],
-            output_names=decider.outputs,
+            output_names=module.outputs,
             opset_version=OPSET,
             dynamo=True,
             verbose=False,

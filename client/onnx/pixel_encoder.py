@@ -14,7 +14,7 @@ from fedprompt.client.data.dataset import Sample
 from fedprompt.client.model.backbone import Backbone, unit
 from fedprompt.client.model.feeder import TURN, TURNS
 from fedprompt.client.model.image_encoder import ImageEncoder, Summaries
-from fedprompt.client.onnx.framing import Framing
+from fedprompt.client.onnx.preprocessing import Preprocessing
 from fedprompt.common.settings.study import PromptMode
 
 # Whether rows and columns are swapped, and which axes are then reversed.
@@ -31,7 +31,7 @@ _MOVES = {
 
 @dataclass(frozen=True, eq=False)
 class Pixels:
-    """The source of one sample that stands for a whole batch, whose length can so stay open."""
+    """A whole batch as the source of one sample, so that the graph's batch size stays open."""
 
     values: Tensor  # (images, 3, side, side)
 
@@ -40,18 +40,18 @@ class Pixels:
 
 
 class PixelEncoder(ImageEncoder):
-    def __init__(self, backbone: Backbone, framing: Framing) -> None:
+    def __init__(self, backbone: Backbone, preprocessing: Preprocessing) -> None:
         super().__init__(backbone)
-        self._framing = framing
+        self._preprocessing = preprocessing
 
     def features(self, samples: Sequence[Sample]) -> Tensor:
-        return _rounded(unit(self.backbone.extractor.features(self._framed(samples))))
+        return _rounded(unit(self.backbone.extractor.features(self._preprocess(samples))))
 
     def prompted(self, samples: Sequence[Sample], prompts: Tensor, mode: PromptMode) -> Tensor:
         if mode == "read-only":
             return self._read_only(*self._unstored(samples), prompts)
         tokens = self.backbone.visual_unit * prompts
-        return unit(self.backbone.image.full(self._framed(samples), tokens))
+        return unit(self.backbone.image.full(self._preprocess(samples), tokens))
 
     def with_patch_means(
         self, samples: Sequence[Sample], prompts: Tensor | None, mode: PromptMode, count: int
@@ -68,7 +68,7 @@ class PixelEncoder(ImageEncoder):
         return torch.cat([features, *means], dim=-1)
 
     def summaries(self, samples: Sequence[Sample], wanted: Summaries) -> Tensor:
-        pixels = self._framed(wanted.viewed(samples))
+        pixels = self._preprocess(wanted.viewed(samples))
         found = self.backbone.extractor.summaries(pixels, wanted.depth)
         joined = _rounded(torch.cat([unit(each) for each in found], dim=1))
         by_view: Tensor = joined.unflatten(0, (len(samples), wanted.views, -1))
@@ -76,7 +76,7 @@ class PixelEncoder(ImageEncoder):
 
     def _unstored(self, samples: Sequence[Sample]) -> tuple[Tensor, list[Tensor]]:
         """The frozen features, and for each layer the keys and then the values."""
-        features, context = self.backbone.image.unstored_pass(self._framed(samples))
+        features, context = self.backbone.image.unstored_pass(self._preprocess(samples))
         halves = [_rounded(pairs[:, half]) for pairs in context for half in (0, 1)]
         return _rounded(unit(features)), halves
 
@@ -84,8 +84,8 @@ class PixelEncoder(ImageEncoder):
         tokens = self.backbone.visual_unit * prompts
         return unit(self.backbone.image.side_stream(context, tokens, features))
 
-    def _framed(self, samples: Sequence[Sample]) -> Tensor:
-        return self._framing(torch.cat([_viewed(sample) for sample in samples]))
+    def _preprocess(self, samples: Sequence[Sample]) -> Tensor:
+        return self._preprocessing(torch.cat([_viewed(sample) for sample in samples]))
 
 
 def _viewed(sample: Sample) -> Tensor:

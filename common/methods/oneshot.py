@@ -29,7 +29,7 @@ ONESHOT = Method(
     description="Each site adds up its images' frozen features, and their products, once. From "
     "the totals the coordinator solves for the linear classifier that pooling the images would "
     "have given, with every class weighing the same. No prompts are trained.",
-    learner="fedprompt.client.learners.oneshot:OneShotLearner",
+    learner="fedprompt.client.learners.linear:OneShotLearner",
     strategy="fedprompt.strategies.untrained:Unchanged",
     phases=("fedprompt.server.phases.oneshot:run", TEST),
     settings=OneShotSettings,

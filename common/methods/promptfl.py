@@ -17,7 +17,7 @@ PROMPTFL = Method(
     title="PromptFL",
     description="In PromptFL all sites train the same text prompt, which the coordinator averages "
     "after every round.",
-    learner="fedprompt.client.learners.promptfl:PromptFLLearner",
+    learner="fedprompt.client.learners.baselines:PromptFLLearner",
     takes_measured_anchors=True,
     has_text_prompts=True,
     tasks=ALL_TASKS,

@@ -20,7 +20,7 @@ ZEROSHOT = Method(
     title="Zero-shot",
     description="An image gets the class whose name it matches best.",
     reference="Nothing is trained, so all three models are the same.",
-    learner="fedprompt.client.learners.untrained:FixedLearner",
+    learner="fedprompt.client.learners.linear:FixedLearner",
     strategy="fedprompt.strategies.untrained:Unchanged",
     requires=(Capability.TEXT,),
     tasks=ALL_TASKS,
@@ -34,7 +34,7 @@ PROBE = replace(
     "training images, with every class weighing the same, and with a penalty of $penalty on its "
     "weights.",
     reference="It pools the sites' data, which hospitals could not do.",
-    learner="fedprompt.client.learners.untrained:ProbeLearner",
+    learner="fedprompt.client.learners.linear:ProbeLearner",
     phases=("fedprompt.simulation.probe:run", ROUNDS, TEST),
     requires=(),
     settings=ProbeSettings,

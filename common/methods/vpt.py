@@ -14,7 +14,7 @@ VPT = Method(
     title="VPT",
     description="In VPT all sites train the same visual prompts, which the coordinator averages "
     "after every round.",
-    learner="fedprompt.client.learners.vpt:VPTLearner",
+    learner="fedprompt.client.learners.baselines:VPTLearner",
     takes_measured_anchors=True,
     tasks=ALL_TASKS,
     requires=(Capability.TEXT, Capability.PROMPTS),

@@ -39,10 +39,9 @@ from fedprompt.common.settings.section import (
     Threads,
 )
 from fedprompt.common.settings.wording import WordingSettings
-from fedprompt.common.statistics.evidence.subgroups import MOST_SUBGROUPS, Subgroup, parsed
+from fedprompt.common.statistics.evidence.subgroups import MOST_SUBGROUPS, Subgroup, parse_subgroups
+from fedprompt.common.tasks import TASKS
 from fedprompt.common.tasks.base import Task
-from fedprompt.common.tasks.multi_label import MultiLabel
-from fedprompt.common.tasks.single_label import SingleLabel
 
 DEFAULT_BACKBONE = "ViT-B-16:openai"
 DEFAULT_METHOD = "fedmap"
@@ -131,7 +130,7 @@ class EvidenceSettings(Section):
     @property
     def groups(self) -> tuple[Subgroup, ...]:
         """The parsed subgroups. "auto" needs data, so at a coordinator it means none."""
-        return () if self.subgroups == "auto" else parsed(self.subgroups)
+        return () if self.subgroups == "auto" else parse_subgroups(self.subgroups)
 
 
 class Study(Section):
@@ -263,7 +262,7 @@ class Study(Section):
     @property
     def prediction_task(self) -> Task:
         """The object that the setting `task` names."""
-        return (MultiLabel if self.is_multi_label else SingleLabel)(self.classes)
+        return TASKS[self.task](self.classes)
 
     @property
     def needs_label_counts(self) -> bool:

@@ -1,13 +1,16 @@
-"""What a model has learned on validation images: how far to trust its own logits."""
+"""A model's calibration: its temperature, thresholds and out-of-distribution detector."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, field_validator
-from scipy.special import expit, log_expit, log_softmax
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from scipy.special import expit
 
+from fedprompt.common.migrations import upgrade_calibration
 from fedprompt.common.statistics.fixed_point import Real
+from fedprompt.common.tasks import TASKS
+from fedprompt.common.tasks.base import Mask, Task, TaskName
 
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 # No log-odds lie beyond this.
@@ -31,55 +34,55 @@ class OperatingPoint(_Stored):
 
 
 class OodDetector(_Stored):
-    """A Gaussian of random projections of the frozen features: a few directions, and the rest."""
+    """Finds out-of-distribution images by a Gaussian of the frozen features' random projections."""
 
     mean: tuple[Finite, ...]
     deviation: tuple[Finite, ...]
     directions: tuple[tuple[Finite, ...], ...]
-    # Along each direction, and then along any other.
+    # Along each of the principal `directions`, and last along any other.
     variances: tuple[Finite, ...]
-    # An image further away is unfamiliar.
+    # From this distance on, an image is reported as `unfamiliar`.
     log_distance: Finite = 0
 
-    def log_distances(self, signals: Real) -> Real:
-        """Of the mean square, in standard deviations."""
-        standard = (signals - self.mean) / self.deviation
-        along = (standard @ np.reshape(self.directions, (-1, len(self.mean))).T) ** 2
-        rest = np.maximum((standard**2).sum(1) - along.sum(1), 0)
-        squares = along @ (1 / np.array(self.variances[:-1])) + rest / self.variances[-1]
+    def log_distances(self, projections: Real) -> Real:
+        """(images,): the log of the squared Mahalanobis distance per dimension."""
+        standard = (projections - self.mean) / self.deviation
+        principal = (standard @ np.reshape(self.directions, (-1, len(self.mean))).T) ** 2
+        rest = np.maximum((standard**2).sum(1) - principal.sum(1), 0)
+        squares = principal @ (1 / np.array(self.variances[:-1])) + rest / self.variances[-1]
         return np.asarray(np.log(squares / len(self.mean) + 1e-9))
+
+    def is_outlier(self, projections: Real) -> Mask:
+        """(images,) for (images, projections)."""
+        return self.log_distances(projections) >= self.log_distance
 
 
 class Calibration(_Stored):
-    """Probabilities are the softmax of logits / `temperature` + `offsets`.
+    """Probabilities are the task's activation of logits / `temperature` + `offsets`.
 
-    The label stays the class of the largest logit, which weighs the classes as training did.
+    The label follows from the raw logits, which weigh the classes as training did.
     """
 
-    # With several findings an image, each has its own sigmoid, and is named above a logit of 0.
-    is_multi: bool = False
+    task: TaskName = "single-label"
     temperature: float = Field(gt=0, allow_inf_nan=False)
     offsets: tuple[Finite, ...]
     # A class is a candidate if its log-odds reach its own of these.
     candidate_log_odds: tuple[Finite, ...] = ()
     operating_point: OperatingPoint | None = None
     familiarity: OodDetector | None = None
-    # How many it was fitted on, and what they were too few for.
+    # How many images it was fitted on, and notes on what they were too few for.
     images: int = 0
     notes: tuple[str, ...] = ()
 
-    @field_validator("familiarity", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _of_features(cls, stored: Any) -> Any:
-        """A stored one may have been fitted to logits, which misses half of foreign images."""
-        if not isinstance(stored, dict) or "has_features" not in stored:
-            return stored
-        rest = {key: value for key, value in stored.items() if key != "has_features"}
-        return rest if stored["has_features"] else None
+    def _upgrade(cls, stored: Any) -> Any:
+        return upgrade_calibration(stored) if isinstance(stored, dict) else stored
 
     @classmethod
-    def none(cls, classes: int, is_multi: bool = False) -> "Calibration":
-        return cls(is_multi=is_multi, temperature=1, offsets=(0,) * classes)
+    def identity(cls, task: Task) -> "Calibration":
+        """The calibration that changes nothing."""
+        return cls(task=task.name, temperature=1, offsets=(0,) * len(task.classes))
 
     def fits(self, classes: int) -> bool:
         point = self.operating_point
@@ -101,27 +104,16 @@ class Calibration(_Stored):
             "notes": list(self.notes),
         }
 
-    def log_probabilities(self, logits: Real) -> Real:
-        scaled = logits / self.temperature + self.offsets
-        return np.asarray(log_expit(scaled) if self.is_multi else log_softmax(scaled, axis=-1))
+    def apply(self, logits: Real) -> Real:
+        """The calibrated logits. Here and below, `logits` are the model's, (images, classes)."""
+        return logits / self.temperature + self.offsets
 
-    def named(self, logits: Real) -> np.ndarray:
-        """(images, classes): the label."""
-        if self.is_multi:
-            return logits > 0
-        return np.asarray(np.arange(logits.shape[1]) == logits.argmax(1)[:, None])
+    def log_probabilities(self, logits: Real) -> Real:
+        return TASKS[self.task].log_probabilities(self.apply(logits))
 
     def log_odds(self, logits: Real) -> Real:
-        """(images, classes), each class against the rest."""
-        if self.is_multi:
-            return np.clip(logits / self.temperature + self.offsets, -MOST_ODDS, MOST_ODDS)
-        logs = self.log_probabilities(logits)
-        is_top = np.arange(logs.shape[1]) == logs.argmax(1)[:, None]
-        # 1 - p has no digits left where p is near 1, which only the most probable class can be.
-        others = np.where(is_top, 0, np.exp(logs))
-        rest = np.where(is_top, others.sum(1, keepdims=True), 1 - others)
-        return np.asarray((logs - np.log(rest + 1e-300)).clip(-MOST_ODDS, MOST_ODDS))
+        return TASKS[self.task].log_odds(self.apply(logits)).clip(-MOST_ODDS, MOST_ODDS)
 
-    def candidates(self, logits: Real) -> np.ndarray:
-        """(images, classes). The label is always among them."""
-        return np.asarray(self.named(logits) | (self.log_odds(logits) >= self.candidate_log_odds))
+    def candidates(self, logits: Real, predicted: Mask) -> Mask:
+        """(images, classes): the conformal set, which always holds the `predicted` classes."""
+        return predicted | (self.log_odds(logits) >= self.candidate_log_odds)

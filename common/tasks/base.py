@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedprompt.common.tasks.scores import TIERS, Confusion, tiers
+from fedprompt.common.statistics.fixed_point import Real
+from fedprompt.common.tasks.scores import TIERS, Cell, Confusion, tiers
 
+TaskName = Literal["single-label", "multi-label"]
 Targets = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
@@ -24,10 +26,35 @@ class Labelled(Protocol):
 
 
 @dataclass(frozen=True)
+class Prediction:
+    """What a model says of one image."""
+
+    path: str
+    # With several findings an image, they are joined by a bar, and it is empty without any.
+    label: str
+    probabilities: dict[str, float]
+    logits: dict[str, float]
+    # Only for a model with an operating point.
+    flagged: bool | None = None
+    # Only where uncertainty was asked for.
+    candidates: tuple[str, ...] | None = None
+    unfamiliar: bool | None = None
+
+
+@dataclass(frozen=True)
 class Task(ABC):
-    """The targets, activation, decisions and scores of one kind of classification."""
+    """The targets, activation, decisions and scores of one kind of classification.
+
+    Logits are (..., images, classes). Targets and decisions have a row for each image.
+    """
 
     classes: Sequence[str]
+    name: ClassVar[TaskName]
+    # The score that a report opens with, and its word for what a model does with a class.
+    main_score: ClassVar[str]
+    verb: ClassVar[str]
+    # Balanced accuracy averages each class's sensitivity (1), or also its specificity (2).
+    balanced_rates: ClassVar[int]
     is_multi: ClassVar[bool] = False
 
     @property
@@ -42,10 +69,18 @@ class Task(ABC):
 
     @abstractmethod
     def encode_targets(self, samples: Iterable[Labelled]) -> Targets:
-        """The targets, with one row for each image."""
+        """The targets of images that the task `covers`."""
 
     @abstractmethod
-    def members(self, truths: Targets) -> Mask:
+    def positives(self, targets: Targets) -> Mask:
+        """(images, classes): whether each image has each class."""
+
+    @abstractmethod
+    def known(self, targets: Targets) -> Mask:
+        """(images, classes): whether the label says so either way."""
+
+    @abstractmethod
+    def members(self, targets: Targets) -> Mask:
         """(images, groups): whether each image belongs to each group."""
 
     @abstractmethod
@@ -61,6 +96,58 @@ class Task(ABC):
         self, statistic: Confusion, train_counts: Sequence[int] | None = None
     ) -> dict[str, Any]:
         """Means run over the classes that have images. A score without images is `None`."""
+
+    @staticmethod
+    @abstractmethod
+    def decisions(logits: Real) -> Targets:
+        """The labels that a model gives, in the form of targets."""
+
+    @staticmethod
+    @abstractmethod
+    def log_probabilities(logits: Real) -> Real:
+        """The logarithm of the activation, in the shape of `logits`."""
+
+    @staticmethod
+    @abstractmethod
+    def log_odds(logits: Real) -> Real:
+        """(images, classes): the log-odds of each class against its absence."""
+
+    @staticmethod
+    @abstractmethod
+    def logits_for(probabilities: Real) -> Real:
+        """The inverse of the activation."""
+
+    @abstractmethod
+    def calibration_losses(self, logits: Real, targets: Targets, most: float) -> tuple[Real, Real]:
+        """(candidates,) twice, for (candidates, images, classes), with no term above `most`.
+
+        They are the summed loss for the true labels, and for uniform ones to smooth them with.
+        """
+
+    @abstractmethod
+    def confidences(self, logits: Real, targets: Targets) -> tuple[Real, Mask]:
+        """For each answer that is judged, its probability and whether it is right."""
+
+    @abstractmethod
+    def judged(self, targets: Targets) -> Mask:
+        """(images, classes): the entries that accuracy counts."""
+
+    @abstractmethod
+    def most_squared_error(self, targets: Targets) -> Targets:
+        """(images,): the largest squared distance that probabilities can have from the label."""
+
+    @property
+    def brier_scale(self) -> int:
+        """Turns a share of `most_squared_error` into the Brier score as scikit-learn gives it."""
+        return 1
+
+    def covers(self, sample: Labelled) -> bool:
+        """Whether an image can be scored on these classes."""
+        return True
+
+    def class_confusion(self, statistic: Confusion) -> list[Cell]:
+        """The cells of a confusion matrix of the classes, if the task has one."""
+        return []
 
     def class_indices(self, labels: Iterable[str]) -> list[int]:
         """The index of each named class."""

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import log_expit, logit
 
+from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.tasks.base import Labelled, Mask, Targets, Task, mean
 from fedprompt.common.tasks.scores import Confusion
 
@@ -18,6 +20,8 @@ class MultiLabel(Task):
     """
 
     is_multi = True
+    # Most findings are absent from most images, so plain accuracy would flatter a model.
+    name, main_score, verb, balanced_rates = "multi-label", "balanced_accuracy", "finds", 2
 
     @property
     def groups(self) -> int:
@@ -37,8 +41,16 @@ class MultiLabel(Task):
         ]
         return np.array(rows, np.int64).reshape(-1, len(self.classes))
 
-    def members(self, truths: Targets) -> Mask:
-        return np.column_stack([truths == 1, truths == 0, np.ones(len(truths), bool)])
+    def positives(self, targets: Targets) -> Mask:
+        return np.asarray(targets == 1)
+
+    def known(self, targets: Targets) -> Mask:
+        return np.asarray(targets != UNKNOWN)
+
+    judged = known
+
+    def members(self, targets: Targets) -> Mask:
+        return np.column_stack([targets == 1, targets == 0, np.ones(len(targets), bool)])
 
     def label_counts(self, samples: Iterable[Labelled]) -> tuple[int, ...]:
         return tuple((self.encode_targets(samples) == 1).sum(0).tolist())
@@ -63,3 +75,33 @@ class MultiLabel(Task):
             "balanced_accuracy": mean((correct[:, both] / support[:, both]).ravel().tolist()),
             **self._class_scores(support[0], predicted[0], correct[0], train_counts),
         }
+
+    @staticmethod
+    def decisions(logits: Real) -> Targets:
+        return (logits > 0).astype(np.int64)
+
+    @staticmethod
+    def log_probabilities(logits: Real) -> Real:
+        return np.asarray(log_expit(logits))
+
+    @staticmethod
+    def log_odds(logits: Real) -> Real:
+        return logits
+
+    @staticmethod
+    def logits_for(probabilities: Real) -> Real:
+        return np.asarray(logit(probabilities))
+
+    def calibration_losses(self, logits: Real, targets: Targets, most: float) -> tuple[Real, Real]:
+        margins = np.where(targets == 1, logits, -logits)[:, self.known(targets)]
+        right, wrong = (np.minimum(-log_expit(x), most).sum(1) for x in (margins, -margins))
+        return right, (right + wrong) / 2
+
+    def confidences(self, logits: Real, targets: Targets) -> tuple[Real, Mask]:
+        """Each known finding is a case of two classes."""
+        known = self.known(targets)
+        present = np.exp(log_expit(logits[known]))
+        return np.maximum(present, 1 - present), (present > 0.5) == (targets[known] == 1)
+
+    def most_squared_error(self, targets: Targets) -> Targets:
+        return np.asarray(self.known(targets).sum(1))

@@ -16,7 +16,10 @@ FEW_IMAGES = 20
 
 def findings(results: Results, sites: Sequence[SiteRow], study: Study) -> Iterator[str]:
     scores = results.models.get("global", {})
-    if study.is_multi_label and scores.get("balanced_accuracy") is not None:
+    if (
+        study.prediction_task.main_score != "accuracy"
+        and scores.get("balanced_accuracy") is not None
+    ):
         images = counted(scores["images"], f"{results.part} image")
         yield (
             f"The global model judged each finding by itself, on {images}. The mean of its "

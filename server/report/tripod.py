@@ -20,7 +20,7 @@ _GROUPS, _CLASSES = ("subgroups", "Sites and subgroups"), ("classes", "Class by 
 
 def items(history: History, scores: Record | None) -> list[Item]:
     """An item is the authors' wherever this study has nothing on it."""
-    trained = not history.study.given_model
+    trained, task = not history.study.given_model, history.study.prediction_task
     method, clinical = _METHOD * trained, _CLINICAL * bool(scores)
     has_sites, has_groups = (bool(scores and scores[key]) for key in ("sites", "subgroups"))
     has_classes = bool(history.summary and history.summary["per_class"])
@@ -49,7 +49,7 @@ def items(history: History, scores: Record | None) -> list[Item]:
         Item(
             "21",
             "How many images of each class",
-            *(clinical if history.study.is_multi_label else _CLASSES * has_classes),
+            *(_CLASSES * has_classes if task.main_score == "accuracy" else clinical),
         ),
         Item("23a", "Scores with intervals", *clinical),
         Item("23a", "Scores in subgroups", *_GROUPS * has_groups),

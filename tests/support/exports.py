@@ -9,7 +9,7 @@ from fedprompt.client.learners.base import new_learner, to_arrays
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.model.pull import pull
-from fedprompt.client.onnx.framing import as_pixels
+from fedprompt.client.onnx.preprocessing import as_pixels
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.language.vocabulary import settle_vocabulary
 from studies import study

@@ -26,6 +26,10 @@ def batch_of(learner, samples):
     return Batch(samples, torch.tensor(labels, device=learner.backbone.device.kind))
 
 
+def losses_of(learner, state, batch, received):
+    return learner.batch_losses(learner.encode_prompts(state.prompts), state, batch, received)
+
+
 def first_round(learner, samples, number=1, **vectors):
     counts, classes = Counter(s.label for s in samples), learner.study.classes
     usual = {"prior": [1 / len(classes)] * len(classes), "text": [0.0] * 5, "visual": [0.0] * 5}

@@ -43,8 +43,7 @@ class Table:
     def record(self, task: Task, every_class: bool = True) -> Record:
         """As it is stored. A score that nothing bears on is `None`."""
         whole, classes = self.scores[WHOLE].copy(), task.classes
-        # With more than two classes, Brier's score is the whole squared distance.
-        whole[SCORES.index("brier")] *= 1 + (len(classes) > 2 and not task.is_multi)
+        whole[SCORES.index("brier")] *= task.brier_scale
         whole[SCORES.index("candidates")] *= len(classes)
         names = {"sensitivity": "balanced_accuracy"} | {name: name for name in SCORES[4:]}
         by_class = {
@@ -65,7 +64,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Assessment:
-    # All cases', and then each subgroup's.
+    # The table of all cases, and then one for each subgroup.
     tables: list[Table]
     totals: Totals
 
@@ -77,7 +76,7 @@ class Assessment:
                 for group, table, sites in zip(subgroups, self.tables[1:], withheld, strict=True)
             },
             "roc": {
-                name: ranks.curve(own)
+                name: ranks.roc_curve(own)
                 for name, own in zip(task.classes, histogram, strict=True)
                 if own.sum(1).all()
             },
@@ -92,6 +91,7 @@ class Assessment:
 def assess(
     ask: Ask, task: Task, calibration: Calibration | None, subgroups: Sequence[Subgroup] = ()
 ) -> Assessment:
+    """Scores all cases and each subgroup. Bins are divided until they no longer blur the ranks."""
     question = Question(kind="histograms", calibration=calibration, subgroups=tuple(subgroups))
     edges = ranks.first_edges(len(task.classes))
     totals = ask(question, {"edges": edges})
@@ -106,17 +106,19 @@ def assess(
     moments = ask(question.model_copy(update={"kind": "moments"}), pooled | {"edges": edges})
     strata = range(1 + len(subgroups))
     own = ({name: value[index] for name, value in (totals | moments).items()} for index in strata)
-    return Assessment([_table(each, task.is_multi) for each in own], totals)
+    return Assessment([_table(each, task) for each in own], totals)
 
 
-def _table(totals: Totals, is_multi: bool) -> Table:
+def _table(totals: Totals, task: Task) -> Table:
     above, below = np.moveaxis(totals["ratios"], -1, 0)
     values = np.full((len(above), len(SCORES)), np.nan)
     np.divide(above, below, out=values[:, : len(RATIOS)], where=below > 0)
     values[:POINT, len(RATIOS) : -1] = ranks.scores(totals["histogram"]).T
     squares, units = totals["squares"].copy(), totals["units"].copy()
+    balanced = values[:POINT, : task.balanced_rates].mean(1)
+    # Balanced accuracy, and the means of the two ranking scores.
     for index in (0, len(RATIOS), len(RATIOS) + 1):
-        each = values[:POINT, :2].mean(1) if is_multi and not index else values[:POINT, index]
+        each = balanced if index == 0 else values[:POINT, index]
         if (known := np.flatnonzero(~np.isnan(each))).size:
             values[WHOLE, index] = each[known].mean()
             own, patients = squares[known, index], units[known, index]
@@ -135,7 +137,10 @@ def _table(totals: Totals, is_multi: bool) -> Table:
 
 
 def _unseen_variance(values: Real, patients: Real) -> Real:
-    """For classes whose few patients all scored alike: four cases, half right, are shared out."""
+    """The variance of a class whose patients all scored alike, after Agresti and Coull.
+
+    Two right and two wrong cases are added, shared out over the classes.
+    """
     added = 2 / len(values)
     share = (values * patients + added) / (patients + 2 * added)
     return np.asarray(share * (1 - share) / (patients + 2 * added))

@@ -26,11 +26,11 @@ from fedprompt.common.tasks.base import Task
 
 COVERAGE = 0.9
 FEWEST_IMAGES = 10
-_FAMILIAR_SHARE = 0.98
+_INLIER_SHARE = 0.98
 # A class whose own quantile would have to be higher than this counts as rare.
 _HIGHEST_LEVEL = 0.97
 _EDGES = np.arange(-16, 16.01, 1 / 16)
-# With more directions than that for its images, a Gaussian would remember them.
+# A Gaussian with more directions than this for its images would overfit them.
 _IMAGES_A_DIRECTION, _MOST_DIRECTIONS = 25, 16
 
 
@@ -45,18 +45,18 @@ def calibrate(
     """`counts` answers the question `cases`. `flag` is a class and the sensitivity for it."""
     classes, images = task.classes, counts["images"][-1]
     prior = (counts["images"][:-1] + 1) / (counts["known"] + 1 / task.chance)
-    given = {"log_prior": (logit(prior) if task.is_multi else np.log(prior)).astype(np.float32)}
+    given = {"log_prior": task.logits_for(prior).astype(np.float32)}
     true, any_class = ask(Question(kind="losses"), given)["losses"]
-    # As Platt does, or cases that are all right would make the model certain.
+    # Platt's label smoothing. Without it, cases that are all right would make the model certain.
     losses = true + (any_class - true) / (images + 2)
-    warmth, weight = np.unravel_index(losses.round(6).argmin(), losses.shape)
-    signals = ask(Question(kind="signals"), {})["signals"] if has_features else np.zeros((1, 1))
-    known = _familiarity(signals) if signals[0, 0] >= FEWEST_IMAGES else None
+    temperature, weight = np.unravel_index(losses.round(6).argmin(), losses.shape)
+    gram = ask(Question(kind="signals"), {})["signals"] if has_features else np.zeros((1, 1))
+    detector = _fit_detector(gram) if gram[0, 0] >= FEWEST_IMAGES else None
     first = Calibration(
-        is_multi=task.is_multi,
-        temperature=TEMPERATURES[warmth],
+        task=task.name,
+        temperature=TEMPERATURES[temperature],
         offsets=(PRIOR_WEIGHTS[weight] * given["log_prior"]).tolist(),
-        familiarity=known,
+        familiarity=detector,
     )
     # Counted from each class's prior, so that rare classes' bins can be added up.
     edges = (_EDGES + logit(prior)[:, None]).astype(np.float32)
@@ -81,20 +81,18 @@ def calibrate(
             "The model cannot tell unfamiliar images, since not every site gave sums of features. "
             "To add that at a site: fedprompt calibrate MODEL DATA --out FILE"
         )
-    elif known is None:
+    elif detector is None:
         notes.append("The sites have too few validation patients to tell unfamiliar images.")
-    beyond = len(DISTANCE_EDGES) - _lowest_bin(totals["distances"][::-1], _FAMILIAR_SHARE)
+    beyond = len(DISTANCE_EDGES) - _lowest_bin(totals["distances"][::-1], _INLIER_SHARE)
     # New images lie further from a Gaussian than those that it was fitted to.
-    distance = (
-        DISTANCE_EDGES[min(beyond, len(DISTANCE_EDGES) - 1)] + 2 / max(1, signals[0, 0]) ** 0.5
-    )
+    distance = DISTANCE_EDGES[min(beyond, len(DISTANCE_EDGES) - 1)] + 2 / max(1, gram[0, 0]) ** 0.5
     return Calibration(
-        is_multi=task.is_multi,
+        task=task.name,
         temperature=first.temperature,
         offsets=first.offsets,
         candidate_log_odds=lows[np.arange(len(classes)), bins].tolist(),
         operating_point=point,
-        familiarity=known and known.model_copy(update={"log_distance": distance}),
+        familiarity=detector and detector.model_copy(update={"log_distance": distance}),
         images=int(images),
         notes=tuple(notes),
     )
@@ -135,7 +133,8 @@ def _candidate_bins(
     ]
 
 
-def _familiarity(sums: Real) -> OodDetector:
+def _fit_detector(sums: Real) -> OodDetector:
+    """From the Gram matrix of the projections, which have a 1 put before them."""
     images, mean = sums[0, 0], sums[0, 1:] / sums[0, 0]
     covariance = sums[1:, 1:] / images - np.outer(mean, mean)
     deviation = np.sqrt(np.maximum(covariance.diagonal(), 1e-12))

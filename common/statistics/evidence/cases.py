@@ -1,4 +1,4 @@
-"""One holder's cases, and its answer to each question."""
+"""A model's outputs on one site's labelled images, and the answer to each question on them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import log_expit, log_softmax
 
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.statistics.calibration import Calibration
@@ -23,7 +22,7 @@ from fedprompt.common.statistics.evidence.questions import (
 )
 from fedprompt.common.statistics.evidence.subgroups import Subgroup, Trait
 from fedprompt.common.statistics.fixed_point import Real
-from fedprompt.common.tasks.multi_label import UNKNOWN
+from fedprompt.common.tasks.base import Mask, Targets, Task
 
 Indices = NDArray[np.int64]
 # One mislabelled image must not set the temperature.
@@ -32,10 +31,11 @@ _MOST_LOSS = 15.0
 
 @dataclass(frozen=True)
 class Cases:
+    task: Task
     logits: Real  # (images, classes)
     projections: Real  # (images, PROJECTIONS), of the frozen features
-    targets: Indices  # (images,), or with several findings an image (images, classes)
-    patients: Indices
+    targets: Targets
+    patients: Indices  # (images,)
     traits: Sequence[Trait]
     # A subgroup of fewer patients is withheld.
     fewest: int = 0
@@ -43,6 +43,7 @@ class Cases:
     reported: Sequence[Subgroup] | None = None
 
     def answer(self, question: Question, given: Arrays) -> Totals:
+        """`given` has the question's `asked_shapes`, and the answer its `sent_shapes`."""
         if question.kind == "cases":
             known, patients = self._known.sum(0).astype(float), self._patient_counts()[:-1]
             counts = {"images": self._image_counts(), "known": known, "patients": patients}
@@ -52,7 +53,7 @@ class Cases:
         if question.kind == "signals":
             own = np.column_stack([np.ones(len(self.projections)), self.projections])
             return {"signals": own.T @ own}
-        calibration = question.calibration or self._uncalibrated
+        calibration = question.calibration or Calibration.identity(self.task)
         members, withheld = self._members(question.subgroups)
         strata = [self, *map(self.only, members)]
         if question.kind == "moments":
@@ -60,42 +61,30 @@ class Cases:
             found = [own._moments(calibration, given["edges"], *rest) for own, *rest in pooled]
             return dict(zip(("squares", "units"), np.swapaxes(found, 0, 1), strict=True))
         tallies = [own._tally(calibration, given["edges"]) for own in strata]
-        places = np.searchsorted(DISTANCE_EDGES, self._log_distances(calibration), side="right")
+        detector = calibration.familiarity
+        distances = detector.log_distances(self.projections) if detector else []
+        places = np.searchsorted(DISTANCE_EDGES, distances, side="right")
         return {
             **{name: np.array([each[name] for each in tallies]) for name in tallies[0]},
             "withheld": np.append(0.0, withheld),
             "distances": np.bincount(places, minlength=len(DISTANCE_EDGES) + 1) + 0.0,
         }
 
-    def only(self, chosen: NDArray[np.bool_]) -> "Cases":
+    def only(self, chosen: Mask) -> "Cases":
+        """The cases where (images,) `chosen` is true, without their traits."""
         arrays = ("logits", "projections", "targets", "patients")
         return replace(self, **{name: getattr(self, name)[chosen] for name in arrays}, traits=())
 
     @property
-    def decisions(self) -> Indices:
-        """In the form of `targets`."""
-        return (self.logits > 0).astype(int) if self._is_multi else self.logits.argmax(1)
+    def _truth(self) -> Mask:
+        return self.task.positives(self.targets)
 
     @property
-    def _is_multi(self) -> bool:
-        return self.targets.ndim == 2
-
-    @property
-    def _uncalibrated(self) -> Calibration:
-        return Calibration.none(self.logits.shape[1], self._is_multi)
-
-    @property
-    def _known(self) -> NDArray[np.bool_]:
-        return self.targets != UNKNOWN if self._is_multi else np.ones(self.logits.shape, bool)
+    def _known(self) -> Mask:
+        return self.task.known(self.targets)
 
     def _image_counts(self) -> Real:
         return np.append(self._truth.sum(0), len(self.targets)).astype(float)
-
-    @property
-    def _truth(self) -> NDArray[np.bool_]:
-        if self._is_multi:
-            return np.asarray(self.targets == 1)
-        return np.asarray(self.targets[:, None] == np.arange(self.logits.shape[1]))
 
     def _by_patient(self, values: np.ndarray) -> Real:
         names, numbers = np.unique(self.patients, return_inverse=True)
@@ -108,7 +97,7 @@ class Cases:
         has = self._by_patient(self._truth) > 0
         return np.append(has.sum(0), len(has)).astype(float)
 
-    def _members(self, asked: Sequence[Subgroup]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    def _members(self, asked: Sequence[Subgroup]) -> tuple[Mask, Mask]:
         """(subgroups, images), with no members where one is withheld; and whether each is.
 
         A small group would follow from the whole and the others, so others go with it. That is
@@ -137,25 +126,11 @@ class Cases:
         return chosen, ~chosen.any(1)
 
     def _losses(self, log_prior: np.ndarray) -> Real:
-        """Of the true class, and the mean of all classes', for smoothing the labels."""
-        total = np.zeros((2, len(TEMPERATURES), len(PRIOR_WEIGHTS)))
-        offsets, truth = np.multiply.outer(PRIOR_WEIGHTS, log_prior)[:, None], self._truth
-        for index, temperature in enumerate(TEMPERATURES):
-            scaled = self.logits / temperature + offsets
-            if self._is_multi:
-                own = np.where(truth, scaled, -scaled)[:, self._known]
-                right, wrong = (np.minimum(-log_expit(x), _MOST_LOSS).sum(1) for x in (own, -own))
-                total[:, index] = right, (right + wrong) / 2
-                continue
-            losses = -log_softmax(scaled, axis=-1)
-            total[0, index] = np.minimum(losses[:, truth], _MOST_LOSS).sum(1)
-            total[1, index] = np.minimum(losses, _MOST_LOSS).mean(2).sum(1)
-        return total
-
-    def _log_distances(self, calibration: Calibration) -> Real:
-        if (known := calibration.familiarity) is None:
-            return np.zeros(0)
-        return known.log_distances(self.projections)
+        """(2, temperatures, prior weights), as `Task.calibration_losses` gives them."""
+        offsets = np.multiply.outer(PRIOR_WEIGHTS, log_prior)[:, None]
+        scaled = (self.logits / temperature + offsets for temperature in TEMPERATURES)
+        losses = [self.task.calibration_losses(each, self.targets, _MOST_LOSS) for each in scaled]
+        return np.stack(losses, axis=1)
 
     def _bins(self, calibration: Calibration, edges: np.ndarray) -> Indices:
         """(images, classes)"""
@@ -164,15 +139,15 @@ class Cases:
 
     def _ratios(self, calibration: Calibration) -> Iterator[tuple[Real, Real]]:
         """For each of `RATIOS`, every image's numerator and denominator in each row of a table."""
-        truth, (images, classes) = self._truth, self.logits.shape
+        task, truth, (images, classes) = self.task, self._truth, self.logits.shape
 
         def rows(by_class: object = 0, point: object = 0, whole: object = 0) -> Real:
             table = np.zeros((images, classes + 2))
             table[:, :POINT], table[:, POINT], table[:, WHOLE] = by_class, point, whole
             return table
 
-        known, is_named = self._known, calibration.named(self.logits)
-        true, said, asked = rows(truth), rows(is_named & known), rows(known)
+        known, predicted = self._known, task.positives(task.decisions(self.logits))
+        true, said, asked = rows(truth), rows(predicted & known), rows(known)
         if point := calibration.operating_point:
             true[:, POINT], asked[:, POINT] = truth[:, point.index], known[:, point.index]
             said[:, POINT] = calibration.log_odds(self.logits)[:, point.index] >= point.log_odds
@@ -182,30 +157,23 @@ class Cases:
         yield from ((true * said, said), (false * unsaid, unsaid))
         has_sets, sets = bool(calibration.candidate_log_odds), np.zeros_like(truth)
         if has_sets:
-            sets = calibration.candidates(self.logits)
+            sets = calibration.candidates(self.logits, predicted)
         yield rows(sets & truth, 0, (sets & truth).sum(1)), has_sets * rows(truth, 0, truth.sum(1))
-        judged = known if self._is_multi else truth
-        yield rows(whole=((is_named == truth) & judged).sum(1)), rows(whole=judged.sum(1))
-        # For one class an image, half the squared distance, which lies between 0 and 1.
+        judged = task.judged(self.targets)
+        yield rows(whole=((predicted == truth) & judged).sum(1)), rows(whole=judged.sum(1))
         errors = (np.exp(calibration.log_probabilities(self.logits)) - truth) * known
-        yield rows(whole=(errors**2).sum(1)), rows(whole=known.sum(1) if self._is_multi else 2)
+        yield rows(whole=(errors**2).sum(1)), rows(whole=task.most_squared_error(self.targets))
         yield rows(whole=sets.mean(1)), rows(whole=has_sets)
-        usual = calibration.familiarity
-        far = self._log_distances(calibration) >= usual.log_distance if usual else 0
-        yield rows(whole=far), rows(whole=bool(usual))
+        detector = calibration.familiarity
+        is_outlier = detector.is_outlier(self.projections) if detector else 0
+        yield rows(whole=is_outlier), rows(whole=bool(detector))
 
     def _tally(self, calibration: Calibration, edges: np.ndarray) -> Totals:
         histogram = np.zeros((len(edges), 2, edges.shape[1] + 1))
         places = (np.arange(len(edges)), self._truth.astype(int), self._bins(calibration, edges))
         np.add.at(histogram, places, self._known)
-        logs = calibration.log_probabilities(self.logits)
-        confidence, reliability = np.exp(logs.max(1)), np.zeros((CONFIDENCE_BINS, 3))
-        if self._is_multi:  # Each known finding is a case of two classes.
-            stated = np.exp(logs[self._known])
-            confidence = np.maximum(stated, 1 - stated)
-            is_right = (stated > 0.5) == self._truth[self._known]
-        else:
-            is_right = logs.argmax(1) == self.targets
+        confidence, is_right = self.task.confidences(calibration.apply(self.logits), self.targets)
+        reliability = np.zeros((CONFIDENCE_BINS, 3))
         bins = np.minimum(confidence * CONFIDENCE_BINS, CONFIDENCE_BINS - 1).astype(int)
         np.add.at(reliability, bins, np.column_stack([np.ones(len(bins)), confidence, is_right]))
         sums = [[part.sum(0) for part in ratio] for ratio in self._ratios(calibration)]
@@ -236,11 +204,13 @@ class Cases:
             )
             influences.append((next(padded), next(padded)))
         # Balanced accuracy, and the means of the two ranking scores.
-        has_cases = is_scored if self._is_multi else ratios[:POINT, 0, 1] > 0
+        rates = self.task.balanced_rates
+        has_cases = (ratios[:POINT, :rates, 1] > 0).all(1)
+        balanced = np.mean([own for own, _ in influences[:rates]], axis=0)
         for index, present in ((0, has_cases), (-2, is_scored), (-1, is_scored)):
             own, weight = influences[index]
-            each = (own + influences[1][0]) / 2 if self._is_multi and not index else own
-            own[:, WHOLE] = each[:, :POINT] @ present / max(1, present.sum())
+            by_class = balanced if index == 0 else own
+            own[:, WHOLE] = by_class[:, :POINT] @ present / max(1, present.sum())
             weight[:, WHOLE] = 1
         squares = [(self._by_patient(own) ** 2).sum(0) for own, _ in influences]
         units = [(self._by_patient(weight) > 0).sum(0) for _, weight in influences]

@@ -1,8 +1,8 @@
-"""What is asked of a holder of cases. Every answer is a set of arrays that add up over holders.
+"""What a site is asked about its cases. Every answer is a set of arrays that add up over sites.
 
 cases       How many images and patients of each class there are, and which subgroups it gives.
 losses      The loss at each temperature and each weight of the classes' prior.
-signals     The sums that a `OodDetector` follows from.
+signals     The Gram matrix of the features' random projections, for an `OodDetector`.
 histograms  Each class's log-odds by truth, in the bins asked for, and the counts behind ratios.
 moments     The squares of each patient's influence on each pooled score.
 """
@@ -46,6 +46,7 @@ class Question(BaseModel):
     subgroups: Annotated[tuple[Subgroup, ...], Field(max_length=MOST_SUBGROUPS)] = ()
 
     def asked_shapes(self, classes: int, edges: int) -> Shapes:
+        """The arrays that come with the question."""
         if self.kind == "losses":
             return {"log_prior": (classes,)}
         if self.kind == "histograms":
@@ -56,7 +57,7 @@ class Question(BaseModel):
         return {}
 
     def sent_shapes(self, classes: int, edges: int) -> Shapes:
-        """A first axis of strata runs over all cases, and then over the subgroups."""
+        """The arrays of the answer. An axis of strata is all cases, and then each subgroup."""
         table = (1 + len(self.subgroups), classes + 2, len(RATIOS) + len(RANKS))
         shapes: dict[Kind, Shapes] = {
             "cases": {

@@ -47,14 +47,15 @@ def influences(histogram: Real) -> tuple[Real, Real]:
     return (np.stack(places, -2) - auroc[..., None]) / sizes, np.stack([lowered, raised], -2)
 
 
-def curve(histogram: Real, most: int = 80) -> list[list[float]]:
-    """Of one class: the false and the true positive rate, from (0, 0) to (1, 1)."""
+def roc_curve(histogram: Real, most: int = 80) -> list[list[float]]:
+    """One class's false and true positive rates, from (0, 0) to (1, 1), in about `most` points."""
     rates = np.pad([_from_top(each)[::-1] for each in _shares(histogram)], ((0, 0), (1, 0))).T
     _, first = np.unique(np.floor(rates.sum(1) * most / 2 + 1e-9), return_index=True)
     return [*rates[first].round(4).tolist()]
 
 
 def first_edges(classes: int) -> np.ndarray:
+    """(classes, edges): coarse bins of log-odds."""
     return np.tile(np.arange(-12, 12.1, 0.5, dtype=np.float32), (classes, 1))
 
 

@@ -13,8 +13,8 @@ from fedprompt.common.language.names import fold_name
 
 MOST_SUBGROUPS = 32
 _MOST_VALUES = 12
-# The groups of a column that is named alone, and its other names.
-USUAL = {"sex": "sex=female|male", "age": "age<40<60"}
+# The groups of a column that is named without values or limits, and its other names.
+DEFAULT_GROUPS = {"sex": "sex=female|male", "age": "age<40<60"}
 _COLUMNS = {
     "sex": ("gender", "patient sex", "patient gender"),
     "age": ("patient age", "age approx"),
@@ -26,7 +26,7 @@ Trait = Callable[[str], str]
 
 
 class Subgroup(BaseModel):
-    """Those with a `value`, or else with a number from `low` up to but without `high`."""
+    """The patients with a `value`, or else with a number from `low` up to but without `high`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -68,11 +68,11 @@ def cell_of(trait: Trait, column: str) -> str:
     return next(filter(None, map(trait, names)), "")
 
 
-def parsed(texts: Iterable[str]) -> tuple[Subgroup, ...]:
-    """Each is `COLUMN=A|B` or `COLUMN<40<60`, or one of the usual columns."""
+def parse_subgroups(texts: Iterable[str]) -> tuple[Subgroup, ...]:
+    """Each text is `COLUMN=A|B`, `COLUMN<40<60`, or one of `DEFAULT_GROUPS`."""
     found: list[Subgroup] = []
     for typed in texts:
-        text = USUAL.get(fold_name(typed), typed)
+        text = DEFAULT_GROUPS.get(fold_name(typed), typed)
         column, _, values = map(str.strip, text.partition("="))
         if names := [name.strip() for name in values.split("|") if name.strip()]:
             found += [Subgroup(column=column, value=name) for name in names]
@@ -93,19 +93,21 @@ def parsed(texts: Iterable[str]) -> tuple[Subgroup, ...]:
     return tuple(dict.fromkeys(found))
 
 
-def settled(texts: Sequence[str] | str, traits: Sequence[Trait]) -> tuple[str, ...]:
-    """Where the data is at hand: "auto" is the usual columns that it has, and values are found."""
+def resolve_subgroups(texts: Sequence[str] | str, traits: Sequence[Trait]) -> tuple[str, ...]:
+    """Fills in from the data the default columns for "auto", and the values of a bare column."""
     if isinstance(texts, str):
-        return tuple(name for name in USUAL if any(cell_of(trait, name) for trait in traits))
+        return tuple(
+            name for name in DEFAULT_GROUPS if any(cell_of(trait, name) for trait in traits)
+        )
     found = []
     for text in texts:
         column = re.split("[=<]", text)[0].strip()
         values = {fold_name(cell): cell for trait in traits if (cell := cell_of(trait, column))}
         if not values:
             raise InputError(f"The data has no table with a column {column!r} for subgroups.")
-        is_open = column == text.strip() and fold_name(column) not in USUAL
+        is_open = column == text.strip() and fold_name(column) not in DEFAULT_GROUPS
         if is_open and len(values) <= _MOST_VALUES:
             text = f"{column}={'|'.join(sorted(values.values()))}"
         found.append(text)
-    parsed(found)
+    parse_subgroups(found)
     return tuple(found)

@@ -14,11 +14,12 @@ from torchvision import transforms
 from exports import metadata, open_session, pixels_of, untrained, write_images
 from fedprompt import api
 from fedprompt.cli.main import main
-from fedprompt.client.learners.untrained import FixedLearner
+from fedprompt.client.learners.linear import FixedLearner
 from fedprompt.client.onnx import checking, export
-from fedprompt.client.onnx.framing import find_framing, find_resizing
 from fedprompt.client.onnx.pixel_encoder import PixelEncoder
+from fedprompt.client.onnx.preprocessing import find_preprocessing, find_resizing
 from fedprompt.common.statistics.calibration import Calibration, OperatingPoint
+from fedprompt.common.tasks.single_label import SingleLabel
 from models import write_fp16_clip
 from pictures import CLASSES
 from studies import EXAMPLES, ROOT
@@ -143,9 +144,12 @@ def test_a_refusal_leaves_no_file(plain, tmp_path, monkeypatch, spoil, message):
 
 
 def test_the_check_sees_an_error_that_confidence_hides():
-    calibration, logits = Calibration.none(2), np.array([[20.0, 0]])
+    task = SingleLabel("ab")
+    calibration, logits = Calibration.identity(task), np.array([[20.0, 0]])
     wrong = np.exp(calibration.log_probabilities(logits / 2))
-    assert "small probabilities" in checking._difference(logits, calibration, wrong, np.array([0]))
+    assert "small probabilities" in checking._difference(
+        logits, task, calibration, wrong, np.array([0])
+    )
 
 
 def backbone_with(*steps):
@@ -160,11 +164,11 @@ def backbone_with(*steps):
 def test_the_side_is_that_before_the_crop(size, side, fit):
     resize, crop = transforms.Resize(size), transforms.CenterCrop(32)
     backbone = backbone_with(resize, crop, transforms.ToTensor(), lambda rgb: rgb.flip(0))
-    framing = find_framing(backbone)
-    assert (framing.side, framing.channels) == (side, [2, 1, 0])
-    assert find_resizing(backbone, framing) == (fit, "bilinear")
+    preprocessing = find_preprocessing(backbone)
+    assert (preprocessing.side, preprocessing.channels) == (side, [2, 1, 0])
+    assert find_resizing(backbone, preprocessing) == (fit, "bilinear")
 
 
 def test_other_preprocessing_is_refused():
     with pytest.raises(api.InputError, match="does more to an image"):
-        find_framing(backbone_with(transforms.Resize(32), transforms.ToTensor(), torch.sqrt))
+        find_preprocessing(backbone_with(transforms.Resize(32), transforms.ToTensor(), torch.sqrt))

@@ -7,7 +7,7 @@ from fedprompt.client.learners.base import to_arrays
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.frozen_cache import FrozenCache
 from fedprompt.common.settings.study import ComputeSettings
-from learning import batch_of, first_round, make_learner, samples_of, trained
+from learning import batch_of, first_round, losses_of, make_learner, samples_of, trained
 from models import load, write_biomedclip, write_clip
 from studies import METHODS, Federation, assert_same_prompts, study
 
@@ -32,7 +32,9 @@ def test_cuda_agrees_with_the_cpu(folder, pictures, method, mode):
         learner = make_learner(load(folder, device), chosen)
         learner.backbone.verify()
         received = first_round(learner, samples)
-        values = learner.losses(learner.begin(None, received), batch_of(learner, samples), received)
+        values = losses_of(
+            learner, learner.begin(None, received), batch_of(learner, samples), received
+        )
         prompts = trained(learner, samples)[0].prompts
         assert {(v.dtype, v.device.type) for v in prompts.values()} == {
             (torch.float32, device.kind)

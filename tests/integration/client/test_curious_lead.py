@@ -12,7 +12,7 @@ from PIL import Image
 from fedprompt import api
 from fedprompt.client.gate.policy import Policy, read_policy
 from fedprompt.client.gate.repair import Records
-from fedprompt.client.learners.vpt import VPTLearner
+from fedprompt.client.learners.baselines import VPTLearner
 from fedprompt.common.methods import registry
 from fedprompt.common.observer import Observer
 from hospitals import Hospital, Study, write_patients

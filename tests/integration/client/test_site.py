@@ -8,7 +8,7 @@ from fedprompt.client import answers
 from fedprompt.client import site as site_module
 from fedprompt.client.app import client_app
 from fedprompt.client.gate.admission import admit
-from fedprompt.client.learners.vpt import VPTLearner
+from fedprompt.client.learners.baselines import VPTLearner
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.site import Site
 from fedprompt.common.wire.messages import (

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fedprompt import api
-from fedprompt.client.task import site_task
+from fedprompt.client.task import TorchSingleLabel
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.loading import resolve
 from fedprompt.common.wire.messages import TrainReply, holds
@@ -69,7 +69,7 @@ def test_the_probe_never_sees_a_test_image(tmp_path):
 
 def test_the_probe_weighs_a_rare_class_like_a_common_one():
     features, labels = torch.tensor([[-1.0]] * 50 + [[1.0]]), torch.tensor([0] * 50 + [1])
-    weights, bias = probe._logistic(features, labels, site_task("ab", False), penalty=1)
+    weights, bias = probe._logistic(features, labels, TorchSingleLabel("ab"), penalty=1)
     assert float(bias[0] - bias[1]) == pytest.approx(0, abs=1e-3)
     assert weights[1] > 0 > weights[0]
 

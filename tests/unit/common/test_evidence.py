@@ -11,6 +11,7 @@ from sklearn import metrics
 
 from fedprompt.common.errors import InputError
 from fedprompt.common.statistics import fixed_point
+from fedprompt.common.statistics.calibration import Calibration
 from fedprompt.common.statistics.evidence import subgroups
 from fedprompt.common.statistics.evidence.assessing import assess
 from fedprompt.common.statistics.evidence.calibrating import calibrate
@@ -27,7 +28,8 @@ def drawn(random, patients, shares=(0.6, 0.3, 0.1), scale=1.0, most_images=4, al
     noise = alike * random.normal(size=(patients, len(shares)))[owners]
     noise += (1 - alike**2) ** 0.5 * random.normal(size=noise.shape)
     logits = scale * (1.5 * np.eye(len(shares))[targets] + noise)
-    return Cases(logits, random.normal(size=(len(owners), 32)), targets, owners, ())
+    task = SingleLabel("abcd"[: len(shares)])
+    return Cases(task, logits, random.normal(size=(len(owners), 32)), targets, owners, ())
 
 
 def federated(cases, sites):
@@ -46,9 +48,7 @@ def federated(cases, sites):
 
 
 def scored(cases, sites=1, calibration=None):
-    task = (MultiLabel if cases.targets.ndim == 2 else SingleLabel)(
-        "abcdefg"[: cases.logits.shape[1]]
-    )
+    task = cases.task
     return assess(federated(cases, sites), task, calibration).record(task, ())
 
 
@@ -132,7 +132,8 @@ def test_a_finding_that_is_not_known_is_left_out_of_its_scores(seed, sites):
     cases = drawn(random, 60)
     true = (cases.logits + random.normal(size=cases.logits.shape) > 0.8).astype(int)
     true[random.random(true.shape) < 0.2] = -1
-    cases, task = replace(cases, targets=true), MultiLabel("abc")
+    task = MultiLabel("abc")
+    cases = replace(cases, task=task, targets=true)
     found, p = scored(cases, sites), 1 / (1 + np.exp(-cases.logits))
     pairs = [(own[own >= 0], stated[own >= 0]) for own, stated in zip(true.T, p.T, strict=True)]
     balanced = np.mean(
@@ -140,7 +141,7 @@ def test_a_finding_that_is_not_known_is_left_out_of_its_scores(seed, sites):
     )
     expected = {"images": len(true), "balanced_accuracy": balanced}
     expected["accuracy"] = np.mean((p > 0.5)[true >= 0] == true[true >= 0])
-    for scores in (found, task.scores(task.confusion(true, cases.decisions))):
+    for scores in (found, task.scores(task.confusion(true, task.decisions(cases.logits)))):
         assert {name: scores[name] for name in expected} == pytest.approx(expected)
     auroc = np.mean([metrics.roc_auc_score(*pair) for pair in pairs])
     assert found["auroc"] == pytest.approx(auroc, abs=0.002)
@@ -167,12 +168,23 @@ def test_a_calibration_holds_on_new_patients():
     )
 
 
+@pytest.mark.parametrize(("is_multi", "probability"), [(False, 1 / 3), (True, 1 / 2)])
+@pytest.mark.parametrize("has_features", [False, True])
+def test_a_calibration_of_an_earlier_release_keeps_its_meaning(is_multi, probability, has_features):
+    detector = {"mean": [0], "deviation": [1], "directions": [], "variances": [1]}
+    stored = {"is_multi": is_multi, "temperature": 1, "offsets": [0, 0, 0]}
+    old = Calibration(**stored, familiarity=detector | {"has_features": has_features})
+    assert np.exp(old.log_probabilities(np.zeros((1, 3)))) == pytest.approx(probability)
+    assert bool(old.familiarity) == has_features
+    assert Calibration.model_validate_json(old.model_dump_json()) == old
+
+
 def test_too_few_patients_are_said_to_be_and_give_no_certainty():
     cases = drawn(np.random.default_rng(0), 6, (0.5, 0.5, 0))
     calibration = fitted(replace(cases, logits=np.eye(3)[cases.targets]), (2, 0.9))
     assert "always among the candidates: a, b, c" in calibration.notes[0]
     assert "cannot be chosen" in calibration.notes[1]
-    assert calibration.candidates(cases.logits).all()
+    assert calibration.candidates(cases.logits, np.zeros(cases.logits.shape, bool)).all()
     assert np.exp(calibration.log_probabilities(np.eye(3))).max() < 0.99
 
 
@@ -189,7 +201,7 @@ def test_too_few_patients_are_said_to_be_and_give_no_certainty():
 def test_a_small_subgroup_is_withheld_and_does_not_follow_from_the_others(cells, sent):
     traits = [{"gender": cell}.get for cell, count in cells.items() for _ in range(count)]
     cases = drawn(np.random.default_rng(0), len(traits), most_images=1)
-    groups = subgroups.parsed(["Sex"])
+    groups = subgroups.parse_subgroups(["Sex"])
     found = assess(
         replace(cases, traits=traits, fewest=10).answer, SingleLabel("abc"), None, groups
     )
@@ -197,7 +209,7 @@ def test_a_small_subgroup_is_withheld_and_does_not_follow_from_the_others(cells,
 
 
 def test_bands_take_ages_as_tables_write_them():
-    young, middle, old = subgroups.parsed(["age"])
+    young, middle, old = subgroups.parse_subgroups(["age"])
     for cell, group in {"039Y": young, "40.0": middle, "59,5": middle, "60 years": old}.items():
         assert [each for each in (young, middle, old) if each.holds({"age": cell}.get)] == [group]
     assert not young.holds({"age": "006M"}.get)
@@ -206,7 +218,7 @@ def test_bands_take_ages_as_tables_write_them():
 @given(st.text("ab=<|1.e ", max_size=12))
 def test_subgroups_are_read_or_refused(text):
     try:
-        groups = subgroups.parsed([text])
+        groups = subgroups.parse_subgroups([text])
     except InputError:
         return
     assert groups

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from fedprompt.client.gradients import backward
+from fedprompt.client.learners.base import Received
 from fedprompt.client.model.image_encoder import ImageEncoder
+from fedprompt.client.training import backward
 from fedprompt.common.wire.messages import Hello, holds, unpack
-from learning import batch_of, first_round, make_learner, samples_of, trained
+from learning import batch_of, first_round, losses_of, make_learner, samples_of, trained
 from pictures import CLASSES
 from studies import Federation, study
 
@@ -48,8 +49,19 @@ def test_the_loss_allows_for_the_sites_own_mix_of_classes(tiny, pictures):
     samples = samples_of(pictures, ["amber"], 10) + samples_of(pictures, ["blue"], 30)
     learner = make_learner(tiny, study("hybrid", PLAIN | {"hybrid.anchor_weight": 0}))
     received = first_round(learner, samples)
-    losses = learner.losses(learner.begin(None, received), batch_of(learner, samples), received)
+    losses = losses_of(learner, learner.begin(None, received), batch_of(learner, samples), received)
     torch.testing.assert_close(losses, -torch.tensor([0.75, 0.75, 0.75, 0.25]).log())
+
+
+def test_under_privacy_a_findings_prior_is_its_noised_odds(tiny):
+    settings = PLAIN | {"task": "multi-label", "classes": ("a", "b", "c")}
+    learner = make_learner(tiny, study("hybrid", settings))
+    privacy = study("hybrid", {"privacy.epsilon": 8}).privacy
+    learner.study = learner.study.model_copy(update={"privacy": privacy})
+    # The noise has hidden the first finding, and taken the last beyond the number of images.
+    received = Received({}, (), 1, {"counts": [0.0, 10.0, 25.0]}, train_images=20)
+    odds = torch.tensor([1.5 / 21.5, 1, 26.5 / 1.5])
+    torch.testing.assert_close(learner.log_prior(received), odds.log())
 
 
 @pytest.mark.parametrize("mode", ["read-only", "full"])

@@ -53,7 +53,7 @@ def trained(folder, pictures, method, settings):
 def test_a_method_on_a_family(pictures, tmp_path, monkeypatch, kind):
     seed_the_noise(monkeypatch)
     # So that a private `oneshot` projects these few features.
-    monkeypatch.setattr("fedprompt.client.learners.oneshot._PRIVATE_FEATURES", 64)
+    monkeypatch.setattr("fedprompt.client.learners.linear._PRIVATE_FEATURES", 64)
     method, settings, *site = CASES[kind]
     backbone = {"backbone.model": f"local-dir:{(VITS | EXTRACTORS)[kind](tmp_path / 'backbone')}"}
     run = trained(tmp_path / "run", pictures, method, settings | backbone)

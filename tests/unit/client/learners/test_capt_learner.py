@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fedprompt.client.training import _step
-from learning import batch_of, first_round, make_learner, samples_of, trained
+from learning import batch_of, first_round, losses_of, make_learner, samples_of, trained
 from pictures import CLASSES
 from studies import study
 
@@ -33,8 +33,8 @@ def test_the_prior_enters_the_class_aware_loss_only(tiny, pictures):
     samples, prior = samples_of(pictures, every=30), [0.7, 0.2, 0.09, 0.01]
     batch, even = batch_of(learner, samples), first_round(learner, samples)
     state = learner.begin(None, even)
-    change = learner.losses(state, batch, first_round(learner, samples, prior=prior))
-    change -= learner.losses(state, batch, even)
+    change = losses_of(learner, state, batch, first_round(learner, samples, prior=prior))
+    change -= losses_of(learner, state, batch, even)
     logits = learner.classifier(state.prompts, CLASSES)(samples)
     adjusted = logits + torch.tensor(prior).log()
     torch.testing.assert_close(change, (logits.log_softmax(1) - adjusted.log_softmax(1)).diag())

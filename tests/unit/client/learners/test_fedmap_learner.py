@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import cross_entropy, normalize
 
 from fedprompt.client.learners.fedmap import effective_rank, misalignment
-from learning import batch_of, first_round, make_learner, samples_of, trained
+from learning import batch_of, first_round, losses_of, make_learner, samples_of, trained
 from studies import study
 
 
@@ -25,9 +25,9 @@ def test_the_loss_and_the_prototypes_follow_the_definition(tiny, pictures):
     def features(samples):
         return learner.image_features(samples, state.prompts["visual"])[0]
 
-    learner.losses(state, batch_of(learner, amber[:2] + blue[:1]), received)
+    losses_of(learner, state, batch_of(learner, amber[:2] + blue[:1]), received)
     batch = batch_of(learner, amber[2:5])
-    losses = learner.losses(state, batch, received)
+    losses = losses_of(learner, state, batch, received)
 
     first, second = (normalize(features(part).mean(0), dim=0) for part in (amber[:2], amber[2:5]))
     seen = torch.stack([normalize(0.9 * first + 0.1 * second, dim=0), features(blue[:1])[0]])

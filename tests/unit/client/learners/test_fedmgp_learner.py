@@ -10,7 +10,7 @@ from fedprompt.client.model.device import Device
 from fedprompt.client.model.libraries.from_open_clip import OpenClipNetwork
 from fedprompt.common.methods.fedmgp import FedMGPSettings
 from fedprompt.common.settings.loading import given_values, resolve
-from learning import first_round, make_learner, samples_of, trained
+from learning import first_round, losses_of, make_learner, samples_of, trained
 from models import load
 from studies import EXAMPLES, study
 
@@ -39,7 +39,7 @@ def test_matches_the_authors_implementation(real_data, monkeypatch):
 
     def loss(**settings):
         received = Received(prompts, [3, 1, 1, 1], 1)
-        return learner_with(**settings).losses(LocalState(prompts), batch, received).mean()
+        return losses_of(learner_with(**settings), LocalState(prompts), batch, received).mean()
 
     learner, cross_entropy = learner_with(), loss(diversity="none")
     gradients = torch.autograd.grad(cross_entropy, list(prompts.values()))

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, one_hot
 from fedprompt.client.learners.base import Received
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.loading import amend
-from learning import batch_of, first_round, make_learner, samples_of, trained
+from learning import batch_of, first_round, losses_of, make_learner, samples_of, trained
 from studies import METHODS, study
 
 
@@ -28,7 +28,9 @@ def test_the_log_counts_are_added_to_the_logits(tiny, skewed, method, weight):
     logits = learner.classifier(state.prompts, learner.study.classes)(batch.samples)
     logits = logits + weight * torch.tensor([30.0, 2, 2, 1]).log()
     expected = cross_entropy(logits, batch.labels, reduction="none")
-    torch.testing.assert_close(learner.losses(state, batch, received), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        losses_of(learner, state, batch, received), expected, atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize("method", METHODS)

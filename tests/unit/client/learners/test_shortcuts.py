@@ -8,11 +8,11 @@ import pytest
 import torch
 from PIL import Image
 
-from fedprompt.client.gradients import backward
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.feeder import _view
 from fedprompt.client.model.frozen_cache import FrozenCache
 from fedprompt.client.model.image_encoder import ImageEncoder
+from fedprompt.client.training import backward
 from fedprompt.common.settings.study import ComputeSettings
 from learning import batch_of, first_round, make_learner, samples_of, trained
 from models import load, write_biomedclip, write_clip

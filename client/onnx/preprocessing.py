@@ -1,4 +1,4 @@
-"""What a backbone's preprocessing does, found by trying it: the libraries describe it unalike."""
+"""A backbone's preprocessing, found by trying it, since libraries describe it differently."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _FITS: dict[str, Callable[..., Image.Image]] = {
 
 
 @dataclass(frozen=True)
-class Framing:
+class Preprocessing:
     """A square image of `side` is not resized: it is cropped to `size`, and its values mapped."""
 
     side: int
@@ -42,7 +42,8 @@ class Framing:
         return pixels * self.gain + self.offset
 
 
-def find_framing(backbone: Backbone) -> Framing:
+def find_preprocessing(backbone: Backbone) -> Preprocessing:
+    """Raises `InputError` if the backbone does more than resize, crop and normalise."""
     size, preprocess = backbone.image_size, backbone.preprocess
     colours = ("black", "red", "lime", "blue")
     flat = [preprocess(Image.new("RGB", (size, size), colour)) for colour in colours]
@@ -53,24 +54,29 @@ def find_framing(backbone: Backbone) -> Framing:
         theirs, pixels = preprocess(image), as_pixels(image)
         # The libraries round an odd margin either way.
         for start in ((side - size) // 2, (side - size + 1) // 2):
-            framing = Framing(side, size, start, channels.flatten().tolist(), gain, black)
-            if ((framing(pixels)[0] - theirs).abs() < gain / 1000).all():
-                return framing
+            preprocessing = Preprocessing(
+                side, size, start, channels.flatten().tolist(), gain, black
+            )
+            if ((preprocessing(pixels)[0] - theirs).abs() < gain / 1000).all():
+                return preprocessing
     raise InputError(
         f"The backbone {backbone.name!r} cannot be exported to ONNX: it does more to an image "
         "than resize, crop and normalise it."
     )
 
 
-def find_resizing(backbone: Backbone, framing: Framing) -> tuple[str, str]:
+def find_resizing(backbone: Backbone, preprocessing: Preprocessing) -> tuple[str, str]:
     """The fit and the filter that bring any other image to `side` most like the backbone's own."""
-    square, image = (framing.side,) * 2, _noise(framing.side * 4, framing.side * 2)
+    square, image = (
+        (preprocessing.side,) * 2,
+        _noise(preprocessing.side * 4, preprocessing.side * 2),
+    )
     theirs = backbone.preprocess(image)
 
     def error(choice: tuple[str, str]) -> float:
         fit, resampling = choice
         ours = _FITS[fit](image, square, Image.Resampling[resampling.upper()])
-        return float((framing(as_pixels(ours))[0] - theirs).abs().mean())
+        return float((preprocessing(as_pixels(ours))[0] - theirs).abs().mean())
 
     return min(product(_FITS, _RESAMPLINGS), key=error)
 
