@@ -47,7 +47,8 @@ class Cases:
         if question.kind == "cases":
             known, patients = self._known.sum(0).astype(float), self._patient_counts()[:-1]
             counts = {"images": self._image_counts(), "known": known, "patients": patients}
-            return counts | {"subgroups": self._members(question.subgroups)[0].any(1) + 0.0}
+            is_given = np.any(self._members(question.subgroups)[0], axis=1)
+            return counts | {"subgroups": is_given.astype(float)}
         if question.kind == "losses":
             return {"losses": self._losses(given["log_prior"])}
         if question.kind == "signals":
@@ -62,7 +63,7 @@ class Cases:
             return dict(zip(("squares", "units"), np.swapaxes(found, 0, 1), strict=True))
         tallies = [own._tally(calibration, given["edges"]) for own in strata]
         detector = calibration.familiarity
-        distances = detector.log_distances(self.projections) if detector else []
+        distances = detector.log_distances(self.projections) if detector else np.zeros(0)
         places = np.searchsorted(DISTANCE_EDGES, distances, side="right")
         return {
             **{name: np.array([each[name] for each in tallies]) for name in tallies[0]},
@@ -117,7 +118,7 @@ class Cases:
                 if size(members[index]) < self.fewest or 0 < size(~sent[own].any(0)) < self.fewest:
                     sent[index] = False
         if self.reported is None:
-            return sent, (members != sent).any(1)
+            return sent, np.any(members != sent, axis=1)
         # A group of nobody, one of a few and one that is not reported all look the same.
         rows = {group.key: row for group, row in zip(known, sent, strict=True)}
         chosen = np.zeros((len(asked), len(self.targets)), bool)
