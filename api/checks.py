@@ -59,7 +59,7 @@ def check(
     chosen = resolve(values | given_values(None, {"data.path": data}))
     if sheet is not None and Path(sheet).suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise InputError(f"The contact sheet {sheet} must be named .png or .jpg.")
-    dataset = open_dataset(chosen.data.path, chosen.classes, chosen.data, chosen.is_multi_label)
+    dataset = open_dataset(chosen.data.path, chosen.classes, chosen.data, chosen.task)
     for out in (preview, sheet):
         if out is not None:
             previews.require_apart_from_images(

@@ -55,7 +55,7 @@ class LabelledData:
         self._has_own_point = bool({"evidence.flag", "evidence.sensitivity"} & values.keys())
         study = amend(model.study, defaults | values)
         self._observer.working("checking the data")
-        listed = open_dataset(study.data.path, study.classes, study.data, study.is_multi_label)
+        listed = open_dataset(study.data.path, study.classes, study.data, study.task)
         self._dataset = check_dataset(
             listed, study.data, partial(self._observer.advanced, "checking")
         )

@@ -77,7 +77,7 @@ class Cohort:
         def sample(site: str, part: Part, name: str, label: str) -> Sample:
             found = Sample(source, name, label, part, patients.get(name, ""), site)
             found = replace(found, trait=listed[name].trait) if name in listed else found
-            return parse_findings(found, study.classes) if study.is_multi_label else found
+            return parse_findings(found, study.classes) if study.task == "multi-label" else found
 
         def samples(site: str, labels: _Labels) -> SiteParts:
             return {p: [sample(site, p, *row) for row in labels[p].items()] for p in labels}

@@ -16,16 +16,18 @@ from fedprompt.client.data.tables.labelled import image_root, read_labelled
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.data import PUBLIC, DataSettings
 from fedprompt.common.settings.study import Study
+from fedprompt.common.tasks.base import TaskName
 
 
 def open_dataset(
     data: str | Path | None,
     classes: Sequence[str] = (),
     settings: DataSettings | None = None,
-    multi_label: bool = False,
+    task: TaskName = "single-label",
 ) -> Dataset:
     """Lists the images without decoding them. Without `classes`, the data's own are used."""
     kind, path, settings = _kind_of(data), Path(data or ""), settings or DataSettings()
+    multi_label = task == "multi-label"
     if kind == "public":
         name, _, folder = str(data).removeprefix(PUBLIC).partition(":")
         dataset = catalogue.read_public(name, Path(folder) if folder else None, classes)
@@ -44,7 +46,7 @@ def open_dataset(
 
 def open_study_data(study: Study) -> Dataset:
     """Lists the images at the study's `data.path`, labelled for its task and classes."""
-    return open_dataset(study.data.path, study.all_classes, study.data, study.is_multi_label)
+    return open_dataset(study.data.path, study.all_classes, study.data, study.task)
 
 
 def open_source(settings: DataSettings) -> Source:

@@ -36,7 +36,7 @@ def _list_data(data: DataSettings) -> Dataset:
             return dataset
     except SeveralLabelsError as error:
         hints = [str(error)]
-    dataset = open_dataset(data.path, (), data, multi_label=True)
+    dataset = open_dataset(data.path, (), data, task="multi-label")
     return replace(dataset, notes=[*hints, *dataset.notes])
 
 
@@ -94,7 +94,7 @@ class SiteResources:
         """Read anew for each study, now that its classes are known."""
         if self._loaded:
             self._loaded.begin_run()
-        listed = open_dataset(settings.path, task.classes, settings, task.is_multi)
+        listed = open_dataset(settings.path, task.classes, settings, task.name)
         dataset = check_dataset(listed, settings)
         samples = split_samples(dataset.samples, settings, seed)
         for note in dataset.notes + find_leaks(samples, dataset.duplicates).notes():

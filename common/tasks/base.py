@@ -84,18 +84,12 @@ class Task(ABC):
         """(images, groups): whether each image belongs to each group."""
 
     @abstractmethod
-    def label_counts(self, samples: Iterable[Labelled]) -> tuple[int, ...]:
-        """How many images have each class."""
-
-    @abstractmethod
     def confusion(self, targets: Iterable[Any], decisions: Iterable[Any]) -> Confusion:
         """The confusion counts over the groups, which a site reports and which add over sites."""
 
     @abstractmethod
-    def scores(
-        self, statistic: Confusion, train_counts: Sequence[int] | None = None
-    ) -> dict[str, Any]:
-        """Means run over the classes that have images. A score without images is `None`."""
+    def image_count(self, sizes: NDArray[Any]) -> int:
+        """How many images there are, given the (groups,) sizes."""
 
     @staticmethod
     @abstractmethod
@@ -158,28 +152,42 @@ class Task(ABC):
         """Whether the counts name only groups that exist."""
         return all(max(true, guess) < self.groups for true, guess, _ in statistic.cells)
 
-    def _class_scores(
-        self,
-        support: NDArray[Any],
-        predicted: NDArray[Any],
-        correct: NDArray[Any],
-        train_counts: Sequence[int] | None,
+    def label_counts(self, samples: Iterable[Labelled]) -> tuple[int, ...]:
+        """How many images have each class."""
+        targets = self.encode_targets(filter(self.covers, samples))
+        return tuple(self.positives(targets).sum(0).tolist())
+
+    def scores(
+        self, statistic: Confusion, train_counts: Sequence[int] | None = None
     ) -> dict[str, Any]:
-        classes, present = self.classes, np.flatnonzero(support).tolist()
-        class_tiers = tiers(train_counts) if train_counts else [""] * len(classes)
-        recall = {index: float(correct[index] / support[index]) for index in present}
-        f1 = {i: float(2 * correct[i] / (support[i] + predicted[i])) for i in present}
+        """Means run over the classes that have images. A score without images is `None`.
+
+        With `train_counts` of each class, it also gives the recall of head, mid and tail.
+        """
+        classes, margins = self.classes, statistic.margins(self.groups)
+        # Row 0 is the images with each class, and row 1, if there is one, those without it.
+        support, predicted, correct = (
+            each[: self.balanced_rates * len(classes)].reshape(self.balanced_rates, -1)
+            for each in margins
+        )
+        has_all, present = support.all(0), np.flatnonzero(support[0]).tolist()
+        recall = {i: float(correct[0, i] / support[0, i]) for i in present}
+        f1 = {i: float(2 * correct[0, i] / (support[0, i] + predicted[0, i])) for i in present}
+        tier_of = tiers(train_counts) if train_counts else [""] * len(classes)
         return {
-            "macro_f1": mean(list(f1.values())),
-            **{
-                tier: mean([recall[i] for i in present if class_tiers[i] == tier]) for tier in TIERS
-            },
+            "images": self.image_count(margins[0]),
+            "accuracy": float(correct.sum() / support.sum()) if support.any() else None,
+            "balanced_accuracy": _mean(
+                (correct[:, has_all] / support[:, has_all]).ravel().tolist()
+            ),
+            "macro_f1": _mean(list(f1.values())),
+            **{tier: _mean([recall[i] for i in present if tier_of[i] == tier]) for tier in TIERS},
             "per_class": {
-                classes[i]: {"images": int(support[i]), "recall": recall[i], "f1": f1[i]}
+                classes[i]: {"images": int(support[0, i]), "recall": recall[i], "f1": f1[i]}
                 for i in present
             },
         }
 
 
-def mean(values: Sequence[float]) -> float | None:
+def _mean(values: Sequence[float]) -> float | None:
     return sum(values) / len(values) if values else None

@@ -1,13 +1,14 @@
 """Any number of findings for each image."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import log_expit, logit
 
 from fedprompt.common.statistics.fixed_point import Real
-from fedprompt.common.tasks.base import Labelled, Mask, Targets, Task, mean
+from fedprompt.common.tasks.base import Labelled, Mask, Targets, Task
 from fedprompt.common.tasks.scores import Confusion
 
 UNKNOWN = -1
@@ -52,9 +53,6 @@ class MultiLabel(Task):
     def members(self, targets: Targets) -> Mask:
         return np.column_stack([targets == 1, targets == 0, np.ones(len(targets), bool)])
 
-    def label_counts(self, samples: Iterable[Labelled]) -> tuple[int, ...]:
-        return tuple((self.encode_targets(samples) == 1).sum(0).tolist())
-
     def confusion(self, targets: Iterable[Any], decisions: Iterable[Any]) -> Confusion:
         count = len(self.classes)
         true, said = (np.array([*each], int).reshape(-1, count) for each in (targets, decisions))
@@ -62,19 +60,8 @@ class MultiLabel(Task):
         every = [2 * count] * len(true)
         return Confusion.of(*(groups[true != UNKNOWN].tolist() + every for groups in own))
 
-    def scores(
-        self, statistic: Confusion, train_counts: Sequence[int] | None = None
-    ) -> dict[str, Any]:
-        """Accuracy is over all known findings; balanced, over their sensitivity and specificity."""
-        margins = statistic.margins(self.groups)
-        support, predicted, correct = (each[:-1].reshape(2, -1) for each in margins)
-        both = support.all(0)
-        return {
-            "images": int(margins[0][-1]),
-            "accuracy": float(correct.sum() / support.sum()) if support.any() else None,
-            "balanced_accuracy": mean((correct[:, both] / support[:, both]).ravel().tolist()),
-            **self._class_scores(support[0], predicted[0], correct[0], train_counts),
-        }
+    def image_count(self, sizes: NDArray[Any]) -> int:
+        return int(sizes[-1])
 
     @staticmethod
     def decisions(logits: Real) -> Targets:

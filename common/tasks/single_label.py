@@ -1,14 +1,14 @@
 """One class for each image."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import log_softmax
 
 from fedprompt.common.statistics.fixed_point import Real
-from fedprompt.common.tasks.base import Labelled, Mask, Targets, Task, mean
+from fedprompt.common.tasks.base import Labelled, Mask, Targets, Task
 from fedprompt.common.tasks.scores import Cell, Confusion
 
 
@@ -36,24 +36,11 @@ class SingleLabel(Task):
     def known(self, targets: Targets) -> Mask:
         return np.ones((len(targets), len(self.classes)), bool)
 
-    def label_counts(self, samples: Iterable[Labelled]) -> tuple[int, ...]:
-        counts = Counter(sample.label for sample in samples)
-        return tuple(counts[name] for name in self.classes)
-
     def confusion(self, targets: Iterable[Any], decisions: Iterable[Any]) -> Confusion:
         return Confusion.of(map(int, targets), map(int, decisions))
 
-    def scores(
-        self, statistic: Confusion, train_counts: Sequence[int] | None = None
-    ) -> dict[str, Any]:
-        support, predicted, correct = statistic.margins(self.groups)
-        present = np.flatnonzero(support).tolist()
-        return {
-            "images": int(support.sum()),
-            "accuracy": float(correct.sum() / support.sum()) if present else None,
-            "balanced_accuracy": mean([float(correct[i] / support[i]) for i in present]),
-            **self._class_scores(support, predicted, correct, train_counts),
-        }
+    def image_count(self, sizes: NDArray[Any]) -> int:
+        return int(sizes.sum())
 
     @staticmethod
     def decisions(logits: Real) -> Targets:

@@ -10,7 +10,8 @@ from scans import write_images, write_table
 
 def read(data, classes=(), multi_label=False, **settings):
     chosen = DataSettings(**settings)
-    return decode_dataset(open_dataset(data, classes, chosen, multi_label), chosen)
+    task = "multi-label" if multi_label else "single-label"
+    return decode_dataset(open_dataset(data, classes, chosen, task), chosen)
 
 
 def table(root, **columns):

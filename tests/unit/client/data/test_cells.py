@@ -141,7 +141,7 @@ def test_a_row_for_each_finding(tmp_path):
 def test_findings_in_an_npz_file(tmp_path):
     images = np.zeros((2, 4, 4), np.uint8)
     np.savez(tmp_path / "x.npz", train_images=images, train_labels=[[1, 1], [0, -1]])
-    dataset = open_dataset(tmp_path / "x.npz", ["b", "a"], multi_label=True)
+    dataset = open_dataset(tmp_path / "x.npz", ["b", "a"], task="multi-label")
     assert findings(dataset) == [(("a", "b"), ()), ((), ("a",))]
 
 
