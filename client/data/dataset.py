@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
@@ -39,7 +39,9 @@ class NoImageError(UnreadableImageError):
     """An intact file of another kind, such as a DICOM report."""
 
 
-class Source(Protocol):
+class Source(Hashable, Protocol):
+    """Opens images by name: a folder of files, or arrays in memory."""
+
     def open(self, name: str) -> Image.Image:
         """The image in RGB. Raises `UnreadableImageError` if there is none to be had."""
 
