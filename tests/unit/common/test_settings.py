@@ -18,6 +18,7 @@ from fedprompt.common.settings.loading import (
 )
 from fedprompt.common.settings.rules import drop_unused
 from fedprompt.common.settings.study import Study
+from fedprompt.server.report.page import study_file
 from studies import ROOT
 
 STUDY = """name = "lésions"
@@ -243,3 +244,10 @@ def test_a_removed_setting_is_taken_only_at_its_former_default(tmp_path, key, de
     assert given_values(None, dict([parse_assignment(f"{key}={default}")])) == {}
     with pytest.raises(InputError, match=f"{key} has been removed"):
         read(tmp_path, f"{key} = 0.5".encode())
+
+
+def test_a_reports_study_file_leaves_out_what_an_older_run_passed_over(tmp_path):
+    fresh = resolve({"method": "oneshot"})
+    stored = amend(fresh, {"training.epochs": 3, "robust.average": "median"})
+    repeated = read(tmp_path, study_file(stored).encode())
+    assert (repeated.training, repeated.robust) == (fresh.training, fresh.robust)
