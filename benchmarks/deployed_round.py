@@ -93,7 +93,7 @@ def end(process):
 
 
 def stock(folder):
-    app, out, control, fleet = folder / "app", folder / "seconds.json", free_port(), free_port()
+    app, out, control = folder / "app", folder / "seconds.json", free_port()
     app.mkdir(parents=True)
     (app / "empty.py").write_text(EMPTY_APP.format(rounds=STOCK_ROUNDS, out=str(out)))
     (app / "pyproject.toml").write_text(PROJECT)
@@ -103,8 +103,8 @@ def stock(folder):
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     environment["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
 
-    def start(program, port, address):
-        command = [BIN / program, "--insecure", f"--host={LOOPBACK}", f"--port={port}", address]
+    def start(program, port, *flags):
+        command = [BIN / program, "--insecure", f"--host={LOOPBACK}", f"--port={port}", *flags]
         home = {"FLWR_HOME": str(folder / str(port))}
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         started.callback(end, psutil.Popen(command, env=environment | home, **quiet))
@@ -115,9 +115,9 @@ def stock(folder):
         return not subprocess.run(command, env=environment | home, capture_output=True).returncode
 
     with ExitStack() as started:
-        start("flower-superlink", control, f"--fleet-api-address={LOOPBACK}:{fleet}")
+        start("flower-superlink", control)
         for _ in range(2):
-            start("flower-supernode", free_port(), f"--superlink={LOOPBACK}:{fleet}")
+            start("flower-supernode", free_port(), f"--superlink={LOOPBACK}:{control}")
         wait_until(is_submitted)
         wait_until(lambda: out.exists() and out.read_text())
     return {"seconds": round(median(json.loads(out.read_text())[1:]), 2)}
