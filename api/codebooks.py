@@ -60,8 +60,8 @@ def check_codebook(
     """A warning for each pair of classes whose anchors nearly coincide on that backbone."""
     values = checked_values({SHARED_CODEBOOK: codebook, "backbone.model": backbone})
     found = open_codebook(values[SHARED_CODEBOOK], classes or None)
-    from fedprompt.client.model.backbone import Backbone, coinciding
+    from fedprompt.client.model.backbone import Backbone, find_close_anchors
     from fedprompt.client.model.pull import pull
 
     settings = BackboneSettings(model=values["backbone.model"])
-    return coinciding(Backbone.from_folder(pull(settings.model), settings), found)
+    return find_close_anchors(Backbone.from_folder(pull(settings.model), settings), found)

@@ -30,12 +30,13 @@ class Evaluation:
 
     def write(self, out: str | Path) -> Path:
         """Writes `evaluation.json`, the tables as CSV and `report.html`, which it returns."""
-        from fedprompt.server.report.page import files
+        from fedprompt.server.report.page import evaluation_files
 
         folder = require_unused(Path(out))
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            written = files(self.study, self.scores) | {"evaluation.json": self.as_json().encode()}
+            written = evaluation_files(self.study, self.scores)
+            written["evaluation.json"] = self.as_json().encode()
             for name, content in written.items():
                 storage.write_atomically(folder / name, content)
         except OSError as error:

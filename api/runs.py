@@ -1,6 +1,7 @@
 """Reading and monitoring a run, and reading what a site keeps of one."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -19,7 +20,23 @@ from fedprompt.server.report.writing import write_report
 from fedprompt.server.run_folder import RunFolder
 
 
-class Run:
+class _ModelSource(ABC):
+    @abstractmethod
+    def model(self, site: str | None = None) -> Model: ...
+
+    def predict(
+        self,
+        paths: Paths,
+        *,
+        site: str | None = None,
+        precision: str = "fp32",
+        uncertainty: bool = False,
+    ) -> Iterator[Prediction]:
+        """`Model.predict` of the global model, or of a site's own."""
+        return self.model(site).predict(paths, precision=precision, uncertainty=uncertainty)
+
+
+class Run(_ModelSource):
     """A run folder, finished or not. Get one from `load_run`."""
 
     def __init__(self, path: Path) -> None:
@@ -58,18 +75,8 @@ class Run:
         personal = partial(simulated_site_prompts, self._folder, site)
         return Model(replace(file, site=site, calibration=None), personal, self.path)
 
-    def predict(
-        self,
-        paths: Paths,
-        *,
-        site: str | None = None,
-        precision: str = "fp32",
-        uncertainty: bool = False,
-    ) -> Iterator[Prediction]:
-        return self.model(site).predict(paths, precision=precision, uncertainty=uncertainty)
 
-
-class SiteModels:
+class SiteModels(_ModelSource):
     """What a real site keeps of one study. Get one from `load_site_models`."""
 
     def __init__(self, site: str, path: Path) -> None:
@@ -81,16 +88,6 @@ class SiteModels:
         if site not in (None, self.site):
             raise InputError(f"This is the state of the site {self.site!r}, not of {site!r}.")
         return Model(replace(ModelFile.read(model_path(self.path, site is not None)), site=site))
-
-    def predict(
-        self,
-        paths: Paths,
-        *,
-        site: str | None = None,
-        precision: str = "fp32",
-        uncertainty: bool = False,
-    ) -> Iterator[Prediction]:
-        return self.model(site).predict(paths, precision=precision, uncertainty=uncertainty)
 
 
 def load_site_models(state: str | Path, study: str | None = None) -> SiteModels:
@@ -112,6 +109,7 @@ def load_site_models(state: str | Path, study: str | None = None) -> SiteModels:
 
 
 def load_run(path: str | Path) -> Run:
+    """Opens a run folder, finished or not."""
     return Run(Path(path))
 
 

@@ -10,7 +10,6 @@ from fedprompt.client.gate.audit_log import AuditLog
 from fedprompt.client.gate.repair import Records
 from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer
-from fedprompt.server.run_folder import timestamp
 
 
 def proposals(state: str | Path) -> list[Proposal]:
@@ -19,6 +18,7 @@ def proposals(state: str | Path) -> list[Proposal]:
 
 
 def approve(state: str | Path, code: str, *, by: str | None = None) -> Proposal:
+    """Lets the study with this code run at the site. `by` is by default the system's user."""
     return _consent(Path(state)).decide(code, "approved", by or _user())
 
 
@@ -41,16 +41,13 @@ def _user() -> str:
 
 
 def write_audit(state: str | Path, out: str | Path, *, expect: str | None = None) -> Audit:
-    """As `audit`, and writes what has left as a page to file."""
-    from fedprompt.server.report.page import environment
+    """As `audit`, and also writes what has left the site to `out`, a web page for the files."""
+    from fedprompt.server.report.page import fill
     from fedprompt.server.report.writing import write_page
 
     found, site = audit(state, expect=expect), SiteState(Path(state))
     name = site.name() if site.exists() else site.path.resolve().name
-    page = (
-        environment().get_template("audit.html").render(site=name, audit=found, written=timestamp())
-    )
-    write_page(Path(out), lambda: page.encode(errors="backslashreplace"))
+    write_page(Path(out), lambda: fill("audit.html", site=name, audit=found))
     return found
 
 

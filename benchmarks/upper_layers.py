@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import torch
 
-from fedprompt.client.model.backbone import unit
+from fedprompt.client.model.backbone import l2_normalize
 from fedprompt.client.model.blocks import run_block
 from fedprompt.client.model.image_encoder import ImageEncoder
 
@@ -32,7 +32,7 @@ def upper_layers(count):
         for index in range(-count, 0):
             kept = 1 if index == -1 else stream.shape[2]
             stream, _ = run_block(parts.blocks[index], stream, kept, prompts[None, :, index])
-        return unit(parts.head(stream[:, 0])[None])
+        return l2_normalize(parts.head(stream[:, 0])[None])
 
     def ahead(encoder, batches, mode):
         return iter(batches)

@@ -17,7 +17,7 @@ Record = dict[str, Any]
 
 SILENCES = (Refusal.NO_REPLY.value, Refusal.NOT_CONNECTED.value)
 # What reading a file raises if it parses, but lacks the shape that this release writes.
-MISSHAPEN = (KeyError, IndexError, TypeError, AttributeError, ValueError)
+MALFORMED = (KeyError, IndexError, TypeError, AttributeError, ValueError)
 
 
 @dataclass

@@ -15,11 +15,12 @@ from fedprompt.client.learners.base import Batch, Learner, LocalState, Received,
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.privacy.gradients import clipped_sum
 from fedprompt.client.training import backward
+from fedprompt.common.errors import counted
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.study import DEFAULT_BACKBONE, Study
 from fedprompt.common.wire.messages import Part
 from fedprompt.simulation.preparation import Plan
-from fedprompt.simulation.runtime.resources import Machine, Resources, resources_for
+from fedprompt.simulation.runtime.resources import Machine, resources_for
 from fedprompt.simulation.sites import open_encoder
 
 # A step of more images than this is worked out from a smaller one. A GPU needs them to be busy.
@@ -33,8 +34,8 @@ _LOOKED_UP = 24
 
 
 @dataclass(frozen=True)
-class Pace:
-    """In seconds. All but the first two take the frozen pass as done."""
+class StepTimes:
+    """Seconds for each kind of work. All but the first two take the frozen pass as done."""
 
     frozen_image: float
     read_image: float
@@ -43,8 +44,8 @@ class Pace:
     scored_image: float
 
 
-def timed(learner: Learner, samples: Sequence[Sample]) -> Pace:
-    """`learner`'s encoder must have no cache. Nothing is kept of the steps."""
+def time_steps(learner: Learner, samples: Sequence[Sample]) -> StepTimes:
+    """Times a few steps, and keeps nothing of them. `learner`'s encoder must have no cache."""
     encoder, study, kind = learner.encoder, learner.study, learner.backbone.device.kind
     few = list(islice(cycle(samples), encoder.pass_size))
     most = (_TIMED_FULL_IMAGES if learner.prompt_mode == "full" else _TIMED_IMAGES)[kind]
@@ -88,7 +89,7 @@ def timed(learner: Learner, samples: Sequence[Sample]) -> Pace:
         step()
         text = seconds(text_step)
         trained = max(0, seconds(step) - text) / len(images)
-    return Pace(frozen, read, text, trained, seconds(score) / len(images))
+    return StepTimes(frozen, read, text, trained, seconds(score) / len(images))
 
 
 @dataclass(frozen=True)
@@ -104,40 +105,43 @@ class Work:
 
 
 def announce(runs: Sequence[tuple[Plan, int]], observer: Observer) -> None:
-    """For each run its plan, and the rounds that it has finished."""
+    """Notes the device and the expected time. `runs` has each plan with its finished rounds."""
     if not runs:
         return
     observer.working("timing a step")
     study = runs[0][0].info.study
     resources = resources_for(study, len(runs[0][0].sites), [Machine.here(study.compute)])
-    threads, paces, works = torch.get_num_threads(), {}, []
+    threads, timings, works = torch.get_num_threads(), {}, []
     torch.set_num_threads(resources.threads)
     try:
         for plan, completed in runs:
             own = plan.info.study
             encoder = open_encoder(own.backbone, own.compute)
             learner = new_learner(own, ImageEncoder(encoder.backbone), plan.info.codebook)
-            if (kind := own.model_copy(update={"seed": 0})) not in paces:
-                paces[kind] = timed(learner, _images(plan, "train"))
+            if (kind := own.model_copy(update={"seed": 0})) not in timings:
+                timings[kind] = time_steps(learner, _images(plan, "train"))
             share = _cached_share(learner, encoder, _images(plan, "train", "validation", "test"))
-            works.append(work_of(plan, learner, paces[kind], completed, share, resources.workers))
+            works.append(
+                estimate_work(plan, learner, timings[kind], completed, share, resources.workers)
+            )
     finally:
         torch.set_num_threads(threads)
     seconds = _START_SECONDS + total_seconds(works, resources.workers)
     where = "On this machine alone, without the cluster" if study.compute.ray_address else "It runs"
+    workers = f"{counted(resources.workers, 'worker')} of {counted(resources.threads, 'thread')}"
     observer.note(
-        f"{where} on {encoder.backbone.device}, {_workers(resources)}. "
-        f"By a timed step it will take {about(seconds)}."
+        f"{where} on {encoder.backbone.device}, {workers}. "
+        f"By a timed step it will take {_approximately(seconds)}."
     )
     if seconds > _LONG_SECONDS:
         on_cpu = encoder.backbone.device.kind == "cpu"
-        observer.note(f"To shorten it: {'; '.join(remedies(study, works, on_cpu))}.")
+        observer.note(f"To shorten it: {'; '.join(suggest_speedups(study, works, on_cpu))}.")
 
 
-def work_of(
-    plan: Plan, learner: Learner, pace: Pace, completed: int, cached: float, workers: int
+def estimate_work(
+    plan: Plan, learner: Learner, times: StepTimes, completed: int, cached: float, workers: int
 ) -> Work:
-    """`cached` is the share of the images that the cache holds already."""
+    """The work that is left after `completed` rounds, if `cached` of the images are cached."""
     study, training, sites = plan.info.study, plan.info.study.training, plan.sites.values()
     rounds, is_full = study.rounds - completed, learner.prompt_mode == "full"
     invited = study.sites_per_round(len(sites)) / len(sites)
@@ -146,32 +150,32 @@ def work_of(
     held = trained + len(_images(plan, "validation"))
     entry_gb = learner.encoder.entry_bytes(learner.need) / 1e9
     fitting = min(1.0, study.compute.cache_gb / (max(1, held) * entry_gb))
-    missed = 0 if is_full else (1 - fitting) * pace.frozen_image
+    missed = 0 if is_full else (1 - fitting) * times.frozen_image
 
     def training_seconds(images: int) -> float:
         steps = math.ceil(images / training.batch_size_for(images))
-        epoch = steps * pace.text_step + images * (pace.trained_image + missed)
+        epoch = steps * times.text_step + images * (times.trained_image + missed)
         return training.epochs * epoch * learner.study.spec.trains
 
     def scoring_seconds(part: Part, more: float) -> list[float]:
         """A global and a personal model."""
-        return [pace.text_step + len(s[part]) * (2 * pace.scored_image + more) for s in sites]
+        return [times.text_step + len(s[part]) * (2 * times.scored_image + more) for s in sites]
 
     panel = min(1.0, study.validation_sites / len(sites))
     steps = [
         (rounds, invited, [training_seconds(len(site["train"])) for site in sites]),
         (math.ceil(rounds / study.validation_period), panel, scoring_seconds("validation", missed)),
-        (1, 1, scoring_seconds("test", pace.read_image + (1 - cached) * pace.frozen_image)),
+        (1, 1, scoring_seconds("test", times.read_image + (1 - cached) * times.frozen_image)),
     ]
-    busy = sum(times * share * sum(each) for times, share, each in steps)
-    waited = sum(times * share * _longest_queue(each, workers) for times, share, each in steps)
+    busy = sum(repeats * share * sum(each) for repeats, share, each in steps)
+    waited = sum(repeats * share * _longest_queue(each, workers) for repeats, share, each in steps)
     if study.partition.novel_classes:
         novel = len(plan.novel["validation"]) + len(plan.novel["test"])
         scored = (novel + len(_images(plan, "validation", "test"))) * (1 + len(sites))
-        after = scored * pace.scored_image + novel * (1 - cached) * pace.frozen_image
+        after = scored * times.scored_image + novel * (1 - cached) * times.frozen_image
         busy, waited = busy + after, waited + after / workers
-    filling = 0 if is_full else held * max(0, fitting - cached) * pace.frozen_image
-    reading = held * pace.read_image
+    filling = 0 if is_full else held * max(0, fitting - cached) * times.frozen_image
+    reading = held * times.read_image
     return Work(
         busy + reading, waited + reading, filling, 0 if is_full else held * entry_gb, is_full
     )
@@ -185,7 +189,7 @@ def total_seconds(works: Sequence[Work], workers: int) -> float:
     return filling + sum(work.waited for work in works)
 
 
-def remedies(study: Study, works: Sequence[Work], on_cpu: bool) -> list[str]:
+def suggest_speedups(study: Study, works: Sequence[Work], on_cpu: bool) -> list[str]:
     needed = math.ceil(1.05 * max(work.cache_gb for work in works))
     advice = {
         "--backbone ViT-B-32:openai, whose frozen pass and cache are a quarter the size": (
@@ -202,7 +206,7 @@ def remedies(study: Study, works: Sequence[Work], on_cpu: bool) -> list[str]:
     return [remedy for remedy, helps in advice.items() if helps]
 
 
-def about(seconds: float) -> str:
+def _approximately(seconds: float) -> str:
     for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 1.5 * size:
             count = seconds / size
@@ -225,8 +229,3 @@ def _images(plan: Plan, *parts: Part) -> list[Sample]:
 def _cached_share(learner: Learner, encoder: ImageEncoder, images: Sequence[Sample]) -> float:
     some = images[:: math.ceil(len(images) / _LOOKED_UP)]
     return sum(encoder.is_cached(sample, learner.need) for sample in some) / len(some)
-
-
-def _workers(resources: Resources) -> str:
-    workers, threads = resources.workers, resources.threads
-    return f"{workers} worker{'s' * (workers > 1)} of {threads} thread{'s' * (threads > 1)}"

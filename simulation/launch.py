@@ -39,12 +39,12 @@ def simulate(values: Values, out: Path, resume: bool, observer: Observer) -> Non
             plan = plan_resumed(folder, values, observer)
             if not folder.is_finished(plan.info.study):
                 require_within_limits(plan.info.study)
-                Device.proven(plan.info.study.compute, observer)
+                Device.choose_and_test(plan.info.study.compute, observer)
                 _run(folder, plan, observer)
         return
     folder.require_unused()
     study = resolve(values)
-    Device.proven(study.compute, observer)
+    Device.choose_and_test(study.compute, observer)
     plan = plan_new(study, observer)
     with folder.locked():
         folder.require_unused()

@@ -10,7 +10,7 @@ from fedprompt.client.data.dataset import Dataset
 from fedprompt.client.gate.policy import POLICY_NAME, DeclinedError, Policy, read_policy
 from fedprompt.client.learners.base import new_learner
 from fedprompt.client.model import store
-from fedprompt.client.model.backbone import Backbone, coinciding
+from fedprompt.client.model.backbone import Backbone, find_close_anchors
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.model.pull import pull
@@ -94,7 +94,7 @@ class Planner:
         info = info.model_copy(update={"images": _image_counts(self._dataset, assigned)})
         info, notes = self._fit_to_backbone(info)
         if study.codebook and info.codebook and backbone.has_text and study.anchors == "text":
-            notes += coinciding(backbone, info.codebook)[:_MOST_WARNINGS]
+            notes += find_close_anchors(backbone, info.codebook)[:_MOST_WARNINGS]
         info = info.model_copy(update={"notes": (*info.notes, *notes)})
         masked = assigned.sites if study.secure_aggregation else ()
         keys = {site: ec.generate_private_key(ec.SECP256R1()) for site in masked}

@@ -51,7 +51,7 @@ class SiteResources:
     ) -> None:
         """Proves the device, installs `backbones`, and checks the data."""
         self._data, self._backbones, self._observer = data, backbones, observer
-        self._device = Device.proven(compute, observer)
+        self._device = Device.choose_and_test(compute, observer)
         if compute.threads:
             torch.set_num_threads(compute.threads)
         observer.note(f"Device: {self._device}, {torch.get_num_threads()} threads.")
@@ -86,7 +86,7 @@ class SiteResources:
 
     def encoder_for(self, study: Study) -> ImageEncoder:
         device = self._device
-        if study.given_model and device.precision_is_ours:  # As `evaluate` and `predict` run it.
+        if study.given_model and device.is_auto_precision:  # As `evaluate` and `predict` run it.
             device = replace(device, mixed_precision=False)
         return self._encoder(study.backbone.model, study.backbone.image_size, device)
 

@@ -19,6 +19,7 @@ _SUFFIXES = (*store.TEXT_SUFFIXES, ".safetensors")
 
 
 def export_backbone(name: str, folder: Path, target: Path) -> None:
+    """Writes the backbone in `folder` to the new zip file `target`, with a digest of each file."""
     files = sorted(
         path
         for path in folder.iterdir()

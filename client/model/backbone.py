@@ -30,7 +30,7 @@ from fedprompt.common.settings.wording import WordingSettings
 _CPU = Device()
 # The deviation of a fresh prompt, and about that of CLIP's word embeddings.
 PROMPT_DEVIATION = 0.02
-_COINCIDING = 0.98
+_CLOSE_COSINE = 0.98
 
 
 class Backbone:
@@ -42,8 +42,8 @@ class Backbone:
 
     def __init__(self, network: Network, settings: BackboneSettings, device: Device) -> None:
         self.name, self.network, self.model = settings.model, network, network.model
-        self.image_size = size = settings.image_size or network.own_size
-        if size != network.own_size and size % (network.patch_size or 1):
+        self.image_size = size = settings.image_size or network.native_size
+        if size != network.native_size and size % (network.patch_size or 1):
             raise InputError(
                 f"backbone.image_size = {size} is not a multiple of {network.patch_size}, "
                 f"the patch size of {self.name!r}."
@@ -54,7 +54,7 @@ class Backbone:
             self.preprocess = network.resize(size)
             self.model.requires_grad_(False).to(device.kind)
             if self.device.mixed_precision:
-                _narrow_weights(self.model)
+                _cast_weights_to_bf16(self.model)
             self._text = network.text_tower()
             with self.device.autocast():
                 self.extractor = self._extractor()
@@ -71,7 +71,7 @@ class Backbone:
             self.visual_unit = self.image.token_size / PROMPT_DEVIATION
         if self.has_text and not network.is_tuned:
             self.text_unit = self.text.token_size / PROMPT_DEVIATION
-        self._frozen_texts: dict[tuple[str, ...], Tensor] = {}
+        self._text_cache: dict[tuple[str, ...], Tensor] = {}
 
     @classmethod
     def load(cls, settings: BackboneSettings, device: Device = _CPU) -> "Backbone":
@@ -88,6 +88,7 @@ class Backbone:
     def from_folder(
         cls, folder: Path, settings: BackboneSettings, device: Device = _CPU
     ) -> "Backbone":
+        """Loads the backbone in `folder`, whichever library it is for."""
         return cls(open_network(settings.model, folder), settings, device)
 
     @property
@@ -133,16 +134,17 @@ class Backbone:
                 pairs["text"] = (ours, self.network.encode_text(texts))
         tolerance = 0.1 if self.device.mixed_precision else 0.01
         for tower, (ours, theirs) in pairs.items():
-            if not (unit(ours) - unit(theirs)).norm() < tolerance:
+            if not (l2_normalize(ours) - l2_normalize(theirs)).norm() < tolerance:
                 raise InputError(
                     f"The backbone {self.name!r} cannot be used: its {tower} tower has layers of "
                     "an unknown kind, so our output is not its library's."
                 )
 
     def text_features(self, sentences: Sentences, prompts: Tensor | None = None) -> Tensor:
+        """(groups, sentences, features), for prompts as `TextTower.encode` takes them."""
         with self.device.autocast():
             tokens = None if prompts is None else self.text_unit * prompts
-            return unit(self.text.encode(sentences, tokens))
+            return l2_normalize(self.text.encode(sentences, tokens))
 
     def lead_prompts(self, wording: WordingSettings, tokens: int) -> Tensor:
         """(tokens, width): the text prompts that leave a class's sentence as it is."""
@@ -151,19 +153,21 @@ class Backbone:
     def frozen_text(self, texts: Sequence[str], subject: str) -> Tensor:
         """(texts, features) without prompts, computed once."""
         key = tuple(texts)
-        if key not in self._frozen_texts:
+        if key not in self._text_cache:
             sentences = self.text.tokenize(texts, [subject] * len(texts))
-            self._frozen_texts[key] = self.text_features(sentences)[0]
-        return self._frozen_texts[key]
+            self._text_cache[key] = self.text_features(sentences)[0]
+        return self._text_cache[key]
 
     def zero_shot_text(self, classes: Sequence[str], wording: WordingSettings) -> Tensor:
+        """(classes, features) of each class's sentence without prompts, computed once."""
         key = tuple(map(wording.text, classes))
-        if key not in self._frozen_texts:
+        if key not in self._text_cache:
             sentences = self.text.class_sentences(classes, wording)
-            self._frozen_texts[key] = self.text_features(sentences)[0]
-        return self._frozen_texts[key]
+            self._text_cache[key] = self.text_features(sentences)[0]
+        return self._text_cache[key]
 
     def logits(self, image_features: Tensor, text_features: Tensor) -> Tensor:
+        """(..., images, classes), from (..., images, features) and (..., classes, features)."""
         return self.logit_scale * image_features @ text_features.mT
 
     def _probe_image(self) -> Tensor:
@@ -176,7 +180,7 @@ class Backbone:
         return ImageTower(self.network.vit_parts(self.image_size), 0 * self._probe_image())
 
 
-def _narrow_weights(model: torch.nn.Module) -> None:
+def _cast_weights_to_bf16(model: torch.nn.Module) -> None:
     """Autocast would convert a frozen weight anew at every use."""
     for module in model.modules():
         weight = module.weight if isinstance(module, torch.nn.Linear) else None
@@ -184,11 +188,13 @@ def _narrow_weights(model: torch.nn.Module) -> None:
             weight.data = weight.data.bfloat16()
 
 
-def unit(features: Tensor) -> Tensor:
+def l2_normalize(features: Tensor) -> Tensor:
+    """The same shape in float32, with unit length along the last axis."""
     return normalize(features.float(), dim=-1)
 
 
 def class_anchors(backbone: Backbone, codebook: Codebook | None, classes: Sequence[str]) -> Tensor:
+    """(classes, features): the normalised mean of each class's descriptions' frozen features."""
     descriptions = codebook.descriptions if codebook else {}
     anchors = []
     for name in classes:
@@ -199,12 +205,12 @@ def class_anchors(backbone: Backbone, codebook: Codebook | None, classes: Sequen
     return normalize(torch.stack(anchors))
 
 
-def coinciding(backbone: Backbone, codebook: Codebook) -> list[str]:
+def find_close_anchors(backbone: Backbone, codebook: Codebook) -> list[str]:
     """A sentence for each pair of classes that can hardly be told apart, the closest first."""
     classes = list(codebook.descriptions)
     anchors = class_anchors(backbone, codebook, classes)
     cosines = (anchors @ anchors.T).triu(1)
-    pairs = [(float(cosines[a, b]), a, b) for a, b in (cosines > _COINCIDING).nonzero().tolist()]
+    pairs = [(float(cosines[a, b]), a, b) for a, b in (cosines > _CLOSE_COSINE).nonzero().tolist()]
     return [
         f"The anchors of {classes[a]!r} and {classes[b]!r} nearly coincide (cosine {cosine:.3f}). "
         "Describe what sets them apart."
@@ -213,9 +219,10 @@ def coinciding(backbone: Backbone, codebook: Codebook) -> list[str]:
 
 
 def open_network(name: str, folder: Path) -> Network:
+    """Tells a folder's format, and has that library load it. No file in it is ever run."""
     try:
         with quiet_libraries():
-            network = _loaded(folder)
+            network = _load_network(folder)
     except Exception as error:  # open_clip, timm and transformers raise many kinds.
         missing = f" ({error.filename})" if isinstance(error, OSError) and error.filename else ""
         raise InputError(
@@ -225,7 +232,7 @@ def open_network(name: str, folder: Path) -> Network:
     return network
 
 
-def _loaded(folder: Path) -> Network:
+def _load_network(folder: Path) -> Network:
     for path in folder.glob("*.safetensors"):  # safetensors calls an unreadable file missing.
         path.open("rb").close()
     if (folder / store.CONFIG).exists():

@@ -28,8 +28,10 @@ class BertTextTower(TextTower):
         layers = prompts.expand(groups, count, -1, -1, -1).flatten(0, 1).unbind(1)
         with ExitStack() as hooks:
             for block, tokens in zip(self.blocks[1:], layers[1:], strict=False):
-                hooks.enter_context(block.register_forward_pre_hook(partial(_on_input, tokens)))
-            embedded = _placed(layers[0], embedded.repeat(groups, 1, 1))
+                hooks.enter_context(
+                    block.register_forward_pre_hook(partial(_replace_prompts, tokens))
+                )
+            embedded = _insert_prompts(layers[0], embedded.repeat(groups, 1, 1))
             features = self._forward(embedded, sentences.mask.repeat(groups, 1))
         return features.reshape(groups, count, -1)
 
@@ -41,13 +43,15 @@ class BertTextTower(TextTower):
         return features
 
 
-def _placed(tokens: Tensor, hidden: Tensor) -> Tensor:
+def _insert_prompts(tokens: Tensor, hidden: Tensor) -> Tensor:
     after = 1 + tokens.shape[1]
     return torch.cat([hidden[:, :1], tokens.to(hidden.dtype), hidden[:, after:]], dim=1)
 
 
-def _on_input(tokens: Tensor, block: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (_placed(tokens, arguments[0]), *arguments[1:])
+def _replace_prompts(
+    tokens: Tensor, block: nn.Module, arguments: tuple[Any, ...]
+) -> tuple[Any, ...]:
+    return (_insert_prompts(tokens, arguments[0]), *arguments[1:])
 
 
 class PaddedTextTower(TextTower):

@@ -9,21 +9,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
-from fedprompt.client.model.stored_attention import Stored, attend
+from fedprompt.client.model.stored_attention import CachedPatches, attend
 
-Step = Callable[[Tensor], Tensor]
+TensorFn = Callable[[Tensor], Tensor]
 
 _QUICK_GELU_SLOPE = 1.702
 
 
 @dataclass(frozen=True)
 class Block:
-    norm: Step
-    queries: Step
-    pairs: Step  # the keys, followed by the values
+    norm: TensorFn
+    queries: TensorFn
+    pairs: TensorFn  # the keys, followed by the values
     heads: int
-    after_attention: Step
-    mlp: Step
+    after_attention: TensorFn
+    mlp: TensorFn
 
 
 def run_block(
@@ -32,14 +32,13 @@ def run_block(
     kept: int,
     prompts: Tensor | None = None,
     joins: bool = False,
-    frozen: Sequence[Stored] = (),
-    turn: Step | None = None,
+    frozen: Sequence[CachedPatches] = (),
+    rotate: TensorFn | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Runs the first `kept` tokens of `stream` (images, groups, tokens, width) through a block.
 
-    `frozen` has the patches' keys and their values, and `turn` gives queries and keys their rotary
-    positions. Also returns the stream's own keys and values, as (images, groups, tokens, 2, heads,
-    head width).
+    `frozen` has the patches' keys and their values, and `rotate` applies rotary positions. Also
+    returns the stream's own keys and values, as (images, groups, tokens, 2, heads, head width).
     """
     normed = block.norm(stream)
     if kept < stream.shape[2]:
@@ -49,32 +48,35 @@ def run_block(
         normed = block.norm(prompts)
         pairs.append(block.pairs(normed))
         if joins:
-            queries, stream = _joined(queries, block.queries(normed)), _joined(stream, prompts)
+            queries, stream = (
+                _join_tokens(queries, block.queries(normed)),
+                _join_tokens(stream, prompts),
+            )
         queries = queries.expand(-1, prompts.shape[1], -1, -1)
     queries = queries.unflatten(-1, (block.heads, -1))
     pairs = [each.unflatten(-1, (2, block.heads, -1)) for each in pairs]
-    if turn:
+    if rotate:
         keys, values = pairs[0].unbind(3)
-        queries, pairs[0] = turn(queries), torch.stack([turn(keys), values], dim=3)
+        queries, pairs[0] = rotate(queries), torch.stack([rotate(keys), values], dim=3)
     if frozen:
         images = frozen[0].shape[0] if isinstance(frozen[0], Tensor) else len(frozen[0])
         mixed = attend(queries.expand(images, -1, -1, -1, -1), pairs, *frozen)
     else:
-        parts = (queries, *reduce(_joined, pairs).unbind(3))
+        parts = (queries, *reduce(_join_tokens, pairs).unbind(3))
         mixed = _attention(*(part.flatten(0, 1).transpose(1, 2) for part in parts))
         mixed = mixed.transpose(1, 2).unflatten(0, queries.shape[:2])
     stream = stream + block.after_attention(mixed.flatten(3))
     return stream + block.mlp(stream), pairs[0]
 
 
-def projections(weight: Tensor, bias: Tensor | None) -> tuple[Step, Step]:
+def projections(weight: Tensor, bias: Tensor | None) -> tuple[TensorFn, TensorFn]:
     """A block's `queries` and `pairs`, from one layer for all three."""
     width = len(weight) // 3
     bias = torch.zeros_like(weight[:, 0]) if bias is None else bias
     return FrozenLinear(weight[:width], bias[:width]), FrozenLinear(weight[width:], bias[width:])
 
 
-def joined_projections(*layers: nn.Linear) -> tuple[Step, Step]:
+def joined_projections(*layers: nn.Linear) -> tuple[TensorFn, TensorFn]:
     """The same from three layers, which then share the joined weights' memory."""
     weight = torch.cat([layer.weight for layer in layers])
     for layer, own in zip(layers, weight.chunk(3), strict=True):
@@ -83,7 +85,7 @@ def joined_projections(*layers: nn.Linear) -> tuple[Step, Step]:
     return projections(weight, torch.cat([zeros if x.bias is None else x.bias for x in layers]))
 
 
-def quick_gelu_mlp(first: nn.Linear, second: nn.Linear) -> Step:
+def quick_gelu_mlp(first: nn.Linear, second: nn.Linear) -> TensorFn:
     """x * sigmoid(a * x) is silu(a * x) / a, and a is applied where the rows are narrow."""
     slope = _QUICK_GELU_SLOPE
     up, down = (FrozenLinear(each.weight, slope * each.bias) for each in (first, second))
@@ -98,7 +100,7 @@ def _attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     return scaled_dot_product_attention(queries, keys, values)
 
 
-def _joined(of_images: Tensor, of_prompts: Tensor) -> Tensor:
+def _join_tokens(of_images: Tensor, of_prompts: Tensor) -> Tensor:
     # Not `len`, which would fix the number of images in an exported graph.
     images = (of_images if of_prompts.shape[0] == 1 else of_prompts).shape[0]
     shape = (images, of_prompts.shape[1], *[-1] * (of_images.ndim - 2))

@@ -22,7 +22,7 @@ class Device:
     mixed_precision: bool = False
     # Memory for one step's activations, where the user has set it.
     step_gb: float | None = None
-    precision_is_ours: bool = False
+    is_auto_precision: bool = False
 
     def __post_init__(self) -> None:
         if self.kind == "cuda" and not self.mixed_precision:  # TF32 would keep only 10 bits.
@@ -30,6 +30,7 @@ class Device:
 
     @classmethod
     def choose(cls, settings: ComputeSettings) -> "Device":
+        """The device and the precision that the settings ask for, with `auto` resolved."""
         has_cuda = torch.cuda.is_available()
         if settings.device == "cuda" and not has_cuda:
             cause = _unusable_card() or "PyTorch finds no CUDA device."
@@ -40,15 +41,15 @@ class Device:
         return cls(kind, mixed, settings.step_gb, is_auto)
 
     @classmethod
-    def proven(cls, settings: ComputeSettings, observer: Observer) -> "Device":
+    def choose_and_test(cls, settings: ComputeSettings, observer: Observer) -> "Device":
         """The chosen device, once it has taken a step. A card that is passed over gets a note."""
         device = cls.choose(settings)
         if settings.device == "auto" and device.kind == "cpu" and (cause := _unusable_card()):
             observer.note(f"Running on the processor, since {cause}")
-        device.prove()
+        device.test()
         return device
 
-    def prove(self) -> None:
+    def test(self) -> None:
         """Takes one small step, forward and back, with the kinds of kernel that training needs."""
         try:
             self._step()
@@ -70,8 +71,8 @@ class Device:
                 raise ArithmeticError("its gradient is not finite")
 
     def suited_to(self, weights: int) -> "Device":
-        """For an image tower of that size."""
-        if self.precision_is_ours and self.kind == "cpu" and weights < _FEWEST_WEIGHTS_FOR_BF16:
+        """The same, but in fp32 if bf16 would slow down an image tower of so many weights."""
+        if self.is_auto_precision and self.kind == "cpu" and weights < _FEWEST_WEIGHTS_FOR_BF16:
             return replace(self, mixed_precision=False)
         return self
 

@@ -55,6 +55,7 @@ class FrozenCache:
         return value
 
     def put(self, key: str, value: Tensor) -> None:
+        """Stores a value, unless the cache is full or cannot be written."""
         if self.budget == 0 or time.monotonic() < self._full_until:
             return
         value = value.contiguous()

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from fedprompt.client.data.dataset import Sample
-from fedprompt.client.model.backbone import Backbone, unit
-from fedprompt.client.model.feeder import TURN, Feeder
+from fedprompt.client.model.backbone import Backbone, l2_normalize
 from fedprompt.client.model.frozen_cache import FrozenCache
+from fedprompt.client.model.prefetch import DIHEDRAL, Prefetcher
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.study import PromptMode
 
@@ -29,29 +29,31 @@ MOST_FEATURES = 5000
 
 
 @dataclass(frozen=True)
-class Summaries:
-    """Asks for `Extractor.summaries` up to a layer, averaged over turned and mirrored views."""
+class LayerPooling:
+    """Asks for `Extractor.pool_layers` up to a layer, averaged over turned and mirrored views."""
 
     depth: int
     views: int = 1
 
-    def viewed(self, samples: Sequence[Sample]) -> list[Sample]:
+    def with_views(self, samples: Sequence[Sample]) -> list[Sample]:
         return [
-            replace(sample, view=view, augmentation=TURN) if view else sample
+            replace(sample, view=view, augmentation=DIHEDRAL) if view else sample
             for sample in samples
             for view in range(self.views)
         ]
 
 
-# What is wanted of images: prompts in some mode, their summaries, or with `None` their features.
-Need = PromptMode | Summaries | None
+# What is wanted of images: prompts in some mode, pooled layers, or with `None` their features.
+Need = PromptMode | LayerPooling | None
 
 
 class ImageEncoder:
+    """Runs a backbone on samples. Features are float32 and on the backbone's device."""
+
     def __init__(self, backbone: Backbone, cache: FrozenCache | None = None) -> None:
         self.backbone = backbone
         self.cache = cache
-        self._feeder = Feeder(backbone.preprocess)
+        self._prefetcher = Prefetcher(backbone.preprocess)
         self._digests: dict[Sample, str] = {}
         # The latest batch's frozen results, for several models that score it one after another.
         self._latest: dict[Sample, dict[_Kind, Tensor]] = {}
@@ -76,10 +78,10 @@ class ImageEncoder:
             context = list(map(device.put, self._frozen(samples, "context")))
             features = self.features(samples) if tower.parts.pools_patches else None
             with device.autocast():
-                return unit(tower.read_only(context, tokens, features))
-        pixels = device.put(torch.stack([self._feeder(sample) for sample in samples]))
+                return l2_normalize(tower.read_only(context, tokens, features))
+        pixels = device.put(torch.stack([self._prefetcher(sample) for sample in samples]))
         with device.autocast():
-            return unit(tower.full(pixels, tokens))
+            return l2_normalize(tower.full(pixels, tokens))
 
     def with_patch_means(
         self, samples: Sequence[Sample], prompts: Tensor | None, mode: PromptMode, count: int
@@ -89,7 +91,7 @@ class ImageEncoder:
         A layer's mean is that of its frozen patches' attention values, at unit length.
         """
         tower, device = self.backbone.image, self.backbone.device
-        layers = tower.pooled_layers(count)
+        layers = tower.spaced_layers(count)
         if prompts is not None and mode == "read-only":
             features, context = (
                 self.prompted(samples, prompts, mode),
@@ -103,11 +105,11 @@ class ImageEncoder:
             features = (
                 frozen.float()[None] if prompts is None else self.prompted(samples, prompts, mode)
             )
-        return torch.cat([features, unit(means).flatten(1)[None]], dim=-1)
+        return torch.cat([features, l2_normalize(means).flatten(1)[None]], dim=-1)
 
-    def summaries(self, samples: Sequence[Sample], wanted: Summaries) -> Tensor:
+    def pool_layers(self, samples: Sequence[Sample], wanted: LayerPooling) -> Tensor:
         """(images, all their vectors joined). Each vector had unit length in each view."""
-        entries = torch.stack(self._frozen(wanted.viewed(samples), _kind(wanted)))
+        entries = torch.stack(self._frozen(wanted.with_views(samples), _kind(wanted)))
         return (
             self.backbone.device.put(entries).float().view(len(samples), wanted.views, -1).mean(1)
         )
@@ -115,8 +117,8 @@ class ImageEncoder:
     def deepest(self, samples: Sequence[Sample], need: Need) -> Tensor:
         """The last frozen vector that `need` computes anyway, so that it costs no other pass."""
         tower = self.backbone.extractor
-        if isinstance(need, Summaries) and need.depth < tower.layers:
-            return self.summaries(samples, Summaries(need.depth))[:, -tower.width :]
+        if isinstance(need, LayerPooling) and need.depth < tower.layers:
+            return self.pool_layers(samples, LayerPooling(need.depth))[:, -tower.width :]
         return self.features(samples)
 
     def ahead(self, batches: Sequence[Sequence[Sample]], need: Need) -> Iterator[Sequence[Sample]]:
@@ -124,26 +126,26 @@ class ImageEncoder:
         try:
             for index, batch in enumerate(batches):
                 coming = [sample for near in batches[index : index + 2] for sample in near]
-                coming = need.viewed(coming) if isinstance(need, Summaries) else coming
-                self._feeder.expect(s for s in coming if self._needs_pixels(s, need))
+                coming = need.with_views(coming) if isinstance(need, LayerPooling) else coming
+                self._prefetcher.expect(s for s in coming if self._needs_pixels(s, need))
                 yield batch
         finally:
-            self._feeder.expect(())
+            self._prefetcher.expect(())
 
     def frozen_pass(self, samples: Sequence[Sample], need: Need) -> None:
         """For timing: of at most `pass_size` images, whatever the cache holds."""
-        self._pass([self._feeder(sample) for sample in samples], _kind(need))
+        self._run_frozen([self._prefetcher(sample) for sample in samples], _kind(need))
 
     def is_cached(self, sample: Sample, need: Need) -> bool:
         if sample not in self._digests:
-            self._digests[sample] = self._digest(self._feeder(sample))
+            self._digests[sample] = self._digest(self._prefetcher(sample))
         return not self._needs_pixels(sample, need)
 
     def entry_bytes(self, need: Need) -> int:
         """About what the cache holds of one image."""
         tower = self.backbone.extractor
-        if isinstance(need, Summaries):
-            inner = need.depth * tower.summary_count * tower.width
+        if isinstance(need, LayerPooling):
+            inner = need.depth * tower.vectors_per_layer * tower.width
             return 2 * need.views * (inner + self.backbone.feature_width)
         context = 2 * tower.layers * tower.patches * tower.width if need == "read-only" else 0
         return 2 * (context or self.backbone.feature_width)
@@ -161,35 +163,35 @@ class ImageEncoder:
         decoded: dict[Sample, Tensor] = {}
         for sample in (sample for sample in samples if kind not in latest[sample]):
             if self.cache is not None and sample not in self._digests:
-                decoded[sample] = self._feeder(sample)
+                decoded[sample] = self._prefetcher(sample)
                 self._digests[sample] = self._digest(decoded[sample])
             if self.cache and (value := self.cache.get(self._key(sample, kind))) is not None:
                 latest[sample][kind] = value
         missing = [sample for sample in dict.fromkeys(samples) if kind not in latest[sample]]
         for start in range(0, len(missing), self.pass_size):
             chunk = missing[start : start + self.pass_size]
-            pixels = [decoded[s] if s in decoded else self._feeder(s) for s in chunk]
-            for name, values in self._pass(pixels, kind).items():
+            pixels = [decoded[s] if s in decoded else self._prefetcher(s) for s in chunk]
+            for name, values in self._run_frozen(pixels, kind).items():
                 for sample, value in zip(chunk, values[: len(chunk)].cpu(), strict=True):
                     latest[sample][name] = value
                     if self.cache:
                         self.cache.put(self._key(sample, name), value)
         return [latest[sample][kind] for sample in samples]
 
-    def _pass(self, pixels: list[Tensor], kind: _Kind) -> dict[_Kind, Tensor]:
+    def _run_frozen(self, pixels: list[Tensor], kind: _Kind) -> dict[_Kind, Tensor]:
         """That kind of result, and any that comes with it."""
         device, filled = self.backbone.device, pixels + pixels[:1] * (self.pass_size - len(pixels))
         batch = device.put(torch.stack(filled))
         with device.autocast():
             if kind == "features":
-                return {kind: unit(self.backbone.extractor.features(batch)).half()}
+                return {kind: l2_normalize(self.backbone.extractor.features(batch)).half()}
             if kind.startswith(_LAYERS):
                 tower, depth = self.backbone.extractor, int(kind.removeprefix(_LAYERS))
-                found = list(map(unit, tower.summaries(batch, depth)))
+                found = list(map(l2_normalize, tower.pool_layers(batch, depth)))
                 last = {"features": found[-1].half()} if depth >= tower.layers else {}
                 return {kind: torch.cat(found, dim=1).half()} | last
             frozen = self.backbone.image.frozen_pass(batch)
-        features = unit(frozen.features).half()
+        features = l2_normalize(frozen.features).half()
         if kind == "context":
             return {"features": features, kind: frozen.context}
         means = torch.stack([_patch_means(entry).flatten() for entry in frozen.context])
@@ -204,7 +206,7 @@ class ImageEncoder:
 
 
 def _kind(need: Need) -> _Kind:
-    if isinstance(need, Summaries):
+    if isinstance(need, LayerPooling):
         return f"{_LAYERS}{need.depth}"
     return "context" if need else "features"
 
@@ -226,7 +228,7 @@ class LayerFeatures:
         self._encoder, tower = encoder, encoder.backbone.extractor
         last = max(1, tower.layers)
         # For each layer, the widths of its vectors.
-        widths = [[tower.width] * tower.summary_count] * (last - 1)
+        widths = [[tower.width] * tower.vectors_per_layer] * (last - 1)
         widths.append([encoder.backbone.feature_width])
 
         def width(numbers: Sequence[int]) -> int:
@@ -239,7 +241,7 @@ class LayerFeatures:
         self.layers = sorted({*layers})
         if self.layers[-1] > last:
             raise InputError(f"{key} has {self.layers[-1]}, but the backbone's last is {last}.")
-        self.width, self.need = width(self.layers), Summaries(self.layers[-1], views)
+        self.width, self.need = width(self.layers), LayerPooling(self.layers[-1], views)
         if self.width > MOST_FEATURES:
             raise InputError(
                 f"{key} = {self.layers} makes {self.width:,} features, and the limit is "
@@ -255,6 +257,6 @@ class LayerFeatures:
 
     def __call__(self, samples: Sequence[Sample]) -> Tensor:
         """(images, width)"""
-        joined = self._encoder.summaries(samples, self.need)
-        vectors = [unit(joined[:, place]) for place in self._vectors]
+        joined = self._encoder.pool_layers(samples, self.need)
+        vectors = [l2_normalize(joined[:, place]) for place in self._vectors]
         return torch.cat(vectors, dim=1).div_(len(vectors) ** 0.5)

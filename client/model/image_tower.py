@@ -14,8 +14,8 @@ from timm.layers import apply_rot_embed_cat
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedprompt.client.model.blocks import Block, Step, run_block
-from fedprompt.client.model.stored_attention import Stored
+from fedprompt.client.model.blocks import Block, TensorFn, run_block
+from fedprompt.client.model.stored_attention import CachedPatches
 
 # What a token keeps in each layer for the backward pass, in multiples of the width.
 _KEPT_WIDTHS = 11
@@ -33,10 +33,10 @@ class Rotary:
 
 @dataclass(frozen=True)
 class ViTParts:
-    embed: Step  # pixels to (images, lead + patches, width), positions added
-    first_norm: Step
+    embed: TensorFn  # pixels to (images, lead + patches, width), positions added
+    first_norm: TensorFn
     blocks: list[Block]
-    head: Step  # the last block's tokens to features: the lead alone, unless it pools patches
+    head: TensorFn  # the last block's tokens to features: the lead alone, unless it pools patches
     lead: int = 1  # class, distillation and register tokens
     pools_patches: bool = False
     rotary: Rotary | None = None
@@ -49,20 +49,21 @@ class FrozenPass:
 
 
 class Extractor:
-    """It takes no prompts, and shows nothing of its layers."""
+    """An image model as a black box: it takes no prompts, and shows nothing of its layers."""
 
     width = layers = patches = 0
-    # How many of `summaries` each layer but the last has.
-    summary_count = 0
+    # How many of `pool_layers` each layer but the last has.
+    vectors_per_layer = 0
 
-    def __init__(self, encode: Step) -> None:
+    def __init__(self, encode: TensorFn) -> None:
         self._encode = encode
 
     @torch.no_grad()
     def features(self, pixels: Tensor) -> Tensor:
+        """(images, features) of pixels (images, 3, side, side)."""
         return self._encode(pixels)
 
-    def summaries(self, pixels: Tensor, depth: int) -> list[Tensor]:
+    def pool_layers(self, pixels: Tensor, depth: int) -> list[Tensor]:
         """Vectors (images, width) of each layer up to `depth`, where the pass stops.
 
         The last layer has one: the model's own features.
@@ -71,6 +72,8 @@ class Extractor:
 
 
 class ImageTower(Extractor):
+    """A ViT that we run block by block, so that it takes prompts."""
+
     def __init__(self, parts: ViTParts, blank_image: Tensor) -> None:
         self.parts, self.layers = parts, len(parts.blocks)
         tokens = parts.embed(blank_image).float()
@@ -80,8 +83,8 @@ class ImageTower(Extractor):
         # The side stream of `read_only`, in which a blank patch stands for those that are pooled.
         lead, patches = tokens.tensor_split([parts.lead], dim=1)
         self._side = torch.cat([lead, *[patches.mean(1, True)] * parts.pools_patches], dim=1)
-        self._turn = self._turned if parts.rotary else None
-        self.summary_count = 1 + (parts.lead > 0)
+        self._rotate = self._rotate_patches if parts.rotary else None
+        self.vectors_per_layer = 1 + (parts.lead > 0)
         self._bell = _bell_weights(self.patches).to(tokens.device)
 
     def training_bytes(self, prompts: Tensor) -> int:
@@ -90,7 +93,7 @@ class ImageTower(Extractor):
         tokens += self.parts.lead + self.patches
         return groups * tokens * self.width * self.layers * _KEPT_WIDTHS * 4
 
-    def pooled_layers(self, count: int) -> list[int]:
+    def spaced_layers(self, count: int) -> list[int]:
         """Evenly spaced over the upper half, or over all layers if that has too few."""
         first = min(self.layers // 2, self.layers - count)
         return [first + index * (self.layers - first) // count for index in range(count)]
@@ -101,7 +104,7 @@ class ImageTower(Extractor):
 
     @torch.no_grad()
     def frozen_pass(self, pixels: Tensor, precision: torch.dtype = torch.half) -> FrozenPass:
-        """`precision` is that of the context."""
+        """The features of pixels (images, 3, side, side), and their context in `precision`."""
         shape = (len(pixels), self.layers, 2, self.parts.blocks[0].heads, self.patches)
         context = pixels.new_empty(*shape, self.width // shape[3], dtype=precision)
         features = self._frozen(pixels, lambda layer, pairs: context[:, layer].copy_(pairs))
@@ -113,19 +116,19 @@ class ImageTower(Extractor):
         return self._frozen(pixels, lambda layer, pairs: context.append(pairs)), context
 
     @torch.no_grad()
-    def summaries(self, pixels: Tensor, depth: int) -> list[Tensor]:
+    def pool_layers(self, pixels: Tensor, depth: int) -> list[Tensor]:
         """The class token, if any, and the patches' weighted mean, after the next layer's norm."""
         parts = self.parts
         found: list[Tensor] = []
         stream = parts.first_norm(parts.embed(pixels))[:, None]
         for index, block in enumerate(parts.blocks[:depth]):
             if index == self.layers - 1:
-                stream, _ = run_block(block, stream, self._pooled, turn=self._turn)
+                stream, _ = run_block(block, stream, self._pooled, rotate=self._rotate)
                 return [*found, parts.head(stream[:, 0])]
-            stream, _ = run_block(block, stream, stream.shape[2], turn=self._turn)
+            stream, _ = run_block(block, stream, stream.shape[2], rotate=self._rotate)
             tokens = parts.blocks[index + 1].norm(stream[:, 0]).float()
             mean = (tokens[:, parts.lead :] * self._bell).sum(1)
-            found += [tokens[:, 0], mean][-self.summary_count :]
+            found += [tokens[:, 0], mean][-self.vectors_per_layer :]
         return found
 
     def full(self, pixels: Tensor, prompts: Tensor) -> Tensor:
@@ -144,7 +147,7 @@ class ImageTower(Extractor):
         return self.side_stream(frozen, prompts, features)
 
     def side_stream(
-        self, frozen: Sequence[Stored], prompts: Tensor, features: Tensor | None
+        self, frozen: Sequence[CachedPatches], prompts: Tensor, features: Tensor | None
     ) -> Tensor:
         """`read_only`, given for each layer the images' keys, and then their values."""
         prompted = self._run(self._side, prompts, frozen)
@@ -159,13 +162,13 @@ class ImageTower(Extractor):
         stream = self.parts.first_norm(self.parts.embed(pixels))[:, None]
         for index, block in enumerate(self.parts.blocks):
             kept = self._pooled if index == self.layers - 1 else stream.shape[2]
-            stream, keys_values = run_block(block, stream, kept, turn=self._turn)
+            stream, keys_values = run_block(block, stream, kept, rotate=self._rotate)
             keep(index, keys_values[:, 0, self.parts.lead :].permute(0, 2, 3, 1, 4))
         return self.parts.head(stream[:, 0])
 
-    def _run(self, tokens: Tensor, prompts: Tensor, frozen: Sequence[Stored]) -> Tensor:
+    def _run(self, tokens: Tensor, prompts: Tensor, frozen: Sequence[CachedPatches]) -> Tensor:
         layers = (prompts if prompts.ndim == 5 else prompts[None]).unbind(2)
-        pooled, turn = min(self._pooled, tokens.shape[1]), None if frozen else self._turn
+        pooled, rotate = min(self._pooled, tokens.shape[1]), None if frozen else self._rotate
         # The groups part ways only in the first layer's attention.
         stream = self.parts.first_norm(tokens)[:, None]
         for index, block in enumerate(self.parts.blocks):
@@ -177,11 +180,11 @@ class ImageTower(Extractor):
             # same for every image. Just the deepest prompts need to join the stream.
             joins = index == len(layers) - 1 and not is_last
             kept, stored = pooled if is_last else stream.shape[2], frozen[2 * index : 2 * index + 2]
-            stream, _ = run_block(block, stream, kept, fresh, joins, stored, turn)
+            stream, _ = run_block(block, stream, kept, fresh, joins, stored, rotate)
         features: Tensor = self.parts.head(stream.flatten(0, 1)).unflatten(0, stream.shape[:2])
         return features.transpose(0, 1)
 
-    def _turned(self, tokens: Tensor) -> Tensor:
+    def _rotate_patches(self, tokens: Tensor) -> Tensor:
         """Of (images, groups, tokens, heads, head width), only patches have a position."""
         rotary, first = self.parts.rotary, self.parts.lead
         if rotary is None or tokens.shape[2] <= first:

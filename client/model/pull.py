@@ -39,7 +39,9 @@ def pull(name: str) -> Path:
         except InputError:
             raise
         except Exception as error:  # The hub's clients raise many kinds, with no common base.
-            raise InputError(f"Cannot download the backbone {name!r}: {_why(error)}.") from error
+            raise InputError(
+                f"Cannot download the backbone {name!r}: {_explain(error)}."
+            ) from error
         return store.install(name, staged)
 
 
@@ -61,7 +63,7 @@ def _fetch(name: str, folder: Path, downloads: Path) -> None:
         _from_tag(name, folder, downloads)
 
 
-def _why(error: BaseException) -> str:
+def _explain(error: BaseException) -> str:
     """The libraries wrap the hub's answer in errors of their own."""
     causes = list(_causes(error))
 

@@ -54,7 +54,7 @@ def find(name: str) -> Path | None:
 
 
 def installed() -> dict[str, Path]:
-    """By name."""
+    """The folder of each installed backbone, by its name."""
     manifests = (home() / "backbones").glob(f"[!.]*/{MANIFEST}")
     return dict(
         sorted(
@@ -97,7 +97,7 @@ def install(name: str, staged: Path) -> Path:
 
 
 def weight_bytes(folder: Path) -> int:
-    """A user's folder may hold the same weights in several formats, each perhaps in shards."""
+    """The size of one format's weights. A folder may hold several, each perhaps in shards."""
     sizes: Counter[str] = Counter()
     for file in folder.iterdir():
         sizes[file.suffix] += file.stat().st_size

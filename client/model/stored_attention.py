@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 # (heads, patches, head width) for each image: as cached, or as one tensor in the same pass.
-Stored = Sequence[Tensor] | Tensor
+CachedPatches = Sequence[Tensor] | Tensor
 
 # So much is widened from fp16 at a time, which then stays in the processor's cache.
 _WIDENED_BYTES = 2**20
 
 
-def attend(queries: Tensor, pairs: Sequence[Tensor], keys: Stored, values: Stored) -> Tensor:
+def attend(
+    queries: Tensor, pairs: Sequence[Tensor], keys: CachedPatches, values: CachedPatches
+) -> Tensor:
     """One softmax over the patches and `pairs`. Nothing is copied for each image or group.
 
     `queries` and the result are (images, groups, tokens, heads, head width). Each of `pairs` is
@@ -23,18 +25,18 @@ def attend(queries: Tensor, pairs: Sequence[Tensor], keys: Stored, values: Store
     groups_and_tokens = queries.shape[1:3]
     by_head = queries.permute(0, 3, 1, 2, 4).flatten(2, 3)
     own_keys, own_values = zip(*(each.unbind(3) for each in pairs), strict=True)
-    scores = [_times(by_head, keys, True).unflatten(2, groups_and_tokens)]
+    scores = [_batched_product(by_head, keys, True).unflatten(2, groups_and_tokens)]
     scores += [torch.einsum("igthd,igshd->ihgts", queries, each) for each in own_keys]
     sizes = [each.shape[-1] for each in scores]
     on_patches, *on_own = torch.cat(scores, dim=-1).softmax(-1).split(sizes, dim=-1)
-    mixed: Tensor = _times(on_patches.flatten(2, 3), values, False)
+    mixed: Tensor = _batched_product(on_patches.flatten(2, 3), values, False)
     mixed = mixed.unflatten(2, groups_and_tokens).permute(0, 2, 3, 1, 4)
     for weights, each in zip(on_own, own_values, strict=True):
         mixed = mixed + torch.einsum("ihgts,igshd->igthd", weights, each)
     return mixed
 
 
-def _times(left: Tensor, stored: Stored, transposed: bool) -> Tensor:
+def _batched_product(left: Tensor, stored: CachedPatches, transposed: bool) -> Tensor:
     """`left[i] @ stored[i]` for each image, or with `stored[i]` transposed."""
     if isinstance(stored, Tensor):
         return left @ (stored.mT if transposed else stored)
@@ -43,11 +45,11 @@ def _times(left: Tensor, stored: Stored, transposed: bool) -> Tensor:
         return left @ (right.mT if transposed else right)
     # Also under bf16: a processor turns fp16 into fp32 three times as fast.
     with torch.autocast("cpu", enabled=False):
-        product: Tensor = _TimesStored.apply(left.float(), stored, transposed)
+        product: Tensor = _CachedProduct.apply(left.float(), stored, transposed)
     return product.to(left.dtype)
 
 
-class _TimesStored(torch.autograd.Function):
+class _CachedProduct(torch.autograd.Function):
     """Autograd would keep a float32 copy of the whole batch's for the backward pass."""
 
     @staticmethod
@@ -65,4 +67,4 @@ class _TimesStored(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _times(gradient, ctx.stored, not ctx.transposed), None, None
+        return _batched_product(gradient, ctx.stored, not ctx.transposed), None, None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from fedprompt.client.model.blocks import Block, Step
+from fedprompt.client.model.blocks import Block, TensorFn
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.wording import USUAL_SENTENCE, WordingSettings
 
@@ -30,7 +30,7 @@ class TextParts:
     embedding: nn.Embedding
     positions: Tensor
     blocks: list[Block]
-    head: Step  # a sentence's pooled token to its features
+    head: TensorFn  # a sentence's pooled token to its features
 
 
 class TextTower(ABC):

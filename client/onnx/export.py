@@ -9,7 +9,7 @@ import torch
 
 from fedprompt.client.learners.base import Classifier, Learner, new_learner
 from fedprompt.client.model.backbone import Backbone
-from fedprompt.client.model.image_encoder import Summaries
+from fedprompt.client.model.image_encoder import LayerPooling
 from fedprompt.client.model.store import LOCAL_DIR
 from fedprompt.client.onnx import checking
 from fedprompt.client.onnx.graph import CalibratedModel, trace
@@ -65,7 +65,7 @@ def _classifier(learner: Learner, model: ModelFile) -> Classifier:
 def _weight_bytes(learner: Learner) -> float:
     """An estimate. A pass that stops at a middle layer leaves the later ones out."""
     backbone, need = learner.backbone, learner.need
-    share = need.depth / max(1, backbone.extractor.layers) if isinstance(need, Summaries) else 1
+    share = need.depth / max(1, backbone.extractor.layers) if isinstance(need, LayerPooling) else 1
     return share * sum(weight.nbytes for weight in backbone.network.visual.parameters())
 
 

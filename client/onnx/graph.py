@@ -1,10 +1,5 @@
 """Traces a classifier, with its calibration and decision rule, into an ONNX graph."""
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import onnx_ir
 import torch
 from onnx_ir.passes import common as passes
@@ -12,6 +7,7 @@ from torch import Tensor, nn
 
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.learners.base import Classifier
+from fedprompt.client.model.backbone import quiet_libraries
 from fedprompt.client.onnx.pixel_encoder import Pixels
 from fedprompt.client.task import TorchTask
 from fedprompt.common.statistics.calibration import MOST_ODDS, Calibration
@@ -42,7 +38,8 @@ class CalibratedModel(nn.Module):
 def trace(module: CalibratedModel, side: int) -> onnx_ir.Model:
     """Only the weights that the pass reads are in the graph, and so no text tower."""
     example, shapes = (torch.zeros(2, 3, side, side),), ({0: torch.export.Dim.DYNAMIC},)
-    with _quiet(), torch.no_grad():
+    # The exporter's warnings are about its own insides. The file is checked afterwards.
+    with quiet_libraries(), torch.no_grad():
         traced = torch.export.export(module.eval(), example, dynamic_shapes=shapes, strict=False)
         # The exporter lacks this twin of `all`, which transformers' assertions use.
         aten = torch.ops.aten
@@ -75,15 +72,3 @@ def _strip(model: onnx_ir.Model) -> None:
     for value in ends:
         assert value.shape is not None
         value.shape = onnx_ir.Shape(["N", *value.shape[1:]])
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter's warnings are about its own insides. The file is checked afterwards."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)

@@ -11,9 +11,9 @@ from PIL import Image
 from torch import Tensor
 
 from fedprompt.client.data.dataset import Sample
-from fedprompt.client.model.backbone import Backbone, unit
-from fedprompt.client.model.feeder import TURN, TURNS
-from fedprompt.client.model.image_encoder import ImageEncoder, Summaries
+from fedprompt.client.model.backbone import Backbone, l2_normalize
+from fedprompt.client.model.image_encoder import ImageEncoder, LayerPooling
+from fedprompt.client.model.prefetch import DIHEDRAL, DIHEDRAL_VIEWS
 from fedprompt.client.onnx.preprocessing import Preprocessing
 from fedprompt.common.settings.study import PromptMode
 
@@ -45,13 +45,13 @@ class PixelEncoder(ImageEncoder):
         self._preprocessing = preprocessing
 
     def features(self, samples: Sequence[Sample]) -> Tensor:
-        return _rounded(unit(self.backbone.extractor.features(self._preprocess(samples))))
+        return _rounded(l2_normalize(self.backbone.extractor.features(self._preprocess(samples))))
 
     def prompted(self, samples: Sequence[Sample], prompts: Tensor, mode: PromptMode) -> Tensor:
         if mode == "read-only":
             return self._read_only(*self._unstored(samples), prompts)
         tokens = self.backbone.visual_unit * prompts
-        return unit(self.backbone.image.full(self._preprocess(samples), tokens))
+        return l2_normalize(self.backbone.image.full(self._preprocess(samples), tokens))
 
     def with_patch_means(
         self, samples: Sequence[Sample], prompts: Tensor | None, mode: PromptMode, count: int
@@ -63,14 +63,14 @@ class PixelEncoder(ImageEncoder):
             features = self._read_only(frozen, context, prompts)
         else:
             features = self.prompted(samples, prompts, mode)
-        values = (context[2 * layer + 1] for layer in self.backbone.image.pooled_layers(count))
-        means = [unit(_rounded(each.mean(2).flatten(1)))[None] for each in values]
+        values = (context[2 * layer + 1] for layer in self.backbone.image.spaced_layers(count))
+        means = [l2_normalize(_rounded(each.mean(2).flatten(1)))[None] for each in values]
         return torch.cat([features, *means], dim=-1)
 
-    def summaries(self, samples: Sequence[Sample], wanted: Summaries) -> Tensor:
-        pixels = self._preprocess(wanted.viewed(samples))
-        found = self.backbone.extractor.summaries(pixels, wanted.depth)
-        joined = _rounded(torch.cat([unit(each) for each in found], dim=1))
+    def pool_layers(self, samples: Sequence[Sample], wanted: LayerPooling) -> Tensor:
+        pixels = self._preprocess(wanted.with_views(samples))
+        found = self.backbone.extractor.pool_layers(pixels, wanted.depth)
+        joined = _rounded(torch.cat([l2_normalize(each) for each in found], dim=1))
         by_view: Tensor = joined.unflatten(0, (len(samples), wanted.views, -1))
         return by_view.mean(1).flatten(0, 1)
 
@@ -78,22 +78,22 @@ class PixelEncoder(ImageEncoder):
         """The frozen features, and for each layer the keys and then the values."""
         features, context = self.backbone.image.unstored_pass(self._preprocess(samples))
         halves = [_rounded(pairs[:, half]) for pairs in context for half in (0, 1)]
-        return _rounded(unit(features)), halves
+        return _rounded(l2_normalize(features)), halves
 
     def _read_only(self, features: Tensor, context: list[Tensor], prompts: Tensor) -> Tensor:
         tokens = self.backbone.visual_unit * prompts
-        return unit(self.backbone.image.side_stream(context, tokens, features))
+        return l2_normalize(self.backbone.image.side_stream(context, tokens, features))
 
     def _preprocess(self, samples: Sequence[Sample]) -> Tensor:
         return self._preprocessing(torch.cat([_viewed(sample) for sample in samples]))
 
 
 def _viewed(sample: Sample) -> Tensor:
-    if not isinstance(sample.source, Pixels) or (sample.view and sample.augmentation != TURN):
+    if not isinstance(sample.source, Pixels) or (sample.view and sample.augmentation != DIHEDRAL):
         raise TypeError("it needs other images than those given, and their turns")
     if not sample.view:
         return sample.source.values
-    is_swapped, axes = _MOVES[TURNS[sample.view - 1]]
+    is_swapped, axes = _MOVES[DIHEDRAL_VIEWS[sample.view - 1]]
     pixels = sample.source.values.mT if is_swapped else sample.source.values
     return pixels.flip(axes) if axes else pixels
 

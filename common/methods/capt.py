@@ -32,7 +32,7 @@ CAPT = Method(
     "that fill each other's gaps.",
     learner="fedprompt.client.learners.capt:CAPTLearner",
     strategy="fedprompt.strategies.capt.strategy:CAPT",
-    diagnostics="fedprompt.server.diagnostics.capt:Clusters",
+    diagnostics="fedprompt.server.diagnostics.capt:CAPTDiagnostics",
     needs_label_counts="always",
     takes_measured_anchors=True,
     can_be_masked=True,

@@ -72,7 +72,7 @@ FEDMGP = Method(
     "and fit its own images.",
     learner="fedprompt.client.learners.fedmgp:FedMGPLearner",
     strategy="fedprompt.strategies.fedmgp:FedMGP",
-    diagnostics="fedprompt.server.diagnostics.fedmgp:Draws",
+    diagnostics="fedprompt.server.diagnostics.fedmgp:FedMGPDiagnostics",
     takes_measured_anchors=True,
     can_be_masked=True,
     has_text_prompts=True,

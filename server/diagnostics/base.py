@@ -14,7 +14,7 @@ from fedprompt.server.report import drawing
 from fedprompt.server.report.drawing import BLUE
 
 # A metric, its labels, and its value. `None` leaves the series out.
-Sample = tuple[str, dict[str, str], float | None]
+MetricSample = tuple[str, dict[str, str], float | None]
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Diagnostics:
             for name, (title, meaning) in self.method.measures.items()
         }
 
-    def samples(self, history: History, sites: list[str]) -> Iterator[Sample]:
+    def samples(self, history: History, sites: list[str]) -> Iterator[MetricSample]:
         """`history` has at least one round."""
         for name in self.method.measures:
             yield name, {}, history.rounds[-1]["method"].get(name)

@@ -8,16 +8,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fedprompt.common.errors import counted
-from fedprompt.server.diagnostics.base import Diagnostics, Sample
+from fedprompt.server.diagnostics.base import Diagnostics, MetricSample
 from fedprompt.server.history import History
 from fedprompt.server.report import drawing
 from fedprompt.server.report.drawing import BLUE, GREY, ORANGE
-from fedprompt.server.report.formatting import in_order
+from fedprompt.server.report.formatting import natural_sort_key
 
 _MOST_NAMED_SITES = 16
 
 
-class Clusters(Diagnostics):
+class CAPTDiagnostics(Diagnostics):
     def metrics(self) -> dict[str, str]:
         return {
             "period_rounds": "Rounds from one merge of all clusters to the next.",
@@ -26,7 +26,7 @@ class Clusters(Diagnostics):
             "site_cluster": "The number of the site's cluster.",
         }
 
-    def samples(self, history: History, sites: list[str]) -> Iterator[Sample]:
+    def samples(self, history: History, sites: list[str]) -> Iterator[MetricSample]:
         last = history.rounds[-1]["method"]
         yield "period_rounds", {}, last["period"]
         yield "merges_total", {}, sum(each["method"]["global_round"] for each in history.rounds)
@@ -49,7 +49,7 @@ class Clusters(Diagnostics):
         alike, mixed = clusters["similarity"], clusters["heterogeneity"]
         figure, (grid, periods) = drawing.panels(2, 3.6)
         cells: dict[tuple[int, int], list[str]] = {}
-        for site in sorted(alike, key=in_order):
+        for site in sorted(alike, key=natural_sort_key):
             cells.setdefault((alike[site] + 1, mixed[site] + 1), []).append(site)
         columns, rows = (max(axis) for axis in zip(*cells, strict=True))
         sizes = Counter({cell: len(sites) for cell, sites in cells.items()})

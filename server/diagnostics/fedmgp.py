@@ -6,14 +6,14 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedprompt.server.diagnostics.base import Diagnostics, Sample
+from fedprompt.server.diagnostics.base import Diagnostics, MetricSample
 from fedprompt.server.history import History
 from fedprompt.server.report import drawing
 
 _MODALITY_COLOURS = {"text": "#0b7a75", "visual": "#7b4ea3"}
 
 
-class Draws(Diagnostics):
+class FedMGPDiagnostics(Diagnostics):
     def metrics(self) -> dict[str, str]:
         return {
             "draws_total": "How often sites have drawn a prompt group to send.",
@@ -21,7 +21,7 @@ class Draws(Diagnostics):
             "draw_entropy": "Mean entropy of the sites' first draw, in nats.",
         }
 
-    def samples(self, history: History, sites: list[str]) -> Iterator[Sample]:
+    def samples(self, history: History, sites: list[str]) -> Iterator[MetricSample]:
         for modality in history.study.method_settings.modalities:
             labels = {"modality": modality}
             rounds = [record["method"][modality] for record in history.rounds]

@@ -130,8 +130,8 @@ class _BoundedClient(httpx2.Client):
         self._deadline = time.monotonic() + seconds
 
     def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        content = bytearray()
-        with closing(super().send(request, **options | {"stream": True})) as response:
+        content, options["stream"] = bytearray(), True
+        with closing(super().send(request, **options)) as response:
             for chunk in response.iter_bytes():
                 content += chunk
                 if len(content) > _MOST_BYTES:

@@ -12,8 +12,8 @@ from prometheus_client.registry import Collector
 from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.observer import Observer
 from fedprompt.common.wire.kits import LOOPBACK, address
-from fedprompt.server.diagnostics.base import Sample
-from fedprompt.server.history import MISSHAPEN, History
+from fedprompt.server.diagnostics.base import MetricSample
+from fedprompt.server.history import MALFORMED, History
 from fedprompt.server.monitoring.metrics import PREFIX, STATES, Activity, all_metrics, samples
 from fedprompt.server.run_folder import RunFolder
 
@@ -65,7 +65,7 @@ class RunsCollector(Collector):
             for path in paths:
                 # Not the study's name, which the runs of a comparison share.
                 place = "/".join(path.relative_to(self._runs).parts) or path.name
-                study = {"study": _text(place)}
+                study = {"study": _as_utf8(place)}
                 for name, labels, value in self._values(path):
                     families[name].add_sample(PREFIX + name, study | labels, value)
         return [family for family in families.values() if family.samples]
@@ -75,16 +75,16 @@ class RunsCollector(Collector):
         folder = RunFolder(path)
         try:
             activity = Activity.of(folder)
-            version = activity, _stamps(path)
+            version = activity, _file_versions(path)
             if path not in self._cache or self._cache[path][0] != version:
                 history = History.read(folder)
                 found = [*_states(activity.state(history)), *samples(history, activity)]
-                self._cache[path] = version, _present(found)
-        except (InputError, OSError, *MISSHAPEN) as error:
+                self._cache[path] = version, _encode_samples(found)
+        except (InputError, OSError, *MALFORMED) as error:
             if self._trouble.get(path) != (problem := first_line(error)):
                 self._trouble[path] = problem
                 self._observer.note(f"No metrics for {path}: {problem}.")
-            return _present(_states("unreadable"))
+            return _encode_samples(_states("unreadable"))
         self._trouble.pop(path, None)
         return self._cache[path][1]
 
@@ -104,23 +104,23 @@ def _run_folders(path: Path, depth: int) -> Iterator[Path]:
                     yield from _run_folders(child, depth - 1)
 
 
-def _stamps(path: Path) -> list[tuple[int, int, int]]:
+def _file_versions(path: Path) -> list[tuple[int, int, int]]:
     stats = (file.stat() for file in sorted(path.glob("*.json*")) if file.name[0] != ".")
     return [(stat.st_ino, stat.st_mtime_ns, stat.st_size) for stat in stats]
 
 
-def _states(current: str) -> list[Sample]:
+def _states(current: str) -> list[MetricSample]:
     return [("study_state", {"state": state}, state == current) for state in STATES]
 
 
-def _present(found: list[Sample]) -> list[_Value]:
+def _encode_samples(found: list[MetricSample]) -> list[_Value]:
     return [
-        (name, {key: _text(text) for key, text in labels.items()}, float(value))
+        (name, {key: _as_utf8(text) for key, text in labels.items()}, float(value))
         for name, labels, value in found
         if value is not None
     ]
 
 
-def _text(name: str) -> str:
+def _as_utf8(name: str) -> str:
     """Labels must be UTF-8, and a folder's name need not be."""
     return name.encode(errors="backslashreplace").decode()

@@ -15,7 +15,7 @@ from fedprompt.common.errors import InputError
 from fedprompt.common.methods import registry
 from fedprompt.common.tasks.scores import HEADLINE, TIERS
 from fedprompt.server.deployment.control_files import ControlFiles
-from fedprompt.server.diagnostics.base import Sample, diagnostics_of
+from fedprompt.server.diagnostics.base import MetricSample, diagnostics_of
 from fedprompt.server.history import History, Record, SiteHistory, models_of, site_means
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.strategies.screening import Refusal
@@ -125,7 +125,8 @@ def _held_since(lock: Path) -> float | None:
     return None
 
 
-def samples(history: History, activity: Activity) -> Iterator[Sample]:
+def samples(history: History, activity: Activity) -> Iterator[MetricSample]:
+    """A run's values for `METRICS` and for its method's own. Shares are from 0 to 1."""
     study = history.study
     about = {"name": study.name, "method": study.method, "backbone": history.backbone}
     yield "study_info", about | {"prompt_mode": study.backbone.prompt_mode}, 1
@@ -137,7 +138,7 @@ def samples(history: History, activity: Activity) -> Iterator[Sample]:
     yield from _totals(history)
 
     sites = dict.fromkeys(activity.awaited, SiteHistory()) | history.sites
-    shown = sorted(sites, key=lambda name: _urgency(sites[name]))[:MOST_SITES]
+    shown = sorted(sites, key=lambda name: _trouble_first(sites[name]))[:MOST_SITES]
     yield "sites_omitted", {}, len(sites) - len(shown)
     for name in shown:
         yield "site_awaited", {"site": name}, name in activity.awaited
@@ -159,7 +160,7 @@ def samples(history: History, activity: Activity) -> Iterator[Sample]:
             yield from _scores("test_score_ratio", _SITE_MEAN, means)
 
 
-def _totals(history: History) -> Iterator[Sample]:
+def _totals(history: History) -> Iterator[MetricSample]:
     yield "rounds_total", {}, len(history.rounds)
     yield "sent_bytes_total", {}, history.total("bytes_sent")
     yield "received_bytes_total", {}, history.total("bytes_received")
@@ -170,7 +171,7 @@ def _totals(history: History) -> Iterator[Sample]:
     yield "privacy_epsilon_budget", {}, history.study.privacy.epsilon
 
 
-def _round(record: Record, validation: Record) -> Iterator[Sample]:
+def _round(record: Record, validation: Record) -> Iterator[MetricSample]:
     refused = Counter(record["refused"].values())
     yield "round_duration_seconds", {}, record["seconds"]
     yield "sites_invited", {}, record["invited"]
@@ -189,7 +190,7 @@ def _round(record: Record, validation: Record) -> Iterator[Sample]:
     yield from _scores("validation_score_ratio", _POOLED, models_of(validation))
 
 
-def _site(labels: dict[str, str], site: SiteHistory) -> Iterator[Sample]:
+def _site(labels: dict[str, str], site: SiteHistory) -> Iterator[MetricSample]:
     yield "site_status", labels | {"status": site.reason or ("ok" if site.latest else "new")}, 1
     if site.last_heard:
         yield "site_last_heard_timestamp_seconds", labels, _seconds(site.last_heard)
@@ -201,12 +202,12 @@ def _site(labels: dict[str, str], site: SiteHistory) -> Iterator[Sample]:
     yield from _scores("site_validation_score_ratio", labels, site.latest.get("validation") or {})
 
 
-def _urgency(site: SiteHistory) -> tuple[int, bool, int]:
+def _trouble_first(site: SiteHistory) -> tuple[int, bool, int]:
     """Sites in trouble come first. The sort is stable, so the others' series do not churn."""
     return -site.silent_rounds, site.reason is None, -site.clipped
 
 
-def _classes(validation: Record) -> Iterator[Sample]:
+def _classes(validation: Record) -> Iterator[MetricSample]:
     classes = validation.get("per_class") or {}
     shown = sorted(classes, key=lambda name: classes[name]["recall"])[:MOST_CLASSES]
     yield "classes_omitted", {}, len(classes) - len(shown)
@@ -217,7 +218,7 @@ def _classes(validation: Record) -> Iterator[Sample]:
             yield "class_recall_ratio", {"model": model, "class": name}, recall
 
 
-def _curve(history: History) -> Iterator[Sample]:
+def _curve(history: History) -> Iterator[MetricSample]:
     """Prometheus has the past only as far as it was watching, and by the clock, not by round."""
     numbers = [record["round"] for record in history.validated or history.rounds]
     rounds = [(number, history.curve[number - 1]) for number in numbers]
@@ -237,13 +238,15 @@ def _curve(history: History) -> Iterator[Sample]:
             yield "curve_balanced_accuracy_ratio", labels, scores.get("balanced_accuracy")
 
 
-def _scores(metric: str, labels: dict[str, str], models: dict[str, Record]) -> Iterator[Sample]:
+def _scores(
+    metric: str, labels: dict[str, str], models: dict[str, Record]
+) -> Iterator[MetricSample]:
     for model, scores in models.items():
         for score in (*HEADLINE, *TIERS):
             yield metric, labels | {"model": model, "score": score}, (scores or {}).get(score)
 
 
-def _by_reason(metric: str, counts: Counter[str]) -> Iterator[Sample]:
+def _by_reason(metric: str, counts: Counter[str]) -> Iterator[MetricSample]:
     """One reason is always there, so that a study without trouble reads 0 and not "no data"."""
     for reason in sorted({_LATE, *counts}):
         yield metric, {"reason": reason}, counts[reason]

@@ -11,9 +11,9 @@ from fedprompt.common.settings.study import Study
 from fedprompt.server.history import Record
 from fedprompt.server.report import drawing, formatting
 from fedprompt.server.report.drawing import BLUE, GREY, ORANGE
-from fedprompt.server.report.tables import as_csv
+from fedprompt.server.report.tables import as_csv, leading_rows
 
-_MOST_NAMED_CURVES, _MOST_SITES, _MOST_ROWS, _LEADING_ROWS = 10, 16, 30, 12
+_MOST_NAMED_CURVES, _MOST_SITES = 10, 16
 
 
 def sections(study: Study, scores: Record) -> dict[str, Any]:
@@ -22,11 +22,10 @@ def sections(study: Study, scores: Record) -> dict[str, Any]:
         drawn = {"curves": _curves(scores), "forest": _forest(scores)}
         svgs = {name: figure and drawing.svg(figure, study) for name, figure in drawn.items()}
     rows = list(scores["per_class"].items())
-    weakest = sorted(rows, key=lambda row: 2 if row[1]["auroc"] is None else row[1]["auroc"])
     return svgs | {
         "scores": scores,
         "rows": rows,
-        "leading": weakest[:_LEADING_ROWS] if len(rows) > _MOST_ROWS else [],
+        "leading": leading_rows(rows, lambda row: row[1]["auroc"]),
         "are_sites_cut": len(scores["sites"]) > _MOST_SITES,
         "csv": tables(scores)["scores.csv"],
     }
@@ -87,7 +86,7 @@ def _curves(scores: Record) -> Figure:
 
 def _forest(scores: Record) -> Figure | None:
     largest = sorted(scores["sites"], key=lambda site: -scores["sites"][site]["images"])
-    sites = sorted(largest[:_MOST_SITES], key=formatting.in_order)
+    sites = sorted(largest[:_MOST_SITES], key=formatting.natural_sort_key)
     rows = [("All", scores, "black"), *((site, scores["sites"][site], BLUE) for site in sites)]
     rows += [(name, group, ORANGE) for name, group in scores["subgroups"].items()]
     if len(rows) == 1:

@@ -26,6 +26,7 @@ _REASONS = {
 
 
 def reason(code: str) -> str:
+    """Why a site was left out, as words that follow its name."""
     if code.startswith(DECLINED) and code not in _REASONS:
         return f"declined under its rule {code.removeprefix(DECLINED)}"
     return _REASONS.get(code, f"failed with {code}")
@@ -44,13 +45,6 @@ def bound(value: float | None) -> str:
     return MISSING if value is None else number(math.ceil(round(value * 100, 9)) / 100, 2)
 
 
-def size(count: float) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:,.1f} {unit}"
-    return f"{count:.0f} bytes"
-
-
 def duration(seconds: float) -> str:
     for unit, scale in (("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * scale:
@@ -58,7 +52,7 @@ def duration(seconds: float) -> str:
     return f"{seconds:.1f} seconds"
 
 
-def in_order(name: str) -> list[str | int]:
+def natural_sort_key(name: str) -> list[str | int]:
     """A sort key that puts site-2 before site-10."""
     parts = re.split(r"([0-9]+)", name.casefold())
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]

@@ -8,7 +8,7 @@ from fedprompt.server.history import History, Record, models_of, site_means
 
 
 @dataclass(frozen=True)
-class Share:
+class Proportion:
     """A share of some images, with Wilson's 95% interval if their number is known."""
 
     value: float
@@ -17,7 +17,7 @@ class Share:
     high: float | None = None
 
     @classmethod
-    def of(cls, scores: Record | None, key: str) -> "Share | None":
+    def of(cls, scores: Record | None, key: str) -> "Proportion | None":
         if not scores or scores.get(key) is None:
             return None
         value, images = scores[key], scores.get("images")
@@ -30,7 +30,7 @@ class Share:
     def right(self) -> int | None:
         return round(self.value * self.images) if self.images else None
 
-    def is_clearly_above(self, other: "Share") -> bool:
+    def is_clearly_above(self, other: "Proportion") -> bool:
         return self.low is not None and other.high is not None and self.low > other.high
 
 
@@ -57,11 +57,11 @@ class Results:
     def get(self, key: str, model: str = "global") -> Record:
         return self.models.get(model, {}).get(key) or {}
 
-    def accuracy(self, model: str) -> Share | None:
-        return Share.of(self.models.get(model), "accuracy")
+    def accuracy(self, model: str) -> Proportion | None:
+        return Proportion.of(self.models.get(model), "accuracy")
 
-    def recall(self, model: str, name: str) -> Share | None:
-        return Share.of(self.get("per_class", model).get(name), "recall")
+    def recall(self, model: str, name: str) -> Proportion | None:
+        return Proportion.of(self.get("per_class", model).get(name), "recall")
 
     @property
     def confusion(self) -> list[list[int]]:

@@ -3,26 +3,31 @@
 import csv
 import io
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from fedprompt.common.errors import counted
 from fedprompt.common.files.user_files import escape_csv_cell
 from fedprompt.server.history import History, Record, left_out
 from fedprompt.server.report import formatting
-from fedprompt.server.report.results import Results, Share
+from fedprompt.server.report.results import Proportion, Results
+
+_Row = TypeVar("_Row")
 
 _MOST_MISTAKES = 8
+# A longer table shows the rows that most need a look, and folds the whole away.
+MOST_ROWS, _LEADING_ROWS = 30, 12
 
 
 @dataclass(frozen=True)
 class ClassRow:
     name: str
     train_images: int | None
-    recall: Share | None
+    recall: Proportion | None
     precision: float | None
-    personal: Share | None
-    zero_shot: Share | None
+    personal: Proportion | None
+    zero_shot: Proportion | None
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,8 @@ class SiteRow:
     name: str
     train_images: int | None
     rounds: int
-    accuracy: Share | None
-    personal: Share | None
+    accuracy: Proportion | None
+    personal: Proportion | None
     epsilon: float | None
     remarks: list[str]
 
@@ -63,7 +68,7 @@ def site_rows(history: History, results: Results) -> list[SiteRow]:
             reasons[name][code] += 1
     last = history.last_validated["sites"] if history.rounds else {}
     rows = []
-    for name in sorted(history.sites, key=formatting.in_order):
+    for name in sorted(history.sites, key=formatting.natural_sort_key):
         site = history.sites[name]
         entry = site.latest if history.summary else last.get(name, {})
         scores: Record = entry.get(results.part) or {}
@@ -82,13 +87,27 @@ def site_rows(history: History, results: Results) -> list[SiteRow]:
                 name,
                 scores.get("train_images", site.latest.get("examples")),
                 site.accepted,
-                Share.of(scores.get("global"), "accuracy"),
-                Share.of(scores.get("personal"), "accuracy"),
+                Proportion.of(scores.get("global"), "accuracy"),
+                Proportion.of(scores.get("personal"), "accuracy"),
                 site.latest.get("epsilon"),
                 remarks,
             )
         )
     return rows
+
+
+def leading_rows(rows: Sequence[_Row], score: Callable[[_Row], float | None]) -> list[_Row]:
+    """The rows of the lowest score, from 0 to 1, or none if the table is short."""
+    weakest = sorted(rows, key=lambda row: 2 if (value := score(row)) is None else value)
+    return weakest[:_LEADING_ROWS] if len(rows) > MOST_ROWS else []
+
+
+def notable_sites(rows: Sequence[SiteRow]) -> list[SiteRow]:
+    """As `leading_rows`, but up to half are sites with a remark."""
+    weakest = sorted(rows, key=lambda row: row.accuracy.value if row.accuracy else 2)
+    remarked = [row for row in weakest if row.remarks][: _LEADING_ROWS // 2]
+    notable = [*remarked, *(row for row in weakest if row not in remarked)]
+    return notable[:_LEADING_ROWS] if len(rows) > MOST_ROWS else []
 
 
 def mistakes(classes: Sequence[str], results: Results) -> list[tuple[str, str, int, int]]:
@@ -102,34 +121,24 @@ def mistakes(classes: Sequence[str], results: Results) -> list[tuple[str, str, i
 
 
 def classes_csv(rows: Iterable[ClassRow]) -> bytes:
+    def cells(row: ClassRow) -> tuple[object, ...]:
+        others = (share and share.value for share in (row.personal, row.zero_shot))
+        return row.name, row.train_images, *_cells(row.recall), row.precision, *others
+
     header = "class train_images images recall low high precision personal_recall zero_shot_recall"
-    return as_csv(
-        header,
-        (
-            (
-                *(row.name, row.train_images, *_cells(row.recall), row.precision),
-                *(share and share.value for share in (row.personal, row.zero_shot)),
-            )
-            for row in rows
-        ),
-    )
+    return as_csv(header, map(cells, rows))
 
 
 def sites_csv(rows: Iterable[SiteRow]) -> bytes:
+    def cells(row: SiteRow) -> tuple[object, ...]:
+        last = (row.personal and row.personal.value, row.epsilon, "; ".join(row.remarks))
+        return row.name, row.train_images, row.rounds, *_cells(row.accuracy), *last
+
     header = "site train_images rounds images accuracy low high personal_accuracy epsilon remarks"
-    return as_csv(
-        header,
-        (
-            (
-                *(row.name, row.train_images, row.rounds, *_cells(row.accuracy)),
-                *(row.personal and row.personal.value, row.epsilon, "; ".join(row.remarks)),
-            )
-            for row in rows
-        ),
-    )
+    return as_csv(header, map(cells, rows))
 
 
-def _cells(share: Share | None) -> tuple[float | None, ...]:
+def _cells(share: Proportion | None) -> tuple[float | None, ...]:
     return (share.images, share.value, share.low, share.high) if share else (None,) * 4
 
 

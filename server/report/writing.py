@@ -9,7 +9,7 @@ from pathlib import Path
 from fedprompt.common.errors import InputError, RunError, first_line
 from fedprompt.common.files.storage import write_atomically
 from fedprompt.common.observer import Observer
-from fedprompt.server.history import MISSHAPEN, History
+from fedprompt.server.history import MALFORMED, History
 from fedprompt.server.run_folder import RunFolder
 
 # With no handler, Python would print matplotlib's remarks on its font cache among the rounds.
@@ -17,11 +17,12 @@ logging.getLogger("matplotlib").addHandler(logging.NullHandler())
 
 
 def write_report(folder: RunFolder, out: Path | None = None) -> Path:
-    """Without `out`, the model card and the tables are written beside it."""
-    return write_page(out or folder.report_path, lambda: _rendered(folder, out is None))
+    """Writes a run's report. Without `out`, the model card and the tables go beside it."""
+    return write_page(out or folder.report_path, lambda: _render_run(folder, out is None))
 
 
 def write_page(path: Path, render: Callable[[], bytes]) -> Path:
+    """Writes what `render` returns to `path`. A wrong name is refused before it renders."""
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report is a web page, so its name must end in .html: {path}")
     page = render()
@@ -32,16 +33,16 @@ def write_page(path: Path, render: Callable[[], bytes]) -> Path:
     return path
 
 
-def _rendered(folder: RunFolder, with_companions: bool) -> bytes:
+def _render_run(folder: RunFolder, with_companions: bool) -> bytes:
     try:
         history = replace(History.read(folder), evidence=folder.evidence())
-        from fedprompt.server.report.page import companions, render
+        from fedprompt.server.report.page import companion_files, render
 
-        page = render(history).encode(errors="backslashreplace")
-        for name, content in companions(history).items() if with_companions else ():
+        page = render(history)
+        for name, content in companion_files(history).items() if with_companions else ():
             write_atomically(folder.path / name, content)
         return page
-    except MISSHAPEN as error:
+    except MALFORMED as error:
         raise InputError(
             f"The records in {folder.path} are damaged or from a later release "
             f"({type(error).__name__}: {first_line(error)})."

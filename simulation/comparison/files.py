@@ -11,8 +11,7 @@ from matplotlib.figure import Figure
 from fedprompt.common.files.storage import write_atomically
 from fedprompt.common.files.user_files import escape_csv_cell
 from fedprompt.server.report import drawing
-from fedprompt.server.report.page import environment
-from fedprompt.server.run_folder import timestamp
+from fedprompt.server.report.page import fill
 from fedprompt.simulation.comparison.scores import HeldOut, Row
 from fedprompt.simulation.comparison.tables import caption, tables
 
@@ -61,15 +60,14 @@ def render_report(out: Path, rows: Sequence[Row], seeds: int, part: HeldOut, pat
         figure = (
             drawing.stamped_svg(_plot_scores(rows), f"{part} images · {stamp}") if studies else None
         )
-    page = environment().get_template("comparison.html")
-    return page.render(
+    return fill(
+        "comparison.html",
         name=studies[0].name if studies else out.name,
         caption=caption(rows, seeds, part),
         tables=tables(rows),
         figure=figure,
         rows=rows if path.resolve().parent == out.resolve() else [],
-        written=timestamp(),
-    ).encode(errors="backslashreplace")
+    )
 
 
 def _plot_scores(rows: Sequence[Row]) -> Figure:

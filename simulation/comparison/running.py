@@ -43,7 +43,7 @@ def plan_runs(design: Design, out: Path, observer: Observer) -> list[tuple[RunFo
         if not folder.is_finished(plan.info.study):
             plans.append((folder, plan))
     if plans:
-        Device.proven(plans[0][1].info.study.compute, observer)
+        Device.choose_and_test(plans[0][1].info.study.compute, observer)
     return plans
 
 

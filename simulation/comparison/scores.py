@@ -9,7 +9,7 @@ from typing import Any, Literal
 from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.settings.study import Study
 from fedprompt.common.tasks.scores import BASE_TO_NOVEL, HEADLINE, TIERS
-from fedprompt.server.history import MISSHAPEN
+from fedprompt.server.history import MALFORMED
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation.comparison.design import Design
 
@@ -77,7 +77,7 @@ def read_rows(design: Design, out: Path, part: HeldOut) -> list[Row]:
             summary = folder.summary() if folder.holds_run() else None
             if summary and not folder.lacks_novel_scores(summary):
                 rows[name].runs.append(_run_scores(folder, seed, summary, part))
-        except MISSHAPEN as error:
+        except MALFORMED as error:
             raise InputError(
                 f"The records in {folder.path} are damaged ({first_line(error)})."
             ) from error

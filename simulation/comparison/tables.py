@@ -7,7 +7,7 @@ from fedprompt.common.errors import counted
 from fedprompt.common.methods import registry
 from fedprompt.common.methods.registry import method_of
 from fedprompt.common.settings.study import Study
-from fedprompt.server.report.formatting import MISSING, in_order
+from fedprompt.server.report.formatting import MISSING, natural_sort_key
 from fedprompt.simulation.comparison.scores import ALONE, HeldOut, Row, Spread
 
 _MOST_SITES = 8
@@ -115,7 +115,7 @@ def _personal_table(rows: Sequence[Row]) -> Table:
 def _site_tables(rows: Sequence[Row]) -> Iterator[Table]:
     """Only the data's own sites are the same ones under every seed."""
     runs = [run for row in rows for run in row.runs]
-    sites = sorted({site for run in runs for site in run.sites}, key=in_order)
+    sites = sorted({site for run in runs for site in run.sites}, key=natural_sort_key)
     if runs and runs[0].study.partition.scheme == "natural" and len(sites) <= _MOST_SITES:
         cells = [[row.name, *(format_spread(row.at_site(site)) for site in sites)] for row in rows]
         yield Table("Personal models' balanced accuracy by site", ["method", *sites], cells)

@@ -88,5 +88,5 @@ def _inspect_node(
 def _inspect_here(compute: ComputeSettings, needs: NodeRequirements) -> tuple[Machine, list[str]]:
     for name in needs.methods:
         registry.method(name)
-    Device.choose(compute).prove()
+    Device.choose(compute).test()
     return Machine.here(compute), [str(path) for path in needs.paths if not path.exists()]

@@ -12,7 +12,7 @@ from fedprompt.client.model.bidirectional_text import PaddedTextTower
 from fedprompt.client.model.blocks import (
     Block,
     FrozenLinear,
-    Step,
+    TensorFn,
     joined_projections,
     quick_gelu_mlp,
 )
@@ -116,7 +116,7 @@ def text_tower(model: Any, tokenizer: Any) -> TextTower:
     return PaddedTextTower(parts, tokenizer, tokenizer.pad_token_id)
 
 
-def own_features(model: Any, kind: str, pixels: Tensor) -> Tensor:
+def library_features(model: Any, kind: str, pixels: Tensor) -> Tensor:
     """Any model's pooled output. Without one, its class token or the mean of its last layer."""
     forward = getattr(model, "get_image_features", model.forward)
     output = forward(**_inputs(forward, getattr(model, "vision_model", model).config, pixels))
@@ -145,7 +145,7 @@ def _clip_blocks(tower: Any) -> list[Block]:
     return [_block(x, x.self_attn, x.layer_norm1, x.layer_norm2) for x in tower.encoder.layers]
 
 
-def _block(layer: Any, attention: Any, first_norm: Step, second_norm: Step) -> Block:
+def _block(layer: Any, attention: Any, first_norm: TensorFn, second_norm: TensorFn) -> Block:
     first, second = (getattr(layer, f"layer_scale{number}", _UNCHANGED) for number in (1, 2))
     out = attention.o_proj if hasattr(attention, "o_proj") else attention.out_proj
     merge, mlp = FrozenLinear(out.weight, out.bias), layer.mlp

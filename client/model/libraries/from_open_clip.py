@@ -20,7 +20,7 @@ from fedprompt.client.model.causal_text import CausalTextTower
 from fedprompt.client.model.image_tower import ViTParts
 from fedprompt.client.model.libraries import from_timm
 from fedprompt.client.model.libraries.network import Network, Preprocess
-from fedprompt.client.model.libraries.weights import TOKENIZER_PROBE, digest, without
+from fedprompt.client.model.libraries.weights import TOKENIZER_PROBE, drop_keys, hash_weights
 from fedprompt.client.model.text_tower import TextParts, TextTower
 
 _WEIGHT_FILES = (store.WEIGHTS, "open_clip_pytorch_model.bin", "*.safetensors", "*.bin", "*.pth")
@@ -38,7 +38,7 @@ class OpenClipNetwork(Network):
         self.model, self.visual = model, model.visual
         self.tokenizer, self.config = tokenizer, config
         size = self.visual.image_size
-        self.own_size = size if isinstance(size, int) else size[0]
+        self.native_size = size if isinstance(size, int) else size[0]
         self.trunk = getattr(self.visual, "trunk", None)
         is_vit = isinstance(self.visual, VisionTransformer) and self.visual.attn_pool is None
         self.patch_size = self.visual.patch_size[0] if is_vit else from_timm.patch_size(self.trunk)
@@ -56,7 +56,7 @@ class OpenClipNetwork(Network):
     def fingerprint(self, size: int) -> str:
         tokenizer, encoder = self.tokenizer, getattr(self._text, "config", None)
         description = {
-            "model": without(self.config, _SOURCES),
+            "model": drop_keys(self.config, _SOURCES),
             "encoder": {key: getattr(encoder, key, None) for key in _ENCODER},
             "preprocessing": {key: self.visual.preprocess_cfg[key] for key in _PREPROCESSING},
             "image_size": size,
@@ -64,13 +64,13 @@ class OpenClipNetwork(Network):
             "tokenizing": tokenizer.encode(TOKENIZER_PROBE, add_special_tokens=True),
         }
         batch_norms = {k: v for k, v in self.model.named_buffers() if ".running_" in k}
-        return digest(description, dict(self.model.named_parameters()) | batch_norms)
+        return hash_weights(description, dict(self.model.named_parameters()) | batch_norms)
 
     def resize(self, size: int) -> Preprocess:
         visual = self.visual
-        if size != self.own_size and self.trunk is not None:
+        if size != self.native_size and self.trunk is not None:
             visual.set_input_size((size, size))
-        elif size != self.own_size and isinstance(visual, VisionTransformer):
+        elif size != self.native_size and isinstance(visual, VisionTransformer):
             grid, positions = [size // visual.patch_size[0]] * 2, visual.positional_embedding[None]
             resized = resample_abs_pos_embed(positions, grid, visual.grid_size)
             visual.positional_embedding = nn.Parameter(resized[0])

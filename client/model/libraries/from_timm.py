@@ -11,10 +11,10 @@ from timm.models import eva, vision_transformer
 from torch import Tensor, nn
 
 from fedprompt.client.model import store
-from fedprompt.client.model.blocks import Block, Step, joined_projections, projections
+from fedprompt.client.model.blocks import Block, TensorFn, joined_projections, projections
 from fedprompt.client.model.image_tower import Rotary, ViTParts
 from fedprompt.client.model.libraries.network import Network, Preprocess
-from fedprompt.client.model.libraries.weights import digest, read_weights
+from fedprompt.client.model.libraries.weights import hash_weights, read_weights
 
 _VITS = (vision_transformer.VisionTransformer, eva.Eva)
 _BLOCKS = ((vision_transformer.Block, Attention), (eva.EvaBlock, eva.EvaAttention))
@@ -36,12 +36,12 @@ class TimmNetwork(Network):
             pretrained=True,
             pretrained_cfg_overlay={"source": "", "state_dict": weights, "custom_load": False},
             num_classes=0,
-            **_unwritten(config, weights),
+            **_undeclared_arguments(config, weights),
         )
         if isinstance(self.model, _VITS) and not self.model.global_pool:
             self.model.global_pool = "token" if self.model.cls_token is not None else "avg"
         self._data = resolve_data_config(model=self.model)
-        self.own_size = min(self._data["input_size"][1:])
+        self.native_size = min(self._data["input_size"][1:])
         self.patch_size = patch_size(self.model)
 
     def fingerprint(self, size: int) -> str:
@@ -50,7 +50,7 @@ class TimmNetwork(Network):
             "preprocessing": self._data,
             "image_size": size,
         }
-        return digest(description, read_weights(self._folder))
+        return hash_weights(description, read_weights(self._folder))
 
     def resize(self, size: int) -> Preprocess:
         made_for = getattr(getattr(self.model, "patch_embed", None), "img_size", None)
@@ -67,7 +67,7 @@ class TimmNetwork(Network):
         return vit_parts(self.model, size)
 
 
-def _unwritten(config: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
+def _undeclared_arguments(config: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:
     """What the cards of UNI, Virchow and H0 tell their users to pass, since no config holds it."""
     if not config["architecture"].startswith("vit_"):
         return {}
@@ -115,7 +115,10 @@ def _block(layer: Any) -> Block:
         bias = torch.cat([attn.q_bias, attn.k_bias, attn.v_bias])
         queries, pairs = projections(attn.qkv.weight, bias)
     if not isinstance(attn.q_norm, nn.Identity):
-        queries, pairs = _normed(queries, attn.q_norm, attn), _normed(pairs, attn.k_norm, attn)
+        queries, pairs = (
+            _with_head_norm(queries, attn.q_norm, attn),
+            _with_head_norm(pairs, attn.k_norm, attn),
+        )
     first, second = (_layer_scale(layer, number) for number in (1, 2))
     return Block(
         layer.norm1,
@@ -127,7 +130,7 @@ def _block(layer: Any) -> Block:
     )
 
 
-def _normed(project: Step, norm: Step, attn: Any) -> Step:
+def _with_head_norm(project: TensorFn, norm: TensorFn, attn: Any) -> TensorFn:
     """Each head's queries or keys, but not the values that follow the keys."""
 
     def step(tokens: Tensor) -> Tensor:
@@ -138,7 +141,7 @@ def _normed(project: Step, norm: Step, attn: Any) -> Step:
     return step
 
 
-def _layer_scale(layer: Any, number: int) -> Step:
+def _layer_scale(layer: Any, number: int) -> TensorFn:
     if (gamma := getattr(layer, f"gamma_{number}", None)) is not None:
         return lambda tokens: gamma * tokens
     return getattr(layer, f"ls{number}", nn.Identity())

@@ -14,7 +14,12 @@ from torchvision.transforms.functional import center_crop
 from fedprompt.client.model.image_tower import ViTParts
 from fedprompt.client.model.libraries import families
 from fedprompt.client.model.libraries.network import Network, Preprocess
-from fedprompt.client.model.libraries.weights import TOKENIZER_PROBE, digest, read_weights, without
+from fedprompt.client.model.libraries.weights import (
+    TOKENIZER_PROBE,
+    drop_keys,
+    hash_weights,
+    read_weights,
+)
 from fedprompt.client.model.text_tower import TextTower
 
 _AS_DATA = {"local_files_only": True, "trust_remote_code": False}
@@ -54,7 +59,7 @@ class TransformersNetwork(Network):
         sides = {min(self._pixels(Image.new("RGB", (n, n))).shape[1:]) for n in (64, 96)}
         if len(sides) > 1 or not getattr(self._processor, "do_resize", True):
             raise ValueError(f"its {_PROCESSOR_FILES[1]} does not resize images to one size")
-        self.own_size = sides.pop()
+        self.native_size = sides.pop()
         self._tokenizer = None
         if is_known and hasattr(self.model, "text_model"):
             self.logit_scale = float(self.model.logit_scale.detach().exp())
@@ -65,18 +70,18 @@ class TransformersNetwork(Network):
         """Of the files, since transformers renames and regroups weights from release to release."""
         paths, tokenizer = (self._folder / name for name in _PROCESSOR_FILES), self._tokenizer
         description = {
-            "model": without(self._config, _BOOKKEEPING),
+            "model": drop_keys(self._config, _BOOKKEEPING),
             "preprocessing": [json.loads(path.read_bytes()) for path in paths if path.exists()],
             "image_size": size,
             "vocabulary": tokenizer and tokenizer.own.get_vocab(),
             "tokenizing": tokenizer and tokenizer.encode(TOKENIZER_PROBE, add_special_tokens=True),
         }
-        return digest(description, read_weights(self._folder))
+        return hash_weights(description, read_weights(self._folder))
 
     def resize(self, size: int) -> Preprocess:
         """The processor's resizing and its crop keep their proportion."""
         scaled = {
-            key: {name: round(side * size / self.own_size) for name, side in dict(sides).items()}
+            key: {name: round(side * size / self.native_size) for name, side in dict(sides).items()}
             for key in ("size", "crop_size")
             if (sides := getattr(self._processor, key, None))
         }
@@ -88,7 +93,7 @@ class TransformersNetwork(Network):
         return preprocess
 
     def encode_image(self, pixels: Tensor) -> Tensor:
-        return families.own_features(self.model, self._kind, pixels)
+        return families.library_features(self.model, self._kind, pixels)
 
     def vit_parts(self, size: int) -> ViTParts:
         return families.VITS[self._kind](self.model, size)

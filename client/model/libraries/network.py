@@ -16,7 +16,7 @@ class Network(ABC):
     model: nn.Module
     visual: nn.Module
     # The side of the images that its own files ask for, and of a patch if it is a ViT that we know.
-    own_size: int
+    native_size: int
     patch_size: int | None
     # Without a text tower it is only a unit for the class weights. This is CLIP's.
     logit_scale = 100.0

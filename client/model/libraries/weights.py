@@ -27,6 +27,7 @@ def weight_files(names: Collection[str]) -> list[str]:
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
+    """The tensors of a transformers or timm folder, by name, on the processor."""
     weights: dict[str, Tensor] = {}
     for name in weight_files([path.name for path in folder.iterdir()]):
         try:
@@ -48,16 +49,17 @@ def write_weights(weights: Mapping[str, Tensor], path: Path) -> None:
     safetensors.torch.save_file(apart, path)
 
 
-def digest(description: Mapping[str, Any], weights: Mapping[str, Tensor]) -> str:
+def hash_weights(description: Mapping[str, Any], weights: Mapping[str, Tensor]) -> str:
+    """A digest that is equal exactly when two sites would compute the same features."""
     found = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
     for name in sorted(weights):
         found.update(weights[name].detach().float().reshape(-1).numpy().data)
     return found.hexdigest()
 
 
-def without(config: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+def drop_keys(config: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
     return {
-        key: without(value, keys) if isinstance(value, dict) else value
+        key: drop_keys(value, keys) if isinstance(value, dict) else value
         for key, value in config.items()
         if key not in keys
     }

@@ -5,8 +5,8 @@ from fedprompt import api
 from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer
 from fedprompt.server.report import page as rendering
-from fedprompt.server.report.findings import findings
-from fedprompt.server.report.results import Results, Share
+from fedprompt.server.report.conclusions import conclusions
+from fedprompt.server.report.results import Proportion, Results
 from fedprompt.server.report.writing import reporting
 from fedprompt.server.run_folder import RunFolder
 from records import edited
@@ -14,7 +14,7 @@ from studies import study
 
 
 def test_the_interval_is_wilsons():
-    share = Share.of({"recall": 81 / 263, "images": 263}, "recall")
+    share = Proportion.of({"recall": 81 / 263, "images": 263}, "recall")
     # (p + z²/2n ± z √(p(1 - p)/n + z²/4n²)) / (1 + z²/n), with z = 1.96
     assert (share.right, round(share.low, 4), round(share.high, 4)) == (81, 0.2553, 0.3662)
 
@@ -26,7 +26,7 @@ def test_the_interval_is_wilsons():
 def test_a_gain_is_claimed_only_where_the_images_bear_it_out(trained, images, verdict):
     accuracies = {"global": trained, "zero_shot": 0.5}
     models = {kind: {"accuracy": value, "images": images} for kind, value in accuracies.items()}
-    assert verdict in " ".join(findings(Results("test", models), [], study("vpt")))
+    assert verdict in " ".join(conclusions(Results("test", models), [], study("vpt")))
 
 
 def test_a_report_that_fails_does_not_fail_the_study(runs, monkeypatch):

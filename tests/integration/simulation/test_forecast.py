@@ -8,7 +8,7 @@ from fedprompt.cli import progress as display
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import amend
 from fedprompt.simulation import forecast
-from fedprompt.simulation.forecast import Pace, timed
+from fedprompt.simulation.forecast import StepTimes, time_steps
 from fedprompt.simulation.runtime import progress
 from learning import make_learner, samples_of
 from studies import METHODS, Federation, study
@@ -35,31 +35,33 @@ def images(plan, part):
 @pytest.mark.parametrize("settings", [{}, {"backbone.prompt_mode": "full"}, {"privacy.epsilon": 8}])
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_can_be_timed(tiny, pictures, method, settings):
-    pace = timed(make_learner(tiny, study(method, settings)), samples_of(pictures)[:3])
+    pace = time_steps(make_learner(tiny, study(method, settings)), samples_of(pictures)[:3])
     assert min(pace.frozen_image, pace.text_step, pace.scored_image) > 0
 
 
 def test_the_work_is_that_of_the_rounds_left_and_the_images_not_cached(tiny, plan):
     learner = make_learner(tiny, plan.info.study)
-    training = forecast.work_of(plan, learner, Pace(0, 0, 0, 1, 0), 4, 0, 1)
+    training = forecast.estimate_work(plan, learner, StepTimes(0, 0, 0, 1, 0), 4, 0, 1)
     assert training.busy == training.waited == 6 * images(plan, "train")
-    held, frozen = images(plan, "train") + images(plan, "validation"), Pace(1, 0, 0, 0, 0)
-    assert forecast.work_of(plan, learner, frozen, 0, 0.25, 1).filling == 0.75 * held
-    assert forecast.total_seconds([forecast.work_of(plan, learner, frozen, 0, 1, 1)], 1) == 0
+    held, frozen = images(plan, "train") + images(plan, "validation"), StepTimes(1, 0, 0, 0, 0)
+    assert forecast.estimate_work(plan, learner, frozen, 0, 0.25, 1).filling == 0.75 * held
+    assert forecast.total_seconds([forecast.estimate_work(plan, learner, frozen, 0, 1, 1)], 1) == 0
 
 
 def test_what_the_cache_cannot_hold_is_paid_for_in_every_round(tiny, plan):
     none = amend(plan.info.study, {"compute.cache_gb": 0})
     plan = forecast.Plan(plan.info.model_copy(update={"study": none}), plan.sites, plan.novel, None)
-    work = forecast.work_of(plan, make_learner(tiny, none), Pace(1, 0, 0, 0, 0), 0, 0, 1)
+    work = forecast.estimate_work(plan, make_learner(tiny, none), StepTimes(1, 0, 0, 0, 0), 0, 0, 1)
     each_round = images(plan, "train") + images(plan, "validation")
     assert work.busy == 10 * each_round + images(plan, "test")
-    assert any("compute.cache_gb=1" in line for line in forecast.remedies(none, [work], True))
+    assert any(
+        "compute.cache_gb=1" in line for line in forecast.suggest_speedups(none, [work], True)
+    )
 
 
 @pytest.mark.parametrize(("seconds", "is_long"), [(0.001, False), (100, True)])
 def test_past_an_hour_it_says_what_would_shorten_it(plan, monkeypatch, seconds, is_long):
-    monkeypatch.setattr(forecast, "timed", lambda *_: Pace(0, 0, 0, seconds, 0))
+    monkeypatch.setattr(forecast, "time_steps", lambda *_: StepTimes(0, 0, 0, seconds, 0))
     monkeypatch.setattr(forecast, "DEFAULT_BACKBONE", "tiny")
     forecast.announce([(plan, 0)], heard := Listener())
     assert " fp32" in heard.notes[0] or " bf16" in heard.notes[0]

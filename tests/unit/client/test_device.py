@@ -36,7 +36,7 @@ def test_the_step_has_an_outer_product_and_draws_no_random_number(monkeypatch, m
     monkeypatch.setattr(torch, "bmm", bmm := Mock(wraps=torch.bmm))
     before = torch.get_rng_state()
     with torch.inference_mode():
-        Device("cpu", mixed).prove()
+        Device("cpu", mixed).test()
     column, row = bmm.call_args.args
     assert column.shape[2] == row.shape[1] == 1 and column.requires_grad
     assert column.dtype == (torch.bfloat16 if mixed else torch.float32)
@@ -59,7 +59,7 @@ def test_a_failing_card_is_explained(monkeypatch, cuda, capability, built, error
     cuda(get_device_capability=capability, get_arch_list=built)
     monkeypatch.setattr(Device, "_step", Mock(side_effect=RuntimeError(error)))
     with pytest.raises(InputError, match=f"{words}.*compute.device=cpu"):
-        Device("cuda", True).prove()
+        Device("cuda", True).test()
 
 
 @pytest.mark.parametrize(
@@ -79,9 +79,9 @@ def test_a_card_that_is_passed_over_is_named(
     monkeypatch.setattr(device, "_DEVICE_FILES", tmp_path)
     (tmp_path / ("nvidia0" if files else "null")).touch()
     observer = Mock()
-    Device.proven(ComputeSettings(device="cpu"), observer)
+    Device.choose_and_test(ComputeSettings(device="cpu"), observer)
     observer.note.assert_not_called()
-    assert Device.proven(ComputeSettings(), observer).kind == "cpu"
+    assert Device.choose_and_test(ComputeSettings(), observer).kind == "cpu"
     assert words in observer.note.call_args.args[0] if words else not observer.note.called
     with pytest.raises(InputError, match=words or "finds no CUDA device"):
         Device.choose(ComputeSettings(device="cuda"))

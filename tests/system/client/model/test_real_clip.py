@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fedprompt.client.model import store
-from fedprompt.client.model.backbone import Backbone, unit
+from fedprompt.client.model.backbone import Backbone, l2_normalize
 from fedprompt.common.settings.study import BackboneSettings
 from fedprompt.common.settings.wording import WordingSettings
 from learning import samples_of
@@ -28,5 +28,5 @@ def test_zero_shot_logits_equal_open_clips_in_both_modes(pictures):
     text, none = backbone.zero_shot_text(names, WordingSettings()), torch.zeros(1, 1, 0, 768)
     cached = tower.read_only(tower.frozen_pass(pixels).context, none)
     for features in (tower.full(pixels, none), cached):
-        found = backbone.logits(unit(features[0]), text)
+        found = backbone.logits(l2_normalize(features[0]), text)
         torch.testing.assert_close(found, expected, atol=0.01, rtol=0)

@@ -34,7 +34,7 @@ def test_matches_the_authors_implementation(real_data, monkeypatch):
     def learner_with(**settings):
         chosen = {f"fedmgp.{key}": value for key, value in settings.items()}
         learner = make_learner(backbone, the_papers({"classes": classes} | chosen))
-        monkeypatch.setattr(learner.encoder, "_feeder", lambda sample: given["images"][sample])
+        monkeypatch.setattr(learner.encoder, "_prefetcher", lambda sample: given["images"][sample])
         return learner
 
     def loss(**settings):

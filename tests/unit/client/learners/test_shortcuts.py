@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 
 from fedprompt.client.model.device import Device
-from fedprompt.client.model.feeder import _view
 from fedprompt.client.model.frozen_cache import FrozenCache
 from fedprompt.client.model.image_encoder import ImageEncoder
+from fedprompt.client.model.prefetch import _augment
 from fedprompt.client.training import backward
 from fedprompt.common.settings.study import ComputeSettings
 from learning import batch_of, first_round, make_learner, samples_of, trained
@@ -128,7 +128,9 @@ def test_auto_takes_bf16_where_the_processor_has_it_and_it_pays(monkeypatch, has
 @pytest.mark.parametrize(("augmentation", "mirrors"), [("crop", False), ("crop-and-flip", True)])
 def test_only_the_papers_augmentation_mirrors(samples, augmentation, mirrors):
     ramp = Image.linear_gradient("L").rotate(90).convert("RGB")
-    views = [_view(ramp, replace(samples[0], view=n, augmentation=augmentation)) for n in range(20)]
+    views = [
+        _augment(ramp, replace(samples[0], view=n, augmentation=augmentation)) for n in range(20)
+    ]
     falling = {view.getpixel((0, 0)) > view.getpixel((view.width - 1, 0)) for view in views}
     assert falling == {False, mirrors}
 

@@ -8,10 +8,10 @@ import transformers as hf
 from PIL import Image
 
 from families import EXTRACTORS, VIRCHOW, VITS
-from fedprompt.client.model.backbone import unit
+from fedprompt.client.model.backbone import l2_normalize
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.frozen_cache import FrozenCache
-from fedprompt.client.model.image_encoder import ImageEncoder, Summaries
+from fedprompt.client.model.image_encoder import ImageEncoder, LayerPooling
 from fedprompt.common.settings.wording import WordingSettings
 from learning import samples_of
 from models import load
@@ -193,7 +193,7 @@ def test_text_prompts_equal_tokens_put_into_the_library_by_hand(folders, name):
     plain = model.get_text_features(ids).pooler_output
     close(backbone.text.encode(sentences)[0], plain)
     own_words = backbone.lead_prompts(WordingSettings(), 2)[None, None, None]
-    close(backbone.text_features(sentences, own_words)[0], unit(plain))
+    close(backbone.text_features(sentences, own_words)[0], l2_normalize(plain))
 
     prompts, start = seeded(2, 2, 32).requires_grad_(), int(name == "clip")
 
@@ -225,7 +225,7 @@ def test_summaries_end_in_the_model_s_features_at_either_precision(folders, name
     for mixed in (False, True):
         backbone = load(folders(name))
         backbone.device = Device("cpu", mixed)  # One so small would choose fp32.
-        found.append(ImageEncoder(backbone).summaries(samples, Summaries(3)))
+        found.append(ImageEncoder(backbone).pool_layers(samples, LayerPooling(3)))
         features = ImageEncoder(backbone).features(samples)
         assert torch.equal(found[-1][:, -backbone.feature_width :], features)
     torch.testing.assert_close(*found, atol=0.05, rtol=0)

@@ -7,14 +7,14 @@ from fedprompt.common.settings.study import Study
 from fedprompt.server.history import History
 from fedprompt.server.report import formatting
 from fedprompt.server.report.formatting import percent
-from fedprompt.server.report.results import Results, Share
+from fedprompt.server.report.results import Proportion, Results
 from fedprompt.server.report.tables import SiteRow
 from fedprompt.strategies.screening import DECLINED
 
 FEW_IMAGES = 20
 
 
-def findings(results: Results, sites: Sequence[SiteRow], study: Study) -> Iterator[str]:
+def conclusions(results: Results, sites: Sequence[SiteRow], study: Study) -> Iterator[str]:
     scores = results.models.get("global", {})
     if (
         study.prediction_task.main_score != "accuracy"
@@ -63,7 +63,7 @@ def _by_site(results: Results, sites: Sequence[SiteRow]) -> Iterator[str]:
         )
 
 
-def _pooled(results: Results, trained: Share) -> Iterator[str]:
+def _pooled(results: Results, trained: Proportion) -> Iterator[str]:
     untrained, lacking = results.accuracy("zero_shot"), len(results.without_counts)
     images = counted(trained.images, f"{results.part} image") if trained.images else "the images"
     yield (
@@ -92,7 +92,7 @@ def _pooled(results: Results, trained: Share) -> Iterator[str]:
         yield f"The weakest class is “{weakest}”: {recall.right} of {recall.images} recognised."
 
 
-def _verdict(trained: Share, untrained: Share) -> str:
+def _verdict(trained: Proportion, untrained: Proportion) -> str:
     # Of the figures as they are printed, so that the reader's subtraction agrees.
     gap = abs(round(trained.value, 3) - round(untrained.value, 3))
     points = f"{gap * 100:.1f} percentage points"

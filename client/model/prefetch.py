@@ -16,8 +16,8 @@ _THREADS = 4
 _LEAST_CROP_AREA = 0.6
 _PAPERS_LEAST_AREA, _PAPERS_WIDEST = 0.08, 4 / 3
 # An augmentation with 7 views. With the image itself, the first 1, 3 or 7 of them form a group.
-TURN = "turn"
-TURNS = tuple(
+DIHEDRAL = "turn"
+DIHEDRAL_VIEWS = tuple(
     Image.Transpose[name]
     for name in (
         *("ROTATE_180", "FLIP_LEFT_RIGHT", "FLIP_TOP_BOTTOM"),
@@ -26,7 +26,9 @@ TURNS = tuple(
 )
 
 
-class Feeder:
+class Prefetcher:
+    """Called with a sample, it gives the preprocessed pixels, (3, side, side)."""
+
     def __init__(self, preprocess: Callable[[Image.Image], Tensor]) -> None:
         self._preprocess = preprocess
         self._pool = ThreadPoolExecutor(_THREADS, "decoding")
@@ -45,26 +47,26 @@ class Feeder:
 
     def _pixels(self, sample: Sample) -> Tensor:
         image = sample.open()
-        return self._preprocess(_view(image, sample) if sample.view else image)
+        return self._preprocess(_augment(image, sample) if sample.view else image)
 
 
-def _view(image: Image.Image, sample: Sample) -> Image.Image:
-    """It follows from the pixels, so that it can be cached."""
-    if sample.augmentation == TURN:
-        return image.transpose(TURNS[sample.view - 1])
+def _augment(image: Image.Image, sample: Sample) -> Image.Image:
+    """A sample's augmented view. It is seeded by the pixels, so that it can be cached."""
+    if sample.augmentation == DIHEDRAL:
+        return image.transpose(DIHEDRAL_VIEWS[sample.view - 1])
     random = generator(sample.view, "view", hashlib.sha256(image.tobytes()).hexdigest())
     if sample.augmentation == "crop":
         side = math.sqrt(random.uniform(_LEAST_CROP_AREA, 1))
-        return _cropped(image, image.width * side, image.height * side, random)
+        return _random_crop(image, image.width * side, image.height * side, random)
     # The papers' random resized crop: a box of any shape, stretched to a square.
     area = random.uniform(_PAPERS_LEAST_AREA, 1) * image.width * image.height
     shape = _PAPERS_WIDEST ** random.uniform(-1, 1)
-    box = _cropped(image, math.sqrt(area * shape), math.sqrt(area / shape), random)
+    box = _random_crop(image, math.sqrt(area * shape), math.sqrt(area / shape), random)
     square = box.resize((max(box.size),) * 2, Image.Resampling.BICUBIC)
     return ImageOps.mirror(square) if random.random() < 0.5 else square
 
 
-def _cropped(image: Image.Image, width: float, height: float, random: Generator) -> Image.Image:
+def _random_crop(image: Image.Image, width: float, height: float, random: Generator) -> Image.Image:
     width, height = max(1, min(int(width), image.width)), max(1, min(int(height), image.height))
     left = int(random.integers(image.width - width + 1))
     top = int(random.integers(image.height - height + 1))
