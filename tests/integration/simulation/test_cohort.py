@@ -91,6 +91,18 @@ def test_a_run_goes_on_with_its_cohort_whatever_the_table_says_now(tmp_path, lab
         plan_resumed(folder, {"evidence.subgroups": ["ward=x|y"]}, Observer())
 
 
+def test_evaluate_knows_the_training_images_from_the_cohort(tmp_path, labels):
+    folder, plan = begin(tmp_path / "run", labels)
+    launch.in_this_process(folder, Observer(), threads=1)
+    model, copy = api.load_run(folder.path).model(), labels.with_name("copy.csv")
+    copy.write_bytes(labels.read_bytes())
+    trained = f"{sum(row[1] == 'train' for row in rows(plan))} of these 32 images"
+    labels.write_text("no table at all")
+    assert f"{trained} were trained on" in model.evaluate(copy).scores["warnings"][0]
+    labels.unlink()
+    assert f"{trained} have the names" in model.evaluate(copy).scores["warnings"][0]
+
+
 def test_subgroups_that_are_chosen_later_come_from_the_table(tmp_path, labels):
     folder, _ = begin(tmp_path / "run", labels)
     plan = plan_resumed(folder, {"evidence.subgroups": ["ward=x|y"]}, Observer())
