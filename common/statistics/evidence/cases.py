@@ -118,7 +118,7 @@ class Cases:
                 if size(members[index]) < self.fewest or 0 < size(~sent[own].any(0)) < self.fewest:
                     sent[index] = False
         if self.reported is None:
-            return sent, np.any(members != sent, axis=1)
+            return sent, np.asarray((members != sent).any(1))
         # A group of nobody, one of a few and one that is not reported all look the same.
         rows = {group.key: row for group, row in zip(known, sent, strict=True)}
         chosen = np.zeros((len(asked), len(self.targets)), bool)
