@@ -118,13 +118,13 @@ class Cases:
                 if size(members[index]) < self.fewest or 0 < size(~sent[own].any(0)) < self.fewest:
                     sent[index] = False
         if self.reported is None:
-            return sent, np.asarray((members != sent).any(1))
+            return sent, (members != sent).any(1)
         # A group of nobody, one of a few and one that is not reported all look the same.
         rows = {group.key: row for group, row in zip(known, sent, strict=True)}
         chosen = np.zeros((len(asked), len(self.targets)), bool)
         for row, group in zip(chosen, asked, strict=True):
             row[:] = rows.get(group.key, False)
-        return chosen, ~chosen.any(1)
+        return chosen, np.asarray(~chosen.any(1))
 
     def _losses(self, log_prior: np.ndarray) -> Real:
         """(2, temperatures, prior weights), as `Task.calibration_losses` gives them."""
