@@ -74,7 +74,7 @@ def test_method_keeps_the_contract(
         measured = {"anchors": "measured", "partition.policy": None}
         assert _run(_plan(tmp_path / "measured", settings | measured)).summary, "it finishes"
 
-    if spec.is_maskable and not spec.reference:
+    if not spec.reference:
         three = {"partition.policy": None, "partition.clients": 3, "rounds": 1}
         three |= {f"{spec.section}.{key}": value for key, (value, _) in spec.under_masking.items()}
         plain, masked = (

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from fedprompt.common.methods.spec import Capability, Count, Defaults, Depth, Measure, Method
 from fedprompt.common.methods.vpt import VPT, VPTSettings
+from fedprompt.common.queries.training import Bucket, Buckets, Report, Weighted
 from fedprompt.common.settings.section import NonNegative, Positive, Section
-from fedprompt.common.statistics.summands import Bucket, Buckets, Weighted
-from fedprompt.common.wire.messages import Report
 from fedprompt.server.diagnostics.base import Diagnostics
 from fedprompt.strategies.base import PromptStrategy
 from fedprompt.strategies.screening import Update

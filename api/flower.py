@@ -25,7 +25,7 @@ from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import given_values, parse_assignment, resolve
 from fedprompt.common.settings.rules import drop_unused
 from fedprompt.common.wire.messages import Failure, FailureReply, pack
-from fedprompt.server.app import play
+from fedprompt.server.app import run_study
 from fedprompt.server.deployment.submission import require_deployable, without_local_settings
 from fedprompt.server.exchange import Exchange
 from fedprompt.server.report.writing import reporting
@@ -73,7 +73,7 @@ def _main(grid: Grid, context: Context) -> None:
     with folder.locked(), reporting(folder, log):
         for note in folder.info().notes:
             log.note(note)
-        play(folder, _SuperLinkExchange(grid, log, threading.Event()))
+        run_study(folder, _SuperLinkExchange(grid, log, threading.Event()))
     log.note(f"The report is {folder.report_path}")
 
 

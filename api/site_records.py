@@ -4,7 +4,7 @@ import getpass
 from pathlib import Path
 
 from fedprompt.client.deployment.state import SiteState
-from fedprompt.client.gate.approval import Consent, Proposal
+from fedprompt.client.gate.approval import Approvals, Proposal
 from fedprompt.client.gate.audit import Audit, audit
 from fedprompt.client.gate.audit_log import AuditLog
 from fedprompt.client.gate.repair import Records
@@ -27,10 +27,10 @@ def decline(state: str | Path, code: str, *, by: str | None = None) -> Proposal:
     return _consent(Path(state)).decide(code, "declined", by or _user())
 
 
-def _consent(folder: Path) -> Consent:
+def _consent(folder: Path) -> Approvals:
     if not AuditLog(folder).exists():  # A simulated site has only that.
         SiteState(folder).name()
-    return Consent(folder)
+    return Approvals(folder)
 
 
 def _user() -> str:

@@ -15,7 +15,7 @@ from fedprompt.common.observer import Observer  # noqa: I001  (before Flower is 
 from fedprompt.common.settings.loading import parse_assignment
 from fedprompt.server.exchange import Exchange
 from fedprompt.server.session import Session
-from fedprompt.server.phases.scoring import evaluate
+from fedprompt.server.phases.evaluate import evaluate
 from studies import Federation
 from vit_minilm import tuned
 
@@ -54,6 +54,6 @@ def measure(case, given, settings, prepare=lambda federation: None, more=lambda 
 
 def _validation_accuracy(federation):
     session = Session(federation.folder, Exchange(federation.grid, Observer(), threading.Event()))
-    session.convene()
+    session.wait_for_sites()
     found = evaluate(session, session.study.rounds, session.roster.members, ["global"])
-    return session.study.prediction_task.scores(found.pooled["global"])["accuracy"]
+    return session.study.prediction_task.scores(found.pooled("global"))["accuracy"]

@@ -22,7 +22,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from services import Services
 from vit_minilm import tuned
 
-from fedprompt.client.secagg.keys import masked
+from fedprompt.client.secagg.keys import add_masks
 from fedprompt.common.statistics.fixed_point import encode
 from fedprompt.common.wire.masking import Attempt, Offer
 
@@ -34,7 +34,7 @@ def sums_seconds(sites, numbers=1_200_000):
         for name, key in keys.items()
     }
     values, start = np.random.default_rng(0).random(numbers), time.perf_counter()
-    masked(
+    add_masks(
         {"gram": encode(values, sites)}, "0", keys["0"], Attempt(id="0" * 32, offers=offers), b""
     )
     return time.perf_counter() - start

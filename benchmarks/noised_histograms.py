@@ -12,7 +12,11 @@ from flwr.app import Message
 from fedprompt.client.gate.policy import Policy
 from fedprompt.client.privacy.budget import Budget
 from fedprompt.common.tasks.scores import TIERS, tiers
-from fedprompt.common.wire.messages import Hello, HelloRequest, holds, pack, unpack
+from fedprompt.common.queries.greeting import Hello
+from fedprompt.common.queries.greeting import HelloQuery
+from fedprompt.common.wire.messages import holds
+from fedprompt.common.wire.messages import pack
+from fedprompt.common.wire.messages import unpack
 from fedprompt.common.settings.loading import amend
 
 STUDY = {
@@ -34,7 +38,7 @@ def noise_histograms(epsilon, federation):
         if not holds(reply.content, Hello):
             return reply
         asked, (hello, arrays) = (
-            unpack(request.content, HelloRequest)[0],
+            unpack(request.content, HelloQuery)[0],
             unpack(reply.content, Hello),
         )
         private = asked.model_copy(

@@ -28,7 +28,7 @@ from fedprompt.client.inference import decisions
 from fedprompt.client.learners.fedmap import FedMAPLearner
 from fedprompt.server.exchange import Exchange
 from fedprompt.server.session import Session
-from fedprompt.server.phases.rounds import train
+from fedprompt.server.phases.train import initialise, train
 from fedprompt.simulation.sites import open_encoder
 from studies import Federation
 
@@ -51,9 +51,9 @@ MODES = {
 def timed_path(run):
     """The time and the model after each round. It scores nothing."""
     session = Session(run.folder, Exchange(run.grid, Observer(), threading.Event()))
-    session.convene()
+    session.wait_for_sites()
     path, began = [], time.process_time()
-    session.strategy.model = session.handshake.first_prompts()
+    initialise(session)
     for number in range(1, session.study.rounds + 1):
         train(session, number)
         path.append((time.process_time() - began, torch.tensor(session.strategy.model["visual"])))

@@ -3,7 +3,11 @@
 from in_process import arguments, measure  # noqa: I001  (before Flower is imported)
 from flwr.app import Message
 
-from fedprompt.common.wire.messages import TrainReply, from_record, holds, pack, unpack
+from fedprompt.common.queries.training import TrainReply
+from fedprompt.common.wire.messages import from_record
+from fedprompt.common.wire.messages import holds
+from fedprompt.common.wire.messages import pack
+from fedprompt.common.wire.messages import unpack
 
 STUDY = {
     "method": "fedmap",

@@ -10,34 +10,30 @@ import torch
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fedprompt.client import answers, joining, score_answers, sum_answers
+from fedprompt.client.answers import evaluation, sums, training
 from fedprompt.client.data.dataset import UnreadableImageError
 from fedprompt.client.data.labels import UnknownClassError
-from fedprompt.client.gate.admission import Admitted, admit, release
-from fedprompt.client.gate.audit_log import Unmasked
+from fedprompt.client.gate.admission import Admitted, admit
 from fedprompt.client.gate.policy import DeclinedError
+from fedprompt.client.gate.release import Answer, release
 from fedprompt.client.inference import DivergedError
-from fedprompt.client.secagg import keys, sealing
+from fedprompt.client.secagg import keys
 from fedprompt.client.site import Site, SiteError, failing_as
 from fedprompt.common.errors import first_line
 from fedprompt.common.files.storage import Arrays
+from fedprompt.common.queries.base import Query
+from fedprompt.common.queries.evaluation import EvaluateQuery, ScoreQuery
+from fedprompt.common.queries.greeting import CountQuery, HelloQuery, KeyQuery, KeyReply
+from fedprompt.common.queries.sums import LeaveOutQuery, SumQuery
+from fedprompt.common.queries.training import TrainQuery
 from fedprompt.common.settings.rules import MissingCapabilityError
 from fedprompt.common.wire.messages import (
     PROTOCOL,
     Body,
     Declined,
-    EvaluateRequest,
     Failure,
     FailureReply,
-    HelloRequest,
-    JoiningRequest,
-    KeyReply,
-    KeyRequest,
-    Request,
     Rule,
-    ScoreRequest,
-    SumRequest,
-    TrainRequest,
     holds,
     pack,
     protocol_of,
@@ -47,116 +43,88 @@ from fedprompt.common.wire.messages import (
 LOG_NAME = "site.log"
 LOG_MARK = " failed: "
 
-_Answer = Callable[[Admitted, Any, Arrays], tuple[Body, Arrays]]
-_QUERIES: dict[type[Request], _Answer] = {
-    HelloRequest: answers.hello,
-    KeyRequest: lambda admitted, request, arrays: (
-        KeyReply(offer=keys.offer(admitted, request)),
-        {},
-    ),
-    SumRequest: sum_answers.sums,
-    JoiningRequest: joining.gains,
-    ScoreRequest: score_answers.score,
+
+def _offer_key(admitted: Admitted, query: KeyQuery, given: Arrays) -> Answer:
+    with failing_as(Failure.STATE):
+        needs_cover, exposed = admitted.overlap.needs_cover(), admitted.overlap.exposed()
+    offer = keys.offer_key(admitted.site, admitted.memory, query, needs_cover, exposed)
+    return Answer(KeyReply(offer=offer), {})
+
+
+ANSWERS: dict[type[Query], Callable[[Admitted, Any, Arrays], Answer]] = {
+    HelloQuery: training.hello,
+    CountQuery: training.hello,
+    KeyQuery: _offer_key,
+    TrainQuery: training.train,
+    SumQuery: sums.sums,
+    LeaveOutQuery: sums.leave_out,
+    EvaluateQuery: evaluation.evaluate,
+    ScoreQuery: evaluation.score,
 }
 
 
 def client_app(site_of: Callable[[Context], Site]) -> ClientApp:
     app = ClientApp()
-
-    def handler(kind: type[Request], answer: _Answer) -> Callable[[Message, Context], Message]:
-        return lambda message, context: _reply(message, site_of(context), context, kind, answer)
-
-    @app.query()
-    def query(message: Message, context: Context) -> Message:
-        """Later kinds of request are queries too, which an earlier site refuses in good order."""
-        kind = next((kind for kind in _QUERIES if holds(message.content, kind)), HelloRequest)
-        return handler(kind, _QUERIES[kind])(message, context)
-
-    app.train()(handler(TrainRequest, answers.train))
-    app.evaluate()(handler(EvaluateRequest, answers.evaluate))
+    for register in (app.query(), app.train(), app.evaluate()):
+        register(lambda message, context: _reply(message, site_of(context), context))
     return app
 
 
-def _reply(
-    message: Message, site: Site, context: Context, kind: type[Request], answer: _Answer
-) -> Message:
+def _reply(message: Message, site: Site, context: Context) -> Message:
     """Whatever a phase asks, this is the only way in and out."""
-    request = None
+    query = None
+    kind = next((kind for kind in ANSWERS if holds(message.content, kind)), HelloQuery)
     try:
-        request, arrays = _receive(message, site, kind)
-        admitted = admit(site, request, arrays, context.state)
-        body, sent, unmasked = _answered(admitted, request, arrays, answer)
-        content = pack(body, sent)
-        _audit(site, "out", request, body, sent, unmasked)
+        query, given = _receive(message, site, kind)
+        admitted = admit(site, query, given, context.state)
+        sent, unmasked = release(admitted, query, ANSWERS[kind](admitted, query, given))
+        content = pack(sent.reply, sent.arrays)
+        _audit(site, "out", query, sent.reply, sent.arrays, unmasked)
     except Exception as error:
         if getattr(error, "rule", None) != Rule.AWAITING_APPROVAL:
             _log(site, kind.__name__, error)
         if isinstance(error, UnreadableImageError):
             site.forget_data()
-        body = FailureReply(failure=_code(error))
+        body: Body = FailureReply(failure=_code(error))
         if isinstance(error, DeclinedError):
             body = Declined(site=site.name, rule=error.rule)
         try:
-            _audit(site, "out", request, body, {})
+            _audit(site, "out", query, body, {})
         except SiteError:  # This one code is all that can leave without a line.
             body = FailureReply(failure=Failure.STATE)
         content = pack(body)
     return Message(content, reply_to=message)
 
 
-def _answered(
-    admitted: Admitted, request: Request, given: Arrays, answer: _Answer
-) -> tuple[Body, Arrays, Unmasked | None]:
-    """What leaves, and in a masked study what it was made from."""
-    site, attempt = admitted.site, request.masking
-    if request.study.secure_aggregation:
-        if not attempt and not isinstance(request, HelloRequest | KeyRequest):
-            raise DeclinedError(Rule.MASKING, "a masked study asks for a reply without a mask")
-    elif attempt or request.roster or isinstance(request, KeyRequest):
-        raise SiteError(Failure.BAD_REQUEST) from ValueError("this study is not masked")
-    key = attempt and keys.taken(site, admitted.memory, request, attempt)
-    body, sent = answer(admitted, request, given)
-    release(admitted, request, body, sent)
-    if not request.study.secure_aggregation or isinstance(request, KeyRequest):
-        return body, sent, None
-    clear = sealing.clear_part(admitted, body)
-    if not (attempt and key):
-        return clear, sent, Unmasked(body, {})
-    values = sealing.summands(admitted, request, attempt, given, body, sent)
-    site.policy.check_values(sum(value.size for value in values.values()))
-    masked = keys.masked(values, site.name, key, attempt, keys.context(request, given))
-    return clear, masked, Unmasked(body, sent)
-
-
-def _receive(message: Message, site: Site, kind: type[Request]) -> tuple[Request, Arrays]:
+def _receive(message: Message, site: Site, kind: type[Query]) -> tuple[Query, Arrays]:
     try:
         if (theirs := protocol_of(message.content)) != PROTOCOL:
             older = "this site" if isinstance(theirs, int) and theirs > PROTOCOL else "it"
-            problem = ValueError(
+            raise SiteError(Failure.PROTOCOL) from ValueError(
                 f"the coordinator speaks protocol {theirs!r} and this site {PROTOCOL}. They must "
                 f"run the same release: upgrade {older}"
             )
-            raise SiteError(Failure.PROTOCOL) from problem
         with failing_as(Failure.BAD_REQUEST):
-            request, arrays = unpack(message.content, kind)
+            query, given = unpack(message.content, kind)
     except Exception:
         _audit(site, "in", None, None, {})
         raise
-    _audit(site, "in", request, request, arrays)
-    return request, arrays
+    _audit(site, "in", query, query, given)
+    return query, given
 
 
 def _audit(
     site: Site,
     direction: Literal["in", "out"],
-    request: Request | None,
+    query: Query | None,
     body: Body | None,
     arrays: Arrays,
-    unmasked: Unmasked | None = None,
+    unmasked: Answer | None = None,
 ) -> None:
     if site.audit:
         with failing_as(Failure.STATE):
-            site.audit.record(direction, request, body, arrays, unmasked)
+            before = (unmasked.reply, unmasked.arrays) if unmasked else None
+            site.audit.record(direction, query, body, arrays, before)
 
 
 def _code(error: Exception) -> Failure:

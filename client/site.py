@@ -15,12 +15,9 @@ from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.snapshots import Snapshots
 from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer
+from fedprompt.common.queries.base import Query
 from fedprompt.common.settings.study import Study
-from fedprompt.common.wire.messages import (
-    Failure,
-    Part,
-    Request,
-)
+from fedprompt.common.wire.messages import Failure, Part
 
 Parts = Mapping[Part, Sequence[Sample]]
 
@@ -43,6 +40,12 @@ class SiteError(Exception):
         self.failure = failure
 
 
+def bad_request(why: str) -> SiteError:
+    error = SiteError(Failure.BAD_REQUEST)
+    error.__cause__ = ValueError(why)
+    return error
+
+
 @contextmanager
 def failing_as(failure: Failure) -> Iterator[None]:
     try:
@@ -59,15 +62,15 @@ class LatestLearner:
 
     _held: Learner | None = None
 
-    def serving(self, request: Request, encoder_for: Callable[[Study], ImageEncoder]) -> Learner:
-        wanted = (request.study, request.codebook)
+    def serving(self, query: Query, encoder_for: Callable[[Study], ImageEncoder]) -> Learner:
+        wanted = (query.study, query.codebook)
         if self._held and (self._held.study, self._held.codebook) != wanted:
             self._held = None  # Before another backbone is loaded.
         with failing_as(Failure.BACKBONE):
-            encoder = encoder_for(request.study)
+            encoder = encoder_for(query.study)
         if self._held is None or self._held.encoder is not encoder:
             with failing_as(Failure.BAD_REQUEST):
-                self._held = new_learner(request.study, encoder, request.codebook)
+                self._held = new_learner(query.study, encoder, query.codebook)
         return self._held
 
 
@@ -77,7 +80,7 @@ def _no_key() -> ec.EllipticCurvePrivateKey:
 
 @dataclass(frozen=True)
 class Site:
-    """Its data and its backbones come from the two functions, never from a request."""
+    """Its data and its backbones come from the two functions, never from a query."""
 
     name: str
     state_folder: Path

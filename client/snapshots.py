@@ -1,13 +1,13 @@
 """A site's own state on its own disk: one snapshot for each study and round."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError
 from fedprompt.common.files import storage
 from fedprompt.common.files.storage import Arrays
-from fedprompt.common.wire.messages import TrainReply
+from fedprompt.common.queries.training import TrainReply
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Snapshot:
     prompts: Arrays
     memory: Arrays
     # What was asked and answered, so that a repeated request gets the same reply.
-    request_digest: str
+    query_digest: str
     reply: TrainReply
     upload: Arrays
 
@@ -39,12 +39,14 @@ class Snapshots:
     def read(self, server_round: int) -> Snapshot:
         return _read(self._path(server_round))
 
-    def answered(self, request_digest: str, server_round: int, base_round: int) -> Snapshot | None:
+    def answered(self, query_digest: str, server_round: int, base_round: int) -> Snapshot | None:
         """What this very request got before. It becomes the round's snapshot again."""
         latest = _if_sound(self._path(server_round))
-        if latest and latest.request_digest == request_digest:
+        if latest and latest.query_digest == query_digest:
             return latest
-        if earlier := _if_sound(self._private_path(request_digest)):
+        if latest and latest.query_digest == migrations.ANY_QUERY and latest.reply.epsilon:
+            self.write(replace(latest, query_digest=query_digest), base_round)
+        if earlier := _if_sound(self._private_path(query_digest)):
             self.write(earlier, base_round)
         return earlier
 
@@ -56,11 +58,11 @@ class Snapshots:
             | storage.prefixed("memory", snapshot.memory)
             | storage.prefixed("upload", snapshot.upload)
         )
-        header = {"request_digest": snapshot.request_digest, "reply": snapshot.reply.model_dump()}
+        header = {"query_digest": snapshot.query_digest, "reply": snapshot.reply.model_dump()}
         if snapshot.reply.epsilon is not None:
             # Noise cannot be drawn again, so a private reply is kept when later ones replace it.
             storage.write_tensors(
-                self._private_path(snapshot.request_digest), arrays, header, migrations.SNAPSHOT
+                self._private_path(snapshot.query_digest), arrays, header, migrations.SNAPSHOT
             )
         path = self._path(snapshot.reply.round)
         storage.write_tensors(path, arrays, header, migrations.SNAPSHOT)
@@ -71,8 +73,8 @@ class Snapshots:
     def _path(self, server_round: int) -> Path:
         return self.folder / f"round-{server_round}.safetensors"
 
-    def _private_path(self, request_digest: str) -> Path:
-        return self.folder / f"reply-{request_digest}.safetensors"
+    def _private_path(self, query_digest: str) -> Path:
+        return self.folder / f"reply-{query_digest}.safetensors"
 
 
 def _if_sound(path: Path) -> Snapshot | None:
@@ -89,7 +91,7 @@ def _read(path: Path) -> Snapshot:
     return Snapshot(
         prompts=storage.under("prompts", arrays),
         memory=storage.under("memory", arrays),
-        request_digest=header["request_digest"],
+        query_digest=header["query_digest"],
         reply=TrainReply.model_validate(header["reply"]),
         upload=storage.under("upload", arrays),
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ def train(
     site: str,
     charge: Charge | None = None,
     advanced: Advanced = lambda done, total: None,
+    smallest_batch: int = 1,
 ) -> float | None:
     """Trains `state` in place for one round and returns the mean loss per image.
 
@@ -47,9 +49,8 @@ def train(
             _poisson_batch(samples, settings, charge.sample_rate) for _ in range(charge.steps)
         ]
     else:
-        batches = _shuffled_batches(
-            samples, settings, generator(study.seed, "batches", site, received.round)
-        )
+        random = generator(study.seed, "batches", site, received.round)
+        batches = _shuffled_batches(samples, settings, random, smallest_batch)
     total = torch.zeros((), device=device.kind)
     done, due = 0, sum(map(len, batches))
     for chosen in learner.encoder.ahead(batches, learner.need):
@@ -72,7 +73,10 @@ def train(
 
 
 def _shuffled_batches(
-    samples: Sequence[Sample], settings: TrainingSettings, random: np.random.Generator
+    samples: Sequence[Sample],
+    settings: TrainingSettings,
+    random: np.random.Generator,
+    smallest: int,
 ) -> list[list[Sample]]:
     batches = []
     for _ in range(settings.epochs):
@@ -80,7 +84,8 @@ def _shuffled_batches(
         if settings.views > 1:
             order = [_with_view(s, int(random.integers(settings.views)), settings) for s in order]
         size = settings.batch_size_for(len(order))
-        batches += [order[start : start + size] for start in range(0, len(order), size)]
+        starts = list(range(0, max(1, len(order) - smallest + 1), size))
+        batches += [order[start:end] for start, end in pairwise([*starts, len(order)])]
     return batches
 
 

@@ -74,6 +74,7 @@ def upgrade_run_info(content: Content) -> Content:
         with suppress(KeyError, TypeError):
             if (value := (study or {})[section][name]) != default:
                 changed[key] = value
+    content = {key: value for key, value in content.items() if key != "may_fall_back"}
     return {"removed_settings": changed} | with_upgraded_study(content)
 
 
@@ -88,6 +89,65 @@ def upgrade_calibration(stored: Content) -> Content:
         detector = dict(detector)
         upgraded["familiarity"] = detector if detector.pop("has_features") else None
     return upgraded
+
+
+def study_as_approved_in_0_2(study: Content, section: str) -> Content:
+    """A study as release 0.2.0 hashed it for an approval's code, which a steward may have on file.
+
+    That release sent a site only the settings that made a difference to it. `section` is that of
+    the study's method. A setting that is added to the schema must be dropped here too.
+    """
+    study = {key: dict(v) if isinstance(v, dict) else v for key, v in study.items()}
+
+    def place(key: str) -> tuple[Content, str]:
+        table, _, name = key.rpartition(".")
+        return study.get(table, {}) if table else study, name
+
+    for key, default in dict(REMOVED_SETTINGS).items():
+        table, name = place(key)
+        table[name] = default
+    method, is_private = study["method"], study["privacy"]["epsilon"] is not None
+    # Each with its default, and whether it would have made a difference.
+    conditional = {
+        "task": ("single-label", True),
+        "anchors": ("text", True),
+        "secure_aggregation": (False, True),
+        "given_model": (None, True),
+        "wording.sentence": ("a photo of a {}.", True),
+        "wording.names": ([], True),
+        "training.prior_weight": (0, section != "hybrid"),
+        "training.centring": (0, True),
+        "training.max_batches": (None, not is_private),
+        "training.augmentation": ("crop", study["training"]["views"] > 1),
+        "promptfl.text_start": ("words", method == "promptfl"),
+        "fedmgp.l2_form": (
+            "mean-square",
+            (method, study["fedmgp"]["diversity"]) == ("fedmgp", "l2"),
+        ),
+    }
+    for key in (*_NEVER_SENT_IN_0_2, *conditional):
+        table, name = place(key)
+        default, applies = conditional.get(key, (None, False))
+        if key != section and not (applies and table.get(name) != default):
+            table.pop(name, None)
+    return {key: value for key, value in study.items() if key != "wording" or value}
+
+
+_NEVER_SENT_IN_0_2 = (
+    *("hybrid", "vpt", "probe", "evidence", "sites", "validation_period", "wording.known_codes"),
+    *("training.server_momentum_steps", "partition.split_seed", "partition.split_anew"),
+    *("partition.max_class_train_images", "partition.max_class_evaluation_images"),
+    *("partition.novel_classes", "partition.image_share"),
+    *("data.encoding", "data.blank_label", "data.held_out", "data.keep_all_images"),
+)
+# In place of the digest of a query, which version 1 computed in another way. A reply that was paid
+# for then answers the same round or the same kind of sum, whatever else the query says.
+ANY_QUERY = "any"
+
+
+def message_kind(logged: str) -> str:
+    """Today's name of a kind of message in an audit log, whose lines can never be rewritten."""
+    return logged.replace("Request", "Query")
 
 
 def _release_record_2(header: Content) -> Content:
@@ -126,8 +186,8 @@ AUDIT_LOG = Format()
 LEDGER = Format()
 ROSTER = Format()
 RELEASE_RECORD = Format((_release_record_2,))
-SNAPSHOT = Format()
-SENT_SUMS = Format()
+SNAPSHOT = Format((lambda header: header | {"query_digest": ANY_QUERY},))
+SENT_SUMS = Format((lambda header: {"reply": header, "query_digest": ANY_QUERY},))
 SENT_SCORES = Format()
 
 # Everything else

@@ -28,17 +28,17 @@ def server_app(
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        play(folder, Exchange(grid, observer, stop, site_keys, news or threading.Event()))
+        run_study(folder, Exchange(grid, observer, stop, site_keys, news or threading.Event()))
 
     return app
 
 
-def play(folder: RunFolder, exchange: Exchange) -> None:
+def run_study(folder: RunFolder, exchange: Exchange) -> None:
     require_no_removed_settings(folder)
     folder.forget_failure()
     session = Session(folder, exchange)
     try:
-        session.convene()
+        session.wait_for_sites()
         for phase in session.study.phases:
             resolve_name(phase)(session)
     except RunError as error:

@@ -63,12 +63,8 @@ class Exchange:
             if node.public_key in sites
         }
 
-    def __call__(self, task: str, messages: Iterable[Message], seconds: float) -> list[Message]:
-        """The first reply from each node that answers in time."""
-        return list(self.arriving(task, messages, seconds))
-
-    def arriving(self, task: str, messages: Iterable[Message], seconds: float) -> Iterator[Message]:
-        """The same as they come, keeping none."""
+    def send(self, task: str, messages: Iterable[Message], seconds: float) -> Iterator[Message]:
+        """Yields the first reply from each node that answers in time, as it comes."""
         deadline = time.monotonic() + (seconds if self.site_keys else math.inf)
         unanswered = {message.metadata.dst_node_id: message for message in messages}
         total, done = len(unanswered), 0

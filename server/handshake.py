@@ -1,17 +1,15 @@
-"""Admits sites to a study, and fetches the first prompts, since the server has no weights."""
+"""Greets the sites as they connect, admits them to the study, and waits for absent ones."""
 
 import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 
-from flwr.app import Message, MessageType
+from flwr.app import Message
 
-from fedprompt.common.errors import RunError
-from fedprompt.common.files.storage import Arrays
-from fedprompt.common.wire.messages import UPGRADE_TOGETHER, Hello, HelloRequest, Rule, pack
+from fedprompt.common.queries.greeting import Hello, HelloQuery
+from fedprompt.common.wire.messages import UPGRADE_TOGETHER, Rule, pack
 from fedprompt.server.exchange import Exchange, Node
 from fedprompt.server.run_folder import RunInfo
 from fedprompt.strategies.roster import Roster
@@ -20,8 +18,7 @@ from fedprompt.strategies.screening import (
     UNDECIDED,
     Refusal,
     RefusedError,
-    all_finite,
-    opened,
+    open_reply,
 )
 
 # A site that let its first hello expire is asked again each round, but holds none up for long.
@@ -49,31 +46,36 @@ class Handshake:
             self.exchange.observer.waiting("connecting", late, deadline - time.monotonic())
             self.exchange.pause()
 
-    def wait_for_decisions(self) -> None:
-        """For as long as it takes. A site connects anew once someone there has decided."""
+    def wait_for_decisions(self, undecided: Collection[str] = ()) -> bool:
+        """Waits as long as it takes, and returns whether it had to.
+
+        `undecided` are members that have since asked for a decision. A site connects anew once
+        someone there has decided.
+        """
+        has_waited = False
+        for site in undecided if self.exchange.site_keys else ():
+            self._refuse(site, UNDECIDED)
         while self.exchange.site_keys:
-            expected = self.exchange.expected_sites()
-            sites = sorted(
-                s for s, why in self.refused.items() if why == UNDECIDED and s in expected
-            )
-            if not sites:
-                return
+            waiting = {site for site, why in self.refused.items() if why == UNDECIDED}
+            if not (sites := sorted(waiting & self.exchange.expected_sites())):
+                break
+            has_waited = True
             self.exchange.observer.waiting("approval", sites, math.inf)
             self.exchange.pause()
             if self._strangers(self.exchange.nodes()):
                 self.greet_new_nodes()
+        return has_waited
 
     def greet_again(self, site: str) -> None:
         self._greeted.pop(self.roster.nodes.get(site, 0), None)
 
     def attempts(self, seconds: float, worth_waiting: Callable[[], bool]) -> Iterator[None]:
-        """Greets and yields at once, and again whenever a site has connected, for `seconds`.
+        """Yields at once, and for `seconds` again whenever it has greeted a site that connected.
 
         A site that connected during the last attempt gets one more, however late it is.
         """
         deadline, is_last = time.monotonic() + seconds, False
         while True:
-            self.greet_new_nodes()
             yield
             if is_last:
                 return
@@ -86,6 +88,7 @@ class Handshake:
                 )
                 self.exchange.pause()
             is_last = time.monotonic() >= deadline
+            self.greet_new_nodes()
 
     def greet_new_nodes(self) -> None:
         """A site is greeted once for each connection: after a restart, it may have changed."""
@@ -95,7 +98,7 @@ class Handshake:
         strangers += self._silent
         if not strangers:
             return
-        replies = self.exchange("greeting sites", map(self._hello, strangers), seconds)
+        replies = self.exchange.send("greeting sites", map(self._hello, strangers), seconds)
         by_node = {reply.metadata.src_node_id: reply for reply in replies}
         self._introduce(by_node, seconds)
         self._greeted |= {node: nodes[node] for node in strangers}
@@ -103,7 +106,7 @@ class Handshake:
         greetings = []
         for node in strangers:
             try:
-                hello = opened(by_node.get(node), Hello)[0]
+                hello = open_reply(by_node.get(node), Hello)[0]
                 greetings.append((nodes[node].site or hello.site, node, hello))
             except RefusedError as error:
                 self._refuse(nodes[node].site or error.site or f"node {node}", error.reason)
@@ -117,26 +120,13 @@ class Handshake:
             else:
                 self._admit(site, node, hello)
 
-    def first_prompts(self) -> Arrays:
-        """Every site derives the same ones from the seed, so the first good answer serves."""
-        seconds = self.info.study.round_timeout
-        for _ in self.attempts(seconds, lambda: bool(self.absent())):
-            for _, node in sorted(self.roster.nodes.items()):
-                request = self._hello(node, True)
-                replies = self.exchange("fetching the first prompts", [request], seconds)
-                with suppress(RefusedError):
-                    _, prompts = opened(next(iter(replies), None), Hello)
-                    if prompts and all_finite(prompts):
-                        return prompts
-        raise RunError("No site could make the first prompts.")
-
     def _introduce(self, replies: dict[int, Message], seconds: float) -> None:
         """Tells those who have yet to decide who else is invited. A roster says so by itself."""
         undecided = [node for node, reply in replies.items() if _answer(reply) == UNDECIDED]
         if undecided and not self.info.roster:
             invited = tuple(sorted(self.exchange.expected_sites()))
             requests = [self._hello(node, invited=invited) for node in undecided]
-            again = self.exchange("greeting sites", requests, seconds)
+            again = self.exchange.send("greeting sites", requests, seconds)
             replies |= {reply.metadata.src_node_id: reply for reply in again}
 
     def _pinned(self) -> str | None:
@@ -175,16 +165,9 @@ class Handshake:
             self.exchange.observer.note(note)
         self.refused[site] = reason
 
-    def _hello(
-        self,
-        node: int,
-        send_first_prompts: bool = False,
-        invited: tuple[str, ...] = (),
-    ) -> Message:
-        request = HelloRequest(
-            **self.info.heading(), send_first_prompts=send_first_prompts, invited=invited
-        )
-        return Message(pack(request), node, MessageType.QUERY)
+    def _hello(self, node: int, invited: tuple[str, ...] = ()) -> Message:
+        query = HelloQuery(**self.info.heading(), invited=invited)
+        return Message(pack(query), node, query.message_type)
 
     def _objection(self, site: str, hello: Hello, fingerprint: str | None) -> Refusal | None:
         classes, counts = self.info.study.classes, hello.label_counts
@@ -202,6 +185,6 @@ class Handshake:
 def _answer(reply: Message) -> Hello | str:
     """The site's hello, or why there is none."""
     try:
-        return opened(reply, Hello)[0]
+        return open_reply(reply, Hello)[0]
     except RefusedError as error:
         return error.reason

@@ -1,33 +1,61 @@
 """What a round's line and the summary say."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from fedprompt.common.tasks.scores import CLINICAL, HEADLINE
-from fedprompt.common.wire.messages import ModelKind, digests
+from fedprompt.common.queries.evaluation import EvaluateReply, ModelKind, pool_confusions
+from fedprompt.common.queries.training import TrainReply
+from fedprompt.common.tasks.scores import CLINICAL, HEADLINE, Confusion
 from fedprompt.server import warnings
+from fedprompt.server.collect import Collected
 from fedprompt.server.run_folder import timestamp
 from fedprompt.server.session import Session
-from fedprompt.strategies.results import Evaluation, Training
 from fedprompt.strategies.screening import DECLINED, Refusal
 
 _SITE_MODELS: tuple[ModelKind, ...] = ("global", "personal")
 
 
+@dataclass(frozen=True)
+class Training:
+    """How a round's model was made, from the sites' updates or from their sums."""
+
+    found: Collected[Any]
+    # What the method says of the round, as JSON.
+    details: Mapping[str, Any] = field(default_factory=dict)
+    # How many numbers a site has sent.
+    upload_values: int = 0
+    loss: float | None = None
+    clipped: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    found: Collected[EvaluateReply]
+
+    def pooled(self, kind: ModelKind) -> Confusion:
+        return pool_confusions(kind, self.found.replies.values(), self.found.masked_totals)
+
+    @property
+    def withheld(self) -> list[str]:
+        """The sites that the pooled counts lack, since their policy forbids counts."""
+        masked = self.found.attempt.givers("counts") if self.found.attempt else ()
+        replies = self.found.replies.items()
+        return [site for site, reply in replies if reply.is_withheld and site not in masked]
+
+
 def round_record(
     session: Session, number: int, training: Training, validation: Evaluation | None, seconds: float
 ) -> dict[str, Any]:
-    evaluation = validation or Evaluation()
-    sites: dict[str, dict[str, Any]] = {
-        update.site: {
-            "examples": update.reply.examples or None,  # It is withheld under masking.
-            "loss": update.reply.loss,
-            # To compare with the site's audit log.
-            "digests": training.digests.get(update.site) or digests(update.arrays),
-            **({"diagnostics": update.reply.report.scores} if update.reply.report.scores else {}),
-        }
-        for update in training.updates
-    }
+    evaluation, found = validation or Evaluation(Collected()), training.found
+    sites: dict[str, dict[str, Any]] = {}
+    for site, reply in found.replies.items():
+        # The number of images is withheld under masking.
+        sites[site] = {"examples": reply.examples or None, "loss": getattr(reply, "loss", None)}
+        sites[site]["digests"] = found.digests[site]
+        if isinstance(reply, TrainReply) and reply.report.scores:
+            sites[site]["diagnostics"] = reply.report.scores
     for site, scores in _site_scores(session, evaluation).items():
         sites.setdefault(site, {})["validation"] = scores
     for site, member in session.roster.members.items():
@@ -37,9 +65,9 @@ def round_record(
         "round": number,
         "finished": timestamp(),
         "seconds": round(seconds, 3),
-        "invited": len(training.updates) + len(training.refused),
-        "accepted": len(training.updates),
-        "refused": training.refused,
+        "invited": len(found.messages) + len(found.refused),
+        "accepted": len(found.messages),
+        "refused": dict(sorted(found.refused.items())),
         "clipped": training.clipped,
         "epsilon": session.roster.epsilon(),
         "loss": training.loss,
@@ -48,7 +76,7 @@ def round_record(
         "validation": {
             **_pooled(session, evaluation, "global"),
             "personal": _pooled(session, evaluation, "personal"),
-            "missing": evaluation.refused,
+            "missing": evaluation.found.refused,
             "without_counts": evaluation.withheld,
         },
         "method": training.details,
@@ -86,9 +114,9 @@ def summary(session: Session, evaluation: Evaluation) -> dict[str, Any]:
         "zero_shot_accuracy": zero_shot["accuracy"],
         "zero_shot": zero_shot,
         "personal": _pooled(session, evaluation, "personal", with_confusion=True),
-        "missing": {**evaluation.refused, **absent},
+        "missing": {**evaluation.found.refused, **absent},
         "without_counts": evaluation.withheld,
-        "declined": declined(rounds) | _rules({**not_admitted, **evaluation.refused}),
+        "declined": declined(rounds) | _rules({**not_admitted, **evaluation.found.refused}),
         "epsilon": roster.epsilon(),
         "delta": study.privacy.delta if study.is_private else None,
         "sites": {
@@ -152,19 +180,19 @@ def _rules(reasons: dict[str, str]) -> dict[str, str]:
 def _pooled(
     session: Session, evaluation: Evaluation, kind: ModelKind, with_confusion: bool = False
 ) -> dict[str, Any]:
-    statistic = evaluation.pooled[kind]
+    statistic = evaluation.pooled(kind)
     counts = None if session.study.given_model else session.roster.class_totals()
     scores = session.study.prediction_task.scores(statistic, counts)
-    cells = [] if session.study.is_multi_label else statistic.cells
+    cells = session.study.prediction_task.class_confusion(statistic)
     return scores | ({"confusion": cells} if with_confusion else {})
 
 
 def _site_scores(session: Session, evaluation: Evaluation) -> dict[str, dict[str, Any]]:
     result: dict[str, dict[str, Any]] = {}
-    for site, reply in evaluation.replies.items():
+    for site, reply in evaluation.found.replies.items():
         result[site] = {}
         for kind in _SITE_MODELS:
-            scores = session.study.prediction_task.scores(reply.statistic(kind))
+            scores = session.study.prediction_task.scores(reply.confusion(kind))
             if reply.is_withheld:
                 scores = reply.scores.get(kind, {}) | {"images": None}
             result[site][kind] = {name: scores.get(name) for name in ("images", *HEADLINE)}

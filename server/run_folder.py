@@ -36,8 +36,6 @@ class RunInfo(BaseModel):
     codebook: Codebook | None
     notes: tuple[str, ...]
     versions: dict[str, str]
-    # Whether nobody asked for the settings that would keep a site of the first release out.
-    may_fall_back: bool = False
     # In a simulation, how many images were read, left out, and dealt into each part.
     images: dict[str, int] = {}
     # A masked study's sites for life, with their public keys.

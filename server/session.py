@@ -1,11 +1,8 @@
 """A study at the coordinator, from a start or a restart on: what its phases work with."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pkgutil import resolve_name
 from typing import Any
-
-from flwr.app import Message
 
 from fedprompt.common.errors import RunError, listing
 from fedprompt.common.methods.spec import Capability
@@ -15,7 +12,7 @@ from fedprompt.common.wire.messages import Rule
 from fedprompt.server.exchange import Exchange
 from fedprompt.server.handshake import Handshake
 from fedprompt.server.run_folder import Checkpoint, RunFolder
-from fedprompt.strategies.base import PromptStrategy, Replies
+from fedprompt.strategies.base import new_strategy
 from fedprompt.strategies.roster import Roster
 from fedprompt.strategies.screening import DECLINED, UNDECIDED, Refusal
 
@@ -40,20 +37,35 @@ class Session:
         self.completed = checkpoint.round if checkpoint else None
         self.roster = Roster.from_state(checkpoint.roster) if checkpoint else Roster()
         self.handshake = Handshake(self.info, self.roster, exchange)
-        self.strategy = self._strategy()
+        self.strategy = new_strategy(self.study, self.info.id, self.roster, self.info.codebook)
         if checkpoint:
             self.strategy.model, self.strategy.velocity = checkpoint.model, checkpoint.velocity
             self.strategy.load_state(checkpoint.strategy_arrays, checkpoint.strategy_values)
             folder.publish(self.info, checkpoint)
 
-    def convene(self) -> None:
-        """Waits for enough sites, and settles the study with those that are there."""
+    def wait_for_sites(self) -> None:
+        """Until enough have joined, or else raises `TooFewSitesError`."""
+        handshake, study = self.handshake, self.study
+        needed = len(self.info.roster or ()) or study.min_sites
         if self.completed is None:
-            self.handshake.wait_for(self.exchange.expected_sites(), self.study.join_timeout)
+            handshake.wait_for(self.exchange.expected_sites(), study.join_timeout)
         else:
-            patience = min(self.study.join_timeout, _RETURN_SECONDS)
-            self.handshake.wait_for(self.roster.members, patience)
-        self._gather_sites()
+            handshake.wait_for(self.roster.members, min(study.join_timeout, _RETURN_SECONDS))
+
+        def could_suffice() -> bool:
+            return len(self.roster.nodes) + len(handshake.absent()) >= needed
+
+        handshake.greet_new_nodes()
+        handshake.wait_for_decisions()  # It may take days, which the deadline below must not count.
+        for _ in handshake.attempts(study.round_timeout, could_suffice):
+            handshake.wait_for_decisions()
+            if len(self.roster.nodes) >= needed:
+                return
+        problem = f"{len(self.roster.nodes)} sites joined, and the study needs {needed}."
+        for capability in Capability:
+            if capability.failure_code in handshake.refused.values():
+                problem += f" {MissingCapabilityError(self.study.backbone.model, capability)}"
+        raise TooFewSitesError(problem, self.left_out({}))
 
     def amend(self, **changes: Any) -> None:
         """Records a new codebook or further notes."""
@@ -65,11 +77,6 @@ class Session:
         if text not in self.info.notes:
             self.amend(notes=(*self.info.notes, text))
             self.observer.note(text)
-
-    def ask(self, task: str, sites: Sequence[str], requests: Iterable[Message]) -> Replies:
-        replies = self.exchange(task, requests, self.study.round_timeout)
-        by_node = {reply.metadata.src_node_id: reply for reply in replies}
-        return {site: by_node.get(self.roster.nodes[site]) for site in sites}
 
     def heading(self) -> dict[str, Any]:
         return self.info.heading()
@@ -110,28 +117,6 @@ class Session:
         """`refused`, with the sites that were not admitted or are not connected."""
         absent = dict.fromkeys(self.handshake.absent(), Refusal.NOT_CONNECTED.value)
         return {**self.handshake.refused, **refused, **absent}
-
-    def _strategy(self) -> PromptStrategy:
-        kind: type[PromptStrategy] = resolve_name(self.study.spec.strategy)
-        return kind(self.study, self.info.id, self.roster, self.info.codebook)
-
-    def _gather_sites(self) -> None:
-        handshake, needed = self.handshake, len(self.info.roster or ()) or self.study.min_sites
-
-        def could_suffice() -> bool:
-            return len(self.roster.nodes) + len(handshake.absent()) >= needed
-
-        handshake.greet_new_nodes()
-        handshake.wait_for_decisions()  # It may take days, which the deadline below must not count.
-        for _ in handshake.attempts(self.study.round_timeout, could_suffice):
-            handshake.wait_for_decisions()
-            if len(self.roster.nodes) >= needed:
-                return
-        problem = f"{len(self.roster.nodes)} sites joined, and the study needs {needed}."
-        for capability in Capability:
-            if capability.failure_code in handshake.refused.values():
-                problem += f" {MissingCapabilityError(self.study.backbone.model, capability)}"
-        raise TooFewSitesError(problem, self.left_out({}))
 
 
 def _reasons(refused: Mapping[str, str]) -> str:

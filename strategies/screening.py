@@ -1,28 +1,31 @@
-"""The checks that every reply passes, whatever the method."""
+"""A site's reply once it is opened, and the checks that every one passes, whatever the method."""
 
-import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any, Generic
 
 import numpy as np
-from flwr.app import Message
+from flwr.app import Message, RecordDict
 
+from fedprompt.common.errors import InputError
 from fedprompt.common.files.storage import Arrays
-from fedprompt.common.tasks.base import Task
+from fedprompt.common.queries.base import Contribution, Query
+from fedprompt.common.queries.training import TrainReply
+from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.wire.messages import (
-    MODEL_KINDS,
     PROTOCOL,
     AnyBody,
+    Body,
     Declined,
-    EvaluateReply,
     Failure,
     FailureReply,
     Rule,
-    TrainReply,
     holds,
     protocol_of,
     unpack,
 )
+from fedprompt.strategies.roster import Roster
 
 DECLINED = "declined:"
 UNDECIDED = DECLINED + Rule.AWAITING_APPROVAL
@@ -53,15 +56,43 @@ class RefusedError(Exception):
 
 
 @dataclass(frozen=True)
-class Update:
+class SiteReply(Generic[AnyBody]):
     site: str
-    reply: TrainReply
-    arrays: Arrays
+    reply: AnyBody
+    # `None` under masking.
+    own_arrays: Arrays | None
+    # Under masking, the totals of all sites' summands.
+    totals: Mapping[str, Real] = field(default_factory=dict)
+
+    @property
+    def is_masked(self) -> bool:
+        return self.own_arrays is None
+
+    @property
+    def arrays(self) -> Arrays:
+        if self.own_arrays is None:
+            raise InputError(
+                "secure_aggregation cannot be had here: the method's strategy needs each site's "
+                "own update. Choose another method."
+            )
+        return self.own_arrays
 
 
-def opened(
+Update = SiteReply[TrainReply]
+
+
+class ScreenedMessage(Message):
+    """A reply that has passed the checks, so that a strategy need not open it again."""
+
+    def __init__(self, message: Message, opened: SiteReply[Any]) -> None:
+        vars(self).update(vars(message))
+        self.content, self.opened = RecordDict(), opened
+
+
+def open_reply(
     message: Message | None, kind: type[AnyBody], is_masked: bool = False
 ) -> tuple[AnyBody, Arrays]:
+    """Raises `RefusedError` unless it is a well-formed reply of that kind."""
     if message is None:
         raise RefusedError(Refusal.NO_REPLY)
     if message.has_error():
@@ -78,28 +109,17 @@ def opened(
         raise RefusedError(Refusal.MALFORMED) from error
 
 
-def check_update(update: Update, model: Arrays) -> None:
-    reply, report = update.reply, update.reply.report
-    if reply.examples == 0:
-        raise RefusedError(Refusal.NO_SAMPLES)
-    if _shapes(update.arrays) != _shapes(model):
-        raise RefusedError(Refusal.WRONG_SHAPE)
-    numbers = [reply.loss or 0, *report.scores.values()]
-    numbers += [value for vector in report.vectors.values() for value in vector]
-    if not all(map(math.isfinite, numbers)) or not all_finite(update.arrays):
-        raise RefusedError(Refusal.NOT_FINITE)
-
-
-def check_evaluation(reply: EvaluateReply, server_round: int, task: Task) -> None:
-    if reply.round != server_round:
+def check_reply(query: Query, site: str, reply: Body, roster: Roster) -> None:
+    """What can be checked of a masked reply too."""
+    if isinstance(reply, Contribution) and query.study.is_private:
+        if reply.epsilon is None:
+            raise RefusedError(Refusal.NOT_PRIVATE)
+        roster.members[site].has_spent(reply.epsilon)  # Whether or not the reply is of use.
+    if any(getattr(reply, name) != value for name, value in query.echo().items()):
         raise RefusedError(Refusal.STALE)
-    if not all(task.fits(reply.statistic(kind)) for kind in MODEL_KINDS):
-        raise RefusedError(Refusal.WRONG_CLASSES)
+    if isinstance(reply, Contribution) and reply.fingerprint != roster.fingerprint:
+        raise RefusedError(Refusal.WRONG_BACKBONE)
 
 
 def all_finite(arrays: Arrays) -> bool:
     return all(np.isfinite(array).all() for array in arrays.values())
-
-
-def _shapes(arrays: Arrays) -> dict[str, tuple[int, ...]]:
-    return {name: array.shape for name, array in arrays.items()}

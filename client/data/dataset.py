@@ -68,6 +68,8 @@ class Sample:
     # The cell of its row in a table's column of that name, or "". Subgroups are made from these.
     trait: Callable[[str], str] = field(default=_no_trait, compare=False, repr=False)
 
+    # Its label or findings as the data has them, if a study has aliases.
+    own_labels: tuple[str, ...] = field(default=(), compare=False, repr=False)
     # A digest of its pixels as the file stores them, once the data has been checked.
     content: bytes = field(default=b"", compare=False, repr=False)
 

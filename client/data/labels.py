@@ -72,7 +72,13 @@ def match_labels(dataset: Dataset, classes: Sequence[str], settings: DataSetting
         )
     renamed = [f"{a!r} is {b!r}" for a, b in names.items() if b and fold_name(a) != fold_name(b)]
     notes = dataset.notes + ([f"Labels: {listing(renamed, 12)}."] if renamed else [])
-    dataset = replace(dataset, classes=tuple(classes), notes=notes)
+    samples = dataset.samples
+    if settings.aliases:
+        own = (
+            tuple(normalize_label(n) for n in dataset.classes_of(s) if names[n]) for s in samples
+        )
+        samples = [replace(s, own_labels=each) for s, each in zip(samples, own, strict=True)]
+    dataset = replace(dataset, classes=tuple(classes), samples=samples, notes=notes)
     return (
         _rename_findings(dataset, names) if dataset.multi_label else _rename_classes(dataset, names)
     )

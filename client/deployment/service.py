@@ -14,7 +14,7 @@ import grpc
 from flwr.clientapp import ClientApp
 
 from fedprompt.client.deployment.state import SiteState
-from fedprompt.client.gate.approval import Consent
+from fedprompt.client.gate.approval import Approvals
 from fedprompt.client.gate.audit_log import AuditLog
 from fedprompt.client.gate.policy import POLICY_NAME, Policy, read_policy
 from fedprompt.client.gate.repair import Records
@@ -89,7 +89,7 @@ def serve(kit: SiteKit, config: SiteConfig, observer: Observer, stop: threading.
                 app, records = load_site(kit.name, config, observer, kit)
             connect = partial(_connect, kit, state)
             with Reconnector(kit, connect, health, observer, stop) as reconnector:
-                consent = Consent(state.path)
+                consent = Approvals(state.path)
                 decision = consent.latest_decision()
                 while connection := reconnector.wait_for_connection():
                     _answer_one(connection, app, records, observer, on_stall)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedprompt.client.gate.approval import Consent
+from fedprompt.client.gate.approval import Approvals
 from fedprompt.client.gate.policy import POLICY_NAME, Policy, read_policy
 from fedprompt.client.privacy.ledger import Ledger
 from fedprompt.client.transport.health import Health
@@ -84,7 +84,7 @@ class SiteState:
         with suppress(DamagedError):  # The site rebuilds it, or its problem says why not.
             spent = Ledger.read(self.path).total()
         found = {"site": name, "running": running, **Health(self.path).status(running), **spent}
-        proposals = Consent(self.path).proposals()
+        proposals = Approvals(self.path).proposals()
         return found | {"awaiting_approval": [p.name for p in proposals if p.verdict == "waiting"]}
 
     def _read(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,13 +13,10 @@ from fedprompt.client.gate.audit_log import AuditLog, Decision
 from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError, InputError
 from fedprompt.common.files import storage
-from fedprompt.common.wire.messages import Request
+from fedprompt.common.queries.base import COORDINATOR_SETTINGS, Query
 
 WARNING = "Warning"
 Verdict = Literal["waiting", "approved", "declined"]
-# They change nothing at a site, and anchors are measured only once the study runs.
-_UNBOUND: dict[str, Any] = {"study": {"min_sites", "round_timeout", "join_timeout"}}
-_BOUND = {"study_id", "study", "roster"}
 
 
 @dataclass(frozen=True)
@@ -37,18 +35,26 @@ class Proposal:
         return self.description.get(WARNING, [])
 
 
-def code_of(request: Request) -> str:
-    content = request.model_dump(mode="json", include=_BOUND, exclude=_UNBOUND)
-    descriptions = request.codebook.descriptions if request.codebook else {}
-    text = json.dumps([content, descriptions], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-
-class Consent:
+class Approvals:
     """The site writes a proposal, and a command its verdict, so neither overwrites the other."""
 
     def __init__(self, state_folder: Path) -> None:
         self._state, self._folder = state_folder, state_folder / "consent"
+
+    def code_of(self, query: Query) -> str:
+        """A digest of the study, its codebook and its roster. One asked before keeps its code."""
+        # Anchors are measured only once the study runs.
+        descriptions = query.codebook.descriptions if query.codebook else {}
+        dump = partial(query.study.model_dump, mode="json", exclude=COORDINATOR_SETTINGS)
+        roster = {"roster": query.roster} if query.roster else {}
+        codes = [
+            _digest([{"study_id": query.study_id, "study": study, **roster}, descriptions])
+            for study in (
+                migrations.study_as_approved_in_0_2(dump(), query.study.section),
+                dump(exclude_defaults=True),
+            )
+        ]
+        return next((c for c in codes if (self._folder / f"{c}.json").exists()), codes[-1])
 
     def verdict(self, code: str, warnings: Sequence[str]) -> Verdict:
         """An approval holds only for the warnings that were shown with it."""
@@ -62,20 +68,20 @@ class Consent:
         """In any of its forms. If so it needs approval from then on, whatever the policy."""
         return (self._folder / f"{study_id}.declined").exists()
 
-    def propose(self, code: str, request: Request, description: dict[str, list[str]]) -> bool:
-        """Whether it is new. It takes the place of the study's earlier forms that still wait."""
+    def propose(self, code: str, query: Query, description: dict[str, list[str]]) -> bool:
+        """Whether it or its warnings are new. It replaces the study's forms that still wait."""
         for each in self.proposals():
-            if (each.study_id, each.verdict) == (request.study_id, "waiting") and each.code != code:
+            if (each.study_id, each.verdict) == (query.study_id, "waiting") and each.code != code:
                 (self._folder / f"{each.code}.json").unlink(missing_ok=True)
         path = self._folder / f"{code}.json"
         earlier = _read(path)
         asked = earlier["asked"] if earlier else datetime.now(UTC).isoformat(timespec="seconds")
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        content = asdict(Proposal(code, request.study.name, request.study_id, asked, description))
+        content = asdict(Proposal(code, query.study.name, query.study_id, asked, description))
         storage.write_json(
             path, {k: v for k, v in content.items() if k != "verdict"}, migrations.APPROVAL
         )
-        return earlier is None
+        return earlier is None or earlier["description"].get(WARNING) != description.get(WARNING)
 
     def proposals(self) -> list[Proposal]:
         """The oldest first."""
@@ -107,6 +113,10 @@ class Consent:
     def latest_decision(self) -> int:
         """Changes with every decision."""
         return max((path.stat().st_mtime_ns for path in self._folder.glob("*.verdict")), default=0)
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _read(path: Path) -> dict[str, Any] | None:

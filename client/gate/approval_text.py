@@ -1,69 +1,74 @@
 """A study in plain words, for the person at a hospital who decides on it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from fedprompt.client.gate.approval import WARNING
-from fedprompt.client.gate.disclosure import sends_class_weights
+from fedprompt.client.gate.disclosure import has_class_weights
 from fedprompt.client.gate.policy import Policy
 from fedprompt.client.learners.base import Learner
 from fedprompt.common.errors import listing
+from fedprompt.common.files.storage import Shapes
+from fedprompt.common.queries.base import Query
+from fedprompt.common.queries.sums import needed_sums, sum_shapes
 from fedprompt.common.settings.study import Study
-from fedprompt.common.statistics.feature_sums import sent_shapes
 from fedprompt.common.wire.masking import roster_digest
-from fedprompt.common.wire.messages import Request
 
 
-def described(
-    request: Request, learner: Learner | None, policy: Policy, warnings: Sequence[str]
+def describe_study(
+    query: Query, learner: Learner | None, policy: Policy, is_noised: bool, warnings: Sequence[str]
 ) -> dict[str, list[str]]:
     """`learner` is `None` where the study does not load here."""
-    study = request.study
+    study = query.study
     doing = "Scores a finished model on all" if study.given_model else "Trains a model on"
+    merged = [f"{label} as {name}" for label, name in study.data.aliases]
     sections = {
         WARNING: list(warnings),
         "What it is": [
             f"{doing} this site's images of: {listing(study.classes, 30)}.",
+            *([f"It counts these labels as classes: {listing(merged, 100)}."] if merged else []),
             f"The method is {study.spec.title}, on the backbone {study.backbone.model}.",
             *([] if study.given_model else [study.spec.description]),
         ],
-        "Who takes part": list(_parties(request)),
-        "What would leave": list(_leaving(study, learner, policy)),
-        "Who can see it": list(_protection(study, policy)),
+        "Who takes part": list(_parties(query)),
+        "What would leave": list(_leaving(study, learner, policy, is_noised)),
+        "Who can see it": list(_protection(study, policy, is_noised)),
     }
     return {title: lines for title, lines in sections.items() if lines}
 
 
-def _parties(request: Request) -> Iterator[str]:
-    if request.roster:
-        yield f"{', '.join(sorted(request.roster))}, and no other."
-        yield f"Compare this digest with the other hospitals: {roster_digest(request.roster)}"
-    elif invited := getattr(request, "invited", ()):
+def _parties(query: Query) -> Iterator[str]:
+    if query.roster:
+        yield f"{', '.join(sorted(query.roster))}, and no other."
+        yield f"Compare this digest with the other hospitals: {roster_digest(query.roster)}"
+    elif invited := getattr(query, "invited", ()):
         yield f"The coordinator says that it has invited {', '.join(invited)}."
     else:
         yield "The coordinator has not said."
 
 
-def _leaving(study: Study, learner: Learner | None, policy: Policy) -> Iterator[str]:
-    def size(numbers: int | None, bytes_each: int) -> str:
-        if numbers is None:
-            return "of unknown size, since the study does not load here"
-        return f"{numbers:,} numbers, {numbers * bytes_each / 1e6:,.2f} MB"
+def _size(shapes: Shapes | None, bytes_each: int) -> str:
+    if shapes is None:
+        return "of unknown size, since the study does not load here"
+    numbers = sum(map(math.prod, shapes.values()))
+    return f"{numbers:,} numbers, {numbers * bytes_each / 1e6:,.2f} MB"
 
+
+def _leaving(
+    study: Study, learner: Learner | None, policy: Policy, is_noised: bool
+) -> Iterator[str]:
     yield "Never an image, a file name or a row of a table."
     trains = study.spec.trains and not study.given_model
     if not study.given_model:
         by_class = policy.label_counts and (study.needs_label_counts or not study.is_private)
         yield f"The number of training images{', and that of each class' * by_class}."
     if study.sums_features:
-        is_whole, classes = study.spec.sums_features, study.prediction_task.groups
-        shapes = learner and sent_shapes(
-            "moments" if is_whole else "classes", classes, learner.summed_width
-        )
+        is_whole = study.spec.sums_features
+        shapes = sum_shapes(needed_sums(study)[0], study, learner.summed_width) if learner else None
         products = " and of their products, which can show whether an image was among them"
         yield (
             f"Once: sums of the images' features by class{products * is_whole} "
-            f"({size(sum(map(math.prod, shapes.values())) if shapes else None, 8)})."
+            f"({_size(shapes, 8)})."
         )
         if is_whole and not study.is_private:
             yield "Once: how well each of a few candidate models does on the validation images."
@@ -73,7 +78,7 @@ def _leaving(study: Study, learner: Learner | None, policy: Policy) -> Iterator[
             "sends the scores of a model without its images, and of one of its images alone."
         )
     if trains:
-        yield from _updates(study, learner, policy, size)
+        yield from _updates(study, learner, policy, is_noised)
     scores = "counts of right and wrong answers by class" if policy.allows([1]) else "scores"
     small = ", even where a count is of one patient" * policy.allows([1])
     yield f"{'After each round and at' if trains else 'At'} the end: {scores}{small}."
@@ -82,17 +87,16 @@ def _leaving(study: Study, learner: Learner | None, policy: Policy) -> Iterator[
 
 
 def _updates(
-    study: Study, learner: Learner | None, policy: Policy, size: Callable[[int | None, int], str]
+    study: Study, learner: Learner | None, policy: Policy, is_noised: bool
 ) -> Iterator[str]:
-    numbers = sum(map(math.prod, learner.shapes.values())) if learner else None
+    size = _size(learner.shapes if learner else None, 8 if study.secure_aggregation else 4)
     loss = "" if study.is_private else " and a few figures on the training, such as the mean loss"
     yield (
-        f"In each of {study.rounds} rounds: trained prompts "
-        f"({size(numbers, 8 if study.secure_aggregation else 4)}){loss}. {study.spec.also_sends}"
+        f"In each of {study.rounds} rounds: trained prompts ({size}){loss}. {study.spec.also_sends}"
     ).strip()
-    if policy.trusts_noise(study):
+    if is_noised:
         return
-    if learner and sends_class_weights(learner, policy) and not study.spec.also_sends:
+    if learner and has_class_weights(learner) and not study.spec.also_sends:
         yield "They hold weights for each class, which are sums of its images' features."
     yield "Prompts are computed from the images, and can reveal facts about them."
     if policy.min_summed_class > 1:
@@ -120,7 +124,7 @@ def _evidence(study: Study, policy: Policy) -> Iterator[str]:
         )
 
 
-def _protection(study: Study, policy: Policy) -> Iterator[str]:
+def _protection(study: Study, policy: Policy, is_noised: bool) -> Iterator[str]:
     if not study.secure_aggregation:
         yield "It is not masked: the coordinator sees this site's own."
     else:
@@ -133,8 +137,8 @@ def _protection(study: Study, policy: Policy) -> Iterator[str]:
             f"Prompts, sums and class counts get noise, at epsilon {study.privacy.epsilon:g}. The "
             "number of training images, and all that is said of other images, stay exact."
         )
-        if not policy.trusts_noise(study):
-            yield "At so large an epsilon the noise hides little."
+        if not is_noised:
+            yield "That is too little noise to rely on, with what this site has sent before."
     else:
         yield "No noise is added."
     yield "Every site of the study gets the model."

@@ -123,7 +123,7 @@ def audit(state: str | Path, *, expect: str | None = None) -> Audit:
 
 def unlogged_studies(state_folder: Path) -> list[str]:
     """The studies that the privacy ledger or the record of releases knows, and the log does not."""
-    # These are read first: a running site logs a request before it writes either.
+    # These are read first: a running site logs a query before it writes either.
     known = {key: account.name for key, account in Ledger.read(state_folder).studies.items()}
     known |= recorded_studies(state_folder)
     logged = {entry["study_id"] for entry in AuditLog(state_folder).surviving()}
@@ -163,7 +163,7 @@ def _held(entry: dict[str, Any]) -> set[str]:
         "group scores": scalars.get("report", {}).get("vectors"),
         "confusion counts": scalars.get("confusions"),
         "scores without counts": scalars.get("scores"),
-        "scores of models without this site and of it alone": kind == "JoiningReply",
+        "scores of models without this site and of it alone": "alone" in scalars,
         "class counts of held-out images": "images" in scored,
         "losses for calibration": "losses" in scored,
         "sums that tell familiar images": "signals" in scored,

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal
 
 from filelock import FileLock
 
@@ -15,7 +15,8 @@ from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError, InputError, RunError
 from fedprompt.common.files import storage
 from fedprompt.common.files.storage import Arrays
-from fedprompt.common.wire.messages import Body, Request, digests
+from fedprompt.common.queries.base import Query
+from fedprompt.common.wire.messages import Body, digests
 
 _START = "0" * 64
 _SEALED = re.compile(rb'(\{.*), "hash": "([0-9a-f]{64})"\}\n?')
@@ -45,13 +46,6 @@ class Decision(Body):
     by: str
 
 
-class Unmasked(NamedTuple):
-    """A masked study's reply as it would have been in a plain one. It stays at the site."""
-
-    body: Body
-    arrays: Arrays
-
-
 class AuditLog:
     def __init__(self, state_folder: Path) -> None:
         self.path = state_folder / "audit.jsonl"
@@ -64,17 +58,22 @@ class AuditLog:
     def record(
         self,
         direction: Direction,
-        request: Request | None,
+        query: Query | None,
         body: Body | None,
         arrays: Arrays,
-        unmasked: Unmasked | None = None,
+        unmasked: tuple[Body, Arrays] | None = None,
     ) -> None:
-        """The line is on disk when this returns. `body` is `None` if it could not be parsed."""
+        """The line is on disk when this returns. `body` is `None` if it could not be parsed.
+
+        `unmasked` is a masked study's reply as it would have been in a plain one.
+        """
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         # A command may record a decision while the site runs.
         with FileLock(self.path.with_name(".audit.lock")), self.path.open("a+b") as file:
             if not self.exists():  # So that a missing end is never a crash's doing.
                 self.rebuild_end()
+            if not self.end_path.exists():
+                raise self._broken(f"{self.end_path.name} is missing")
             lines, previous = self._recover(file)
             entry = {
                 "format": migrations.AUDIT_LOG.version,
@@ -82,9 +81,9 @@ class AuditLog:
                 "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
                 "direction": direction,
                 "kind": type(body).__name__ if body else "unreadable",
-                "study": request.study.name if request else None,
-                "study_id": request.study_id if request else None,
-                "round": getattr(request, "round", None),
+                "study": query.study.name if query else None,
+                "study_id": query.study_id if query else None,
+                "round": getattr(query, "round", None),
                 **_content(body, arrays),
                 **({"unmasked": _content(*unmasked)} if unmasked else {}),
                 "previous": previous,
@@ -195,7 +194,7 @@ def _content(body: Body | None, arrays: Arrays) -> dict[str, Any]:
 
 
 def _scalars(body: Body) -> dict[str, Any]:
-    """Measured anchors come with every request, and stand as a digest, as tensors do."""
+    """Measured anchors come with every query, and stand as a digest, as tensors do."""
     scalars: dict[str, Any] = json.loads(body.model_dump_json(), parse_constant=str)
     if measured := (scalars.get("codebook") or {}).get("measured"):
         scalars["codebook"]["measured"] = hashlib.sha256(measured.encode()).hexdigest()

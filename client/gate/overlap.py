@@ -1,4 +1,4 @@
-"""Holds one request against the site's earlier releases, and against those of its peers."""
+"""Holds one query against the site's earlier releases, and against those of its peers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,14 +13,11 @@ from fedprompt.client.learners.base import Learner
 from fedprompt.client.site import Parts, Site
 from fedprompt.common.errors import listing
 from fedprompt.common.files.storage import Arrays
+from fedprompt.common.queries.base import COORDINATOR_SETTINGS, Query
+from fedprompt.common.queries.greeting import HelloQuery, KeyQuery
+from fedprompt.common.queries.sums import SumQuery
+from fedprompt.common.queries.training import TrainQuery
 from fedprompt.common.wire.masking import FEWEST_SITES, Secret
-from fedprompt.common.wire.messages import (
-    HelloRequest,
-    KeyRequest,
-    Request,
-    SumRequest,
-    TrainRequest,
-)
 
 
 @dataclass(frozen=True)
@@ -29,11 +26,11 @@ class Overlap:
 
     site: Site
     learner: Learner
-    request: Request
+    query: Query
     arrays: Arrays
     every: Sequence[Sample]
     parts: Parts
-    # The images whose features the study sums, if it does.
+    # The images whose features the study sums, unless it sums none or its noise is trusted.
     summed: Sequence[Sample] | None
 
     def conflicts(self) -> list[str]:
@@ -63,9 +60,9 @@ class Overlap:
         return tuple(needed)
 
     def record(self, has_projections: bool) -> None:
-        request = self.request
-        is_greeting = isinstance(request, HelloRequest | KeyRequest)
-        if not self.site.has_policy or (request.roster and is_greeting and not request.masking):
+        query = self.query
+        is_greeting = isinstance(query, HelloQuery | KeyQuery)
+        if not self.site.has_policy or (query.roster and is_greeting and not query.masking):
             return
         self._replies.record()
         if self._features and not is_greeting:
@@ -75,7 +72,7 @@ class Overlap:
 
     def _uncovered(self, release: Release) -> list[str]:
         """A masked total hides nothing from one who knows the other sites' shares of it."""
-        attempt, name = self.request.masking, self.site.name
+        attempt, name = self.query.masking, self.site.name
         if not attempt or release.secret not in self.needs_cover():
             return []
         known = [s for s, o in attempt.offers.items() if s != name and release.secret in o.exposed]
@@ -89,33 +86,35 @@ class Overlap:
 
     @cached_property
     def _replies(self) -> Release:
-        return Release(self.site.state_folder, self.request, self.every)
+        return Release(self.site.state_folder, self.query, self.every)
 
     @cached_property
     def _features(self) -> Release | None:
         """A greeting has it too, so that a site declines before the work begins."""
-        request, learner, policy = self.request, self.learner, self.site.policy
-        if self.summed is None or policy.trusts_noise(request.study):
+        query, learner = self.query, self.learner
+        if self.summed is None:
             return None
-        has_weights = disclosure.sends_class_weights(learner, policy)
-        is_update = has_weights and isinstance(request, TrainRequest)
-        if not is_update and not isinstance(request, HelloRequest | SumRequest):
+        has_weights = query.study.spec.trains and disclosure.has_class_weights(learner)
+        is_update = has_weights and isinstance(query, TrainQuery)
+        if not is_update and not isinstance(query, HelloQuery | SumQuery):
             return None
         members = learner.task.members(learner.task.encode_targets(self.summed))
         shape = dict(self._shape(members, has_weights))
-        return Release(self.site.state_folder, request, self.summed, "features", members, shape)
+        return Release(self.site.state_folder, query, self.summed, "features", members, shape)
 
     def _shape(self, members: np.ndarray, has_weights: bool) -> Iterator[tuple[str, object]]:
         """All that decides how much of each image a sum holds, besides which images it holds."""
-        study, request = self.request.study, self.request
+        study, query = self.query.study, self.query
         yield "window", study.data.window  # It changes DICOM images, and no others.
         own = study.method_settings.model_dump(mode="json") if study.method_settings else {}
         if has_weights:
-            yield "training", [study.seed, study.anchors, study.training.model_dump(), own]
+            unbound = {*COORDINATOR_SETTINGS, "name", "rounds", "sites", "validation_period"}
+            settings = study.model_dump(mode="json", exclude=unbound, exclude_defaults=True)
+            yield "training", [settings, query.codebook.descriptions if query.codebook else {}]
         elif study.spec.sums_features:
             recipe = [own.get("layers"), own.get("views")]
             yield f"features of {self.learner.backbone.fingerprint}", recipe
-        if isinstance(request, SumRequest) and request.kind == "moments":
+        if isinstance(query, SumQuery) and query.kind == "moments":
             weights, ids = self.arrays.get("class_weights"), image_ids(self.summed or ())
             if weights is not None and weights.shape == members.shape[1:]:
                 held = members.any(0)
@@ -126,8 +125,8 @@ class Overlap:
     @cached_property
     def _projections(self) -> Release:
         """Without copies of training images, which would make a study overlap with itself."""
-        validation, study = self.parts["validation"], self.request.study
+        validation, study = self.parts["validation"], self.query.study
         is_copy = np.isin(image_ids(validation), image_ids(self.parts["train"]))
         own = [sample for sample, copy in zip(validation, is_copy, strict=True) if not copy]
         shape = {"window": study.data.window}
-        return Release(self.site.state_folder, self.request, own, "features", None, shape)
+        return Release(self.site.state_folder, self.query, own, "features", None, shape)

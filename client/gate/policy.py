@@ -30,7 +30,7 @@ from fedprompt.common.wire.messages import Rule
 POLICY_NAME = "policy.toml"
 _DIGEST = "^[0-9a-f]{64}$"
 # With more, the noise is too slight to hide an image, unless the site has set a higher limit.
-_MOST_EPSILON = 10
+_MOST_EPSILON, _MOST_TOTAL_EPSILON = 10, 20
 
 _MEANINGS = {
     "format": "The version of this file's format.",
@@ -143,10 +143,25 @@ class Policy(Section):
         """`None` if a study may choose them."""
         return None if self.subgroups is None else parse_subgroups(self.subgroups)
 
-    def trusts_noise(self, study: Study) -> bool:
-        """Whether the study's noise takes the place of the rules for small classes and sums."""
+    def trusts_noise(self, study: Study, spent: float = 0) -> bool:
+        """Whether the study's noise takes the place of the rules for small classes and sums.
+
+        `spent` is the epsilon of the site's other studies: repeats would average the noise away.
+        """
         epsilon = study.privacy.epsilon
-        return epsilon is not None and epsilon <= max(_MOST_EPSILON, self.epsilon_limit or 0)
+        if epsilon is None or study.privacy.delta > self.max_delta:
+            return False
+        is_small = epsilon <= _MOST_EPSILON and spent + epsilon <= _MOST_TOTAL_EPSILON
+        return is_small or self.epsilon_limit is not None
+
+    def smallest_batch(self, study: Study, images: int) -> int:
+        """A last batch of fewer images joins the one before, or its gradient could be read off.
+
+        Adam at its usual momentum blends a third or later step into those before it.
+        """
+        training = study.training
+        is_blended = (training.optimizer, training.momentum) == ("adam", 0.9)
+        return 1 if is_blended and training.batches_for(images) > 2 else self.min_summed_class
 
     def check_study(self, study: Study) -> None:
         """The rules that need neither the data nor the backbone."""

@@ -15,8 +15,9 @@ from pydantic import BaseModel, ValidationError
 from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError
 from fedprompt.common.files import storage
+from fedprompt.common.queries.base import Query
+from fedprompt.common.queries.greeting import HelloQuery
 from fedprompt.common.wire.masking import Secret, roster_digest
-from fedprompt.common.wire.messages import HelloRequest, Request
 
 # `fedprompt.api` imports this module at a coordinator too, which has no readers of images.
 if TYPE_CHECKING:
@@ -48,10 +49,10 @@ class Record(BaseModel):
 
 @dataclass(frozen=True)
 class Release:
-    """What a request would let out: its replies as such, or the sums of features in them."""
+    """What a query would let out: its replies as such, or the sums of features in them."""
 
     state_folder: Path
-    request: Request
+    query: Query
     samples: Sequence["Sample"]
     secret: Secret = "replies"
     # (images, sums): which images each sum holds.
@@ -65,13 +66,13 @@ class Release:
         if any(each and self._repeats(each) for each in earlier):
             return []
         found = [text for each in earlier if each for text in self._conflicts_with(each)]
-        if None in earlier and (self.request.roster or self.secret == "features"):
+        if None in earlier and (self.query.roster or self.secret == "features"):
             found.append(_DAMAGED)
         return list(dict.fromkeys(found))
 
     def exposed(self) -> tuple[Secret, ...]:
         """What has left of these images in the clear, or in a total that lacked a present peer."""
-        peers, own = {*(self.request.roster or ())}, roster_digest(self.request.roster or {})
+        peers, own = {*(self.query.roster or ())}, roster_digest(self.query.roster or {})
         known = [e for e in self._overlapping if e and e.roster != own and not peers <= {*e.sites}]
         has_features = any(each.secret == "features" for each in known)
         return ("replies", "features") if has_features else ("replies",) if known else ()
@@ -97,12 +98,13 @@ class Release:
                 "two totals can show one site's own sums."
             )
         # Once a study has its sums, it may go on with changed images.
-        is_past = earlier.study_id == own.study_id and isinstance(self.request, HelloRequest)
+        is_past = earlier.study_id == own.study_id and isinstance(self.query, HelloQuery)
         if self.secret != "features" or is_past:
             return
         if not self._has_groups_of(earlier):
             yield (
-                f"The study {study} got sums of features of partly the same images. The "
+                f"The study {study} got sums of features of partly the same images, for its "
+                "model or to tell unfamiliar images. The "
                 "difference of the two can show single images' features."
             )
         elif any(earlier.shape.get(key, value) != value for key, value in own.shape.items()):
@@ -132,17 +134,17 @@ class Release:
 
     @cached_property
     def _record(self) -> Record:
-        request = self.request
-        offers = request.masking.offers.values() if request.masking else ()
+        query = self.query
+        offers = query.masking.offers.values() if query.masking else ()
         is_needed = any(self.secret in offer.needs_cover for offer in offers)
         members = np.ones((len(self.samples), 1), bool) if self.members is None else self.members
         groups = [set_digest(self._contents[own]) for own in members.T if own.any()]
         return Record(
-            study=request.study.name,
-            study_id=request.study_id,
+            study=query.study.name,
+            study_id=query.study_id,
             secret=self.secret,
-            roster=roster_digest(request.roster) if request.roster else None,
-            sites=tuple(sorted(request.roster or ())),
+            roster=roster_digest(query.roster) if query.roster else None,
+            sites=tuple(sorted(query.roster or ())),
             covers=is_needed and self.secret not in self.exposed(),
             groups=_digest(sorted(groups)),
             shape={key: _digest(value) for key, value in self.shape.items()},

@@ -45,7 +45,7 @@ class Records:
         record_logged_studies(self._folder, self._log.surviving())
 
     def mend_if_changed(self) -> None:
-        """Quick enough to come before every request."""
+        """Quick enough to come before every query."""
         ledger = self._ledger()
         has_log = self._log.has_sound_end() and not self._is_log_lost()
         if has_log and ledger and len(ledger.charges()) >= self._charges:

@@ -20,11 +20,10 @@ from fedprompt.common.errors import InputError
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.language.codebook import Codebook
 from fedprompt.common.methods.spec import Depth
+from fedprompt.common.queries.training import Report
 from fedprompt.common.seeding import generator
 from fedprompt.common.settings.rules import require_capabilities, require_compatible
 from fedprompt.common.settings.study import PromptMode, Study
-from fedprompt.common.statistics.fixed_point import Real
-from fedprompt.common.wire.messages import Report
 
 Tensors = dict[str, Tensor]
 # Images to (images, classes) logits.
@@ -69,7 +68,7 @@ class Received:
     label_counts: Sequence[int]
     round: int
     vectors: dict[str, list[float]] = field(default_factory=dict)
-    # With several findings an image, how many are known to lack each.
+    # How many images are known not to have each class.
     absent_counts: Sequence[int] = ()
     # The site's number of training images. It is public, also under privacy.
     train_images: int = 0
@@ -222,16 +221,6 @@ class Learner(ABC):
     def finish(self, state: LocalState, received: Received) -> tuple[Tensors, Report]:
         """The update and the report that the site sends after training."""
         return state.prompts, self.report()
-
-    def own_vectors(
-        self, site: str, server_round: int, counts: Sequence[int] | None
-    ) -> dict[str, list[float]]:
-        """Under masking all sites get one request, so each makes what `instruct` would send it."""
-        return {}
-
-    def row_weights(self, examples: int, counts: Sequence[int] | None) -> dict[str, Real]:
-        """Under masking, the site's weight in the average of each row of each prompt."""
-        return {name: np.full(shape[0], float(examples)) for name, shape in self.shapes.items()}
 
     def report(self, **fields: Any) -> Report:
         """A report with the codebook's digest, by which the coordinator checks which was used."""

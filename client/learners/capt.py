@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +17,6 @@ from fedprompt.client.learners.base import (
 from fedprompt.client.model.backbone import PROMPT_DEVIATION
 from fedprompt.client.model.text_tower import Sentences
 from fedprompt.common.methods.capt import CAPTSettings
-from fedprompt.common.statistics.fixed_point import Real
 
 
 class CAPTLearner(Learner):
@@ -82,11 +80,6 @@ class CAPTLearner(Learner):
             return {}
         classes = torch.arange(len(self.study.classes), device=batch.labels.device)
         return {"class_tokens": (classes[:, None] == batch.labels).any(1)}
-
-    def row_weights(self, examples: int, counts: Sequence[int] | None) -> dict[str, Real]:
-        own = np.array(counts, float)
-        weights = super().row_weights(int(own.sum()), counts)
-        return weights | ({"class_tokens": own} if self.settings.class_tokens else {})
 
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
         """A class that the study never saw keeps the words that class tokens start from."""

@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from fedprompt.client.learners.base import Classifier, Learner, LocalState, Received, Tensors
 from fedprompt.common.methods.fedmap import FedMAPSettings
-from fedprompt.common.wire.messages import Report
+from fedprompt.common.queries.training import Report
 
 # The effective rank is taken over the round's latest training features, at most this many.
 _RANK_IMAGES = 1024

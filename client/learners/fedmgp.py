@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedprompt.client.learners.base import Classifier, Learner, LocalState, Received, Tensors
-from fedprompt.common.methods.fedmgp import FedMGPSettings, draw, draw_noise
+from fedprompt.common.methods.fedmgp import FedMGPSettings, draw
+from fedprompt.common.queries.training import Report
 from fedprompt.common.settings.study import PromptMode
-from fedprompt.common.wire.messages import Report
 
 
 def group_distance(features: Tensor, kind: str) -> Tensor:
@@ -98,11 +98,6 @@ class FedMGPLearner(Learner):
         return {name: state.prompts[name][drawn[name]] for name in drawn}, self.report(
             vectors=vectors
         )
-
-    def own_vectors(
-        self, site: str, server_round: int, counts: Sequence[int] | None
-    ) -> dict[str, list[float]]:
-        return draw_noise(self.settings, self.study.seed, site, server_round)
 
     def personal_prompts(self, kept: LocalState | None, received: Received) -> Tensors:
         return self.begin(kept, received).prompts

@@ -9,8 +9,8 @@ from torch import Tensor
 from fedprompt.client.learners.base import Classifier, LocalState, Received, Tensors
 from fedprompt.client.learners.linear import LinearLearner
 from fedprompt.common.methods.hybrid import HybridSettings
+from fedprompt.common.queries.training import Report
 from fedprompt.common.settings.study import PromptMode
-from fedprompt.common.wire.messages import Report
 
 # The centre is the mean of about so many of the latest features, which the prompts keep moving.
 _CENTRE_IMAGES = 64
@@ -99,11 +99,6 @@ class HybridLearner(LinearLearner):
     def finish(self, state: LocalState, received: Received) -> tuple[Tensors, Report]:
         self._compensate_bias(state.prompts)
         return super().finish(state, received)
-
-    def own_vectors(
-        self, site: str, server_round: int, counts: Sequence[int] | None
-    ) -> dict[str, list[float]]:
-        return {"counts": list(map(float, counts or ()))} if self.study.is_private else {}
 
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
         weights = self.anchors + prompts["offsets"]

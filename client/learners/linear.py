@@ -10,7 +10,7 @@ from fedprompt.client.data.dataset import Sample
 from fedprompt.client.learners.base import Classifier, Learner, LocalState, Received, Tensors
 from fedprompt.client.model.image_encoder import LayerFeatures, Need
 from fedprompt.common.errors import InputError
-from fedprompt.common.wire.messages import Report
+from fedprompt.common.queries.training import Report
 
 # Noise goes into every number that is sent, so a private study projects its features to so few.
 _PRIVATE_FEATURES = 256

@@ -10,7 +10,8 @@ from fedprompt.client.gate.policy import DeclinedError, Policy
 from fedprompt.client.privacy import randomness
 from fedprompt.client.privacy.accounting import Charge, epsilon, least_noise
 from fedprompt.client.privacy.ledger import Account, Ledger
-from fedprompt.common.wire.messages import Request, Rule
+from fedprompt.common.queries.base import Query
+from fedprompt.common.wire.messages import Rule
 
 # What is left of a budget counts as spent if it needs this many times the study's usual noise.
 _MOST_EXTRA_NOISE = 4
@@ -19,17 +20,22 @@ _HISTOGRAM_SHARE = 0.25
 
 
 class Budget:
-    """Lives for one request of a private study."""
+    """Lives for one query of a private study."""
 
-    def __init__(self, state_folder: Path, policy: Policy, request: Request) -> None:
+    def __init__(self, state_folder: Path, policy: Policy, query: Query) -> None:
         self._folder, self._policy = state_folder, policy
-        self._id, self._study = request.study_id, request.study
+        self._id, self._study = query.study_id, query.study
         self._epsilon, self._delta = self._study.privacy.epsilon or 0, self._study.privacy.delta
         self._ledger = Ledger.read(state_folder)
 
     @property
     def account(self) -> Account:
         return self._ledger.studies.get(self._id, Account())
+
+    @property
+    def spent_elsewhere(self) -> float:
+        """The sum of the other studies' epsilons, which is a bound on their total."""
+        return sum(each.epsilon for key, each in self._ledger.studies.items() if key != self._id)
 
     def plan(self, server_round: int, images: int) -> Charge:
         """A round's steps, with the noise at which the rounds still to come use up the budget.
@@ -70,11 +76,12 @@ class Budget:
         return account.epsilon
 
     def histogram(self, counts: Sequence[int]) -> tuple[int, ...]:
-        """One image changes one count by 1, so this is the Gaussian mechanism on all images."""
+        """The Gaussian mechanism on all images. One changes each of its groups' counts by 1."""
         classes = self._study.classes
         if self.account.histogram is None:
             charge = self.plan_histogram()
-            noise = randomness.gaussian(charge.noise_multiplier, len(counts))
+            sensitivity = self._study.prediction_task.groups_per_image**0.5
+            noise = sensitivity * randomness.gaussian(charge.noise_multiplier, len(counts))
             noised = np.rint(np.array(counts) + noise).clip(0)
             self.spend(charge, dict(zip(classes, map(int, noised), strict=True)))
         return tuple((self.account.histogram or {}).get(name, 0) for name in classes)

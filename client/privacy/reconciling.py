@@ -10,11 +10,13 @@ from fedprompt.client.gate.policy import DeclinedError, Policy
 from fedprompt.client.privacy.accounting import Charge, epsilon
 from fedprompt.client.privacy.ledger import Account, Ledger
 from fedprompt.common import migrations
+from fedprompt.common.queries.greeting import CountQuery, HelloQuery
+from fedprompt.common.queries.sums import SumQuery
+from fedprompt.common.queries.training import TrainQuery
 from fedprompt.common.settings.section import STORED
-from fedprompt.common.wire.messages import HelloRequest, SumRequest, TrainRequest
 
 Entry = dict[str, Any]
-_REQUESTS = {kind.__name__: kind for kind in (HelloRequest, SumRequest, TrainRequest)}
+_REQUESTS = {kind.__name__: kind for kind in (HelloQuery, CountQuery, SumQuery, TrainQuery)}
 
 
 def release_counts(entries: Iterable[Entry]) -> Counter[tuple[str, str]]:
@@ -50,8 +52,8 @@ def _charge_again(folder: Path, policy: Policy, asked: Entry, reply: Entry) -> N
     from fedprompt.client.privacy.budget import Budget  # It needs PyTorch.
 
     scalars = migrations.with_upgraded_study(asked["scalars"])
-    request = _REQUESTS[asked["kind"]].model_validate(scalars, context=STORED)
-    budget, scalars = Budget(folder, policy, request), reply["scalars"]
+    query = _REQUESTS[asked["kind"]].model_validate(scalars, context=STORED)
+    budget, scalars = Budget(folder, policy, query), reply["scalars"]
     counts = scalars.get("label_counts") if reply["kind"] != "TrainReply" else None
 
     def plan(of: Budget) -> Charge:
@@ -62,20 +64,20 @@ def _charge_again(folder: Path, policy: Policy, asked: Entry, reply: Entry) -> N
     try:
         charge = plan(budget)
     except DeclinedError:  # The first release let a deleted ledger begin at zero.
-        charge = plan(Budget(folder / "empty", policy, request))
-    budget.spend(charge, dict(zip(request.study.classes, counts, strict=True)) if counts else None)
+        charge = plan(Budget(folder / "empty", policy, query))
+    budget.spend(charge, dict(zip(query.study.classes, counts, strict=True)) if counts else None)
 
 
 def _releases(entries: Iterable[Entry]) -> Iterator[tuple[Entry, Entry]]:
-    """Each message that needs a charge of its own, after the nearest request of its study.
+    """Each message that needs a charge of its own, after the nearest query of its study.
 
-    One whose study has no request left cannot be priced, and is left out.
+    One whose study has no query left cannot be priced, and is left out.
     """
     asked: dict[str, Entry] = {}
     unpriced: dict[str, list[Entry]] = defaultdict(list)
     seen = set()
     for line in entries:
-        entry = line | line.get("unmasked", {})
+        entry = line | line.get("unmasked", {}) | {"kind": migrations.message_kind(line["kind"])}
         scalars, study, kind = entry["scalars"], entry["study_id"], entry["kind"]
         if kind in _REQUESTS:
             asked[study] = entry

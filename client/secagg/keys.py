@@ -13,37 +13,43 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from flwr.app import ConfigRecord, RecordDict
 
-from fedprompt.client.gate.admission import Admitted
 from fedprompt.client.gate.policy import DeclinedError
-from fedprompt.client.site import Site, SiteError, failing_as
+from fedprompt.client.site import Site, SiteError
 from fedprompt.common.files.storage import Arrays
+from fedprompt.common.queries.base import Query
+from fedprompt.common.queries.greeting import KeyQuery
 from fedprompt.common.statistics.fixed_point import Whole
-from fedprompt.common.wire.masking import Attempt, Offer
-from fedprompt.common.wire.messages import Failure, KeyRequest, Request, Rule, digests
+from fedprompt.common.wire.masking import Attempt, Offer, Secret
+from fedprompt.common.wire.messages import Failure, Rule, digests
 
 _KEPT = "masking"
 _SIGNING = ec.ECDSA(hashes.SHA256())
 
 
-def offer(admitted: Admitted, request: KeyRequest) -> Offer:
-    """The private half stays in the site's memory, in the place of any earlier one."""
-    site, key = admitted.site, X25519PrivateKey.generate()
-    admitted.memory[_KEPT] = ConfigRecord({"key": key.private_bytes_raw()})
-    with failing_as(Failure.STATE):
-        unsigned = Offer(
-            key=key.public_key().public_bytes_raw().hex(),
-            withholds=site.policy.withheld_topics,
-            needs_cover=admitted.overlap.needs_cover(),
-            exposed=admitted.overlap.exposed(),
-            signature="",
-        )
-    text = unsigned.signed_text(request.study_id, request.roster or {}, request.attempt)
+def offer_key(
+    site: Site,
+    memory: RecordDict,
+    query: KeyQuery,
+    needs_cover: tuple[Secret, ...],
+    exposed: tuple[Secret, ...],
+) -> Offer:
+    """The private half stays in `memory`, in the place of any earlier one."""
+    key = X25519PrivateKey.generate()
+    memory[_KEPT] = ConfigRecord({"key": key.private_bytes_raw()})
+    unsigned = Offer(
+        key=key.public_key().public_bytes_raw().hex(),
+        withholds=site.policy.withheld_topics,
+        needs_cover=needs_cover,
+        exposed=exposed,
+        signature="",
+    )
+    text = unsigned.signed_text(query.study_id, query.roster or {}, query.attempt)
     return unsigned.model_copy(update={"signature": site.signing_key().sign(text, _SIGNING).hex()})
 
 
-def taken(site: Site, memory: RecordDict, request: Request, attempt: Attempt) -> X25519PrivateKey:
+def take_key(site: Site, memory: RecordDict, query: Query, attempt: Attempt) -> X25519PrivateKey:
     """It serves one message: whatever follows, it is forgotten here."""
-    kept, roster = memory.config_records.get(_KEPT), request.roster or {}
+    kept, roster = memory.config_records.get(_KEPT), query.roster or {}
     memory.pop(_KEPT, None)
     if attempt.offers.keys() != roster.keys():
         raise DeclinedError(Rule.ROSTER, "the attempt's keys are not those of the whole roster")
@@ -52,7 +58,7 @@ def taken(site: Site, memory: RecordDict, request: Request, attempt: Attempt) ->
             signer = serialization.load_ssh_public_key(roster[name].encode())
             if not isinstance(signer, ec.EllipticCurvePublicKey):
                 raise InvalidSignature
-            text = theirs.signed_text(request.study_id, roster, attempt.id)
+            text = theirs.signed_text(query.study_id, roster, attempt.id)
             signer.verify(bytes.fromhex(theirs.signature), text, _SIGNING)
         except (InvalidSignature, UnsupportedAlgorithm, ValueError) as error:
             raise DeclinedError(Rule.ROSTER, f"{name} has not signed its key") from error
@@ -63,15 +69,15 @@ def taken(site: Site, memory: RecordDict, request: Request, attempt: Attempt) ->
     return key
 
 
-def context(request: Request, arrays: Arrays) -> bytes:
+def shared_context(query: Query, arrays: Arrays) -> bytes:
     """All that the sites' requests share. Sites shown different things get other masks."""
-    shared = request.model_dump(mode="json", exclude={"base_round"})
+    shared = query.model_dump(mode="json", exclude={"base_round"})
     shown = {name: [digest, arrays[name].shape] for name, digest in digests(arrays).items()}
-    text = json.dumps([type(request).__name__, shared, shown], sort_keys=True)
+    text = json.dumps([type(query).__name__, shared, shown], sort_keys=True)
     return hashlib.sha256(text.encode()).digest()
 
 
-def masked(
+def add_masks(
     values: Mapping[str, Whole], own: str, key: X25519PrivateKey, attempt: Attempt, shared: bytes
 ) -> dict[str, Whole]:
     """Of each pair of sites, one adds their stream and the other subtracts it, modulo 2^64."""

@@ -5,15 +5,16 @@ from fedprompt.client.site import Site, failing_as
 from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError
 from fedprompt.common.files import storage
+from fedprompt.common.queries.base import Query
 from fedprompt.common.wire.kits import ssh_text
 from fedprompt.common.wire.masking import roster_digest
-from fedprompt.common.wire.messages import Failure, Request, Rule
+from fedprompt.common.wire.messages import Failure, Rule
 
 PEERS_NAME = "peers.json"
 
 
-def check(site: Site, request: Request) -> None:
-    roster, policy = request.roster or {}, site.policy
+def check(site: Site, query: Query) -> None:
+    roster, policy = query.roster or {}, site.policy
     digest = roster_digest(roster)
     if len({*roster.values()}) < max(len(roster), policy.min_roster):
         raise DeclinedError(Rule.MIN_ROSTER, f"the roster has {len({*roster.values()})} keys")
@@ -22,7 +23,7 @@ def check(site: Site, request: Request) -> None:
     if policy.roster not in (None, digest):
         raise DeclinedError(Rule.ROSTER, f"the roster's digest is {digest}")
     keys, studies = _known(site)
-    if studies.get(request.study_id, digest) != digest:
+    if studies.get(query.study_id, digest) != digest:
         raise DeclinedError(Rule.ROSTER, "the study began with another roster")
     # A digest in the policy has been compared between the hospitals, which outranks a first sight.
     swapped = [name for name, key in roster.items() if keys.get(name, key) != key]
@@ -34,17 +35,17 @@ def check(site: Site, request: Request) -> None:
         )
 
 
-def remember(site: Site, request: Request) -> None:
+def remember(site: Site, query: Query) -> None:
     """Of a study that is admitted, so that a declined one pins no key."""
-    roster, (keys, studies) = request.roster or {}, _known(site)
+    roster, (keys, studies) = query.roster or {}, _known(site)
     digest, path = roster_digest(roster), site.state_folder / PEERS_NAME
-    if request.study_id not in studies or not roster.items() <= keys.items():
+    if query.study_id not in studies or not roster.items() <= keys.items():
         with failing_as(Failure.STATE):
             site.state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            content = {"keys": keys | roster, "studies": studies | {request.study_id: digest}}
+            content = {"keys": keys | roster, "studies": studies | {query.study_id: digest}}
             storage.write_json(path, content, migrations.ROSTER)
         names = ", ".join(sorted(roster))
-        site.observer.note(f"{request.study.name}: masked among {names}; roster {digest}.")
+        site.observer.note(f"{query.study.name}: masked among {names}; roster {digest}.")
 
 
 def _known(site: Site) -> tuple[dict[str, str], dict[str, str]]:

@@ -21,6 +21,7 @@ from fedprompt.common.migrations import Format
 # float32, but for sums in 64-bit fixed point.
 Array = NDArray[Any]
 Arrays = dict[str, Array]
+Shapes = dict[str, tuple[int, ...]]
 
 PARTIAL_SUFFIX = ".partial"
 DAMAGED = ".damaged-"
@@ -109,6 +110,10 @@ def without_version(path: Path, content: object, kind: Format) -> dict[str, Any]
         )
     stored = {key: value for key, value in content.items() if key != "format"}
     return kind.upgrade(stored, int(version))
+
+
+def shapes_of(arrays: Arrays) -> Shapes:
+    return {name: array.shape for name, array in arrays.items()}
 
 
 def prefixed(prefix: str, arrays: Arrays) -> Arrays:

@@ -35,7 +35,6 @@ CAPT = Method(
     diagnostics="fedprompt.server.diagnostics.capt:CAPTDiagnostics",
     needs_label_counts="always",
     takes_measured_anchors=True,
-    can_be_masked=True,
     under_masking={"period": (1, "the sums of CAPT's clusters overlap, and can isolate a site")},
     has_text_prompts=True,
     class_prompts=("class_tokens",),

@@ -29,6 +29,7 @@ FEDMAP = Method(
     "codebook. The prompts draw each image's features towards its class's description, which keeps "
     "sites with different equipment in step.",
     learner="fedprompt.client.learners.fedmap:FedMAPLearner",
+    strategy="fedprompt.strategies.fedmap:FedMAP",
     measures={
         "effective_rank": Measure(
             "Effective rank",

@@ -30,11 +30,10 @@ HYBRID = Method(
     "the coordinator averages after every round.",
     also_sends="With the prompts go each class's weights, which are sums of its images' features.",
     learner="fedprompt.client.learners.hybrid:HybridLearner",
-    strategy="fedprompt.strategies.hybrid:Hybrid",
+    strategy="fedprompt.strategies.fedmap:FedMAP",
     needs_label_counts="under privacy",
     takes_measured_anchors=True,
     has_class_weights=True,
-    can_be_masked=True,
     tasks=ALL_TASKS,
     settings=HybridSettings,
     defaults=Defaults(
@@ -54,7 +53,7 @@ LOCAL = replace(
     reference="Each site trains alone, and the largest one's model stands in as the global model.",
     also_sends="",
     learner="fedprompt.client.learners.hybrid:LocalLearner",
-    strategy="fedprompt.strategies.hybrid:Local",
+    strategy="fedprompt.strategies.baselines:Local",
     takes_measured_anchors=False,
     section_of="hybrid",
 )

@@ -30,12 +30,11 @@ ONESHOT = Method(
     "the totals the coordinator solves for the linear classifier that pooling the images would "
     "have given, with every class weighing the same. No prompts are trained.",
     learner="fedprompt.client.learners.linear:OneShotLearner",
-    strategy="fedprompt.strategies.untrained:Unchanged",
+    strategy="fedprompt.strategies.baselines:Unchanged",
     phases=("fedprompt.server.phases.oneshot:run", TEST),
     settings=OneShotSettings,
     sums_features=True,
     tasks=ALL_TASKS,
     trains=False,
-    can_be_masked=True,
     under_masking={"leave_one_out": (False, "leaving a site out shows it the others' totals")},
 )

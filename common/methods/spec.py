@@ -16,13 +16,12 @@ CountOrZero = Annotated[int, Field(ge=0, le=256)]
 ALL_TASKS = ("single-label", "multi-label")
 
 # A phase is a function of the study's `Session`. It does what the run folder shows to be left.
-ANCHORS = "fedprompt.server.phases.anchors:run"
-_AVERAGING = "fedprompt.strategies.base:PromptStrategy"
-COUNT = "fedprompt.server.phases.masked:count"
-GIVEN = "fedprompt.server.phases.given:run"
-FIRST_PROMPTS = "fedprompt.server.phases.first_prompts:run"
-ROUNDS = "fedprompt.server.phases.rounds:run"
-TEST = "fedprompt.server.phases.scoring:test"
+COUNT = "fedprompt.server.phases.train:count"
+ANCHORS = "fedprompt.server.phases.sums:measure_anchors"
+GIVEN = "fedprompt.server.phases.train:adopt_given_model"
+FIRST_PROMPTS = "fedprompt.server.phases.train:initialise"
+ROUNDS = "fedprompt.server.phases.train:run_rounds"
+TEST = "fedprompt.server.phases.evaluate:test"
 BASE_TO_NOVEL = "fedprompt.simulation.base_to_novel:run"
 
 
@@ -64,7 +63,7 @@ class Method:
     title: str
     description: str
     learner: str
-    strategy: str = _AVERAGING
+    strategy: str = "fedprompt.strategies.base:PromptStrategy"
     phases: tuple[str, ...] = (FIRST_PROMPTS, ROUNDS, TEST)
 
     settings: type[Section] = Section
@@ -92,8 +91,6 @@ class Method:
     class_prompts: tuple[str, ...] = ()
     # Whether sites train. If not, it has one round.
     trains: bool = True
-    # Whether a strategy of its own does no more than average by the learner's `row_weights`.
-    can_be_masked: bool = False
     # The settings that a masked study must have, each with its value and the reason.
     under_masking: Mapping[str, tuple[Any, str]] = field(default_factory=dict)
     # For a baseline that only a simulation runs: a sentence on why it is not federated.
@@ -102,15 +99,13 @@ class Method:
     also_sends: str = ""
 
     measures: Mapping[str, Measure] = field(default_factory=dict)
+    # The names of the lists of numbers that its learner reports as `vectors`.
+    vectors: tuple[str, ...] = ()
     diagnostics: str = "fedprompt.server.diagnostics.base:Diagnostics"
 
     @property
     def section(self) -> str:
         return self.section_of or self.name
-
-    @property
-    def is_maskable(self) -> bool:
-        return self.can_be_masked or self.strategy == _AVERAGING
 
     def key(self, setting: str) -> str | None:
         """The dotted key of a setting of its own, if it has one of that name."""

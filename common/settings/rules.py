@@ -32,11 +32,6 @@ CONFLICTS = (
         "{study.method} has no training that privacy.epsilon could protect.",
     ),
     Conflict(
-        lambda s: s.secure_aggregation and not s.spec.is_maskable,
-        _NO_MASKING + "{study.method}'s strategy needs each site's own update. Choose another "
-        "method.",
-    ),
-    Conflict(
         lambda s: s.secure_aggregation and s.site_fraction < 1,
         _NO_MASKING + "sums over changing sites give away their differences. Set "
         "site_fraction = 1.",
@@ -45,14 +40,6 @@ CONFLICTS = (
         lambda s: s.task not in s.spec.tasks,
         '{study.method} cannot have task = "{study.task}": it is made for {study.spec.tasks[0]} '
         "studies. Choose another method, such as fedmap or oneshot.",
-        at_sites=True,
-    ),
-    Conflict(
-        lambda s: (
-            s.is_private and s.task == "multi-label" and (s.sums_features or s.needs_label_counts)
-        ),
-        "The noise on counts and sums allows for one class an image. With privacy.epsilon "
-        'and task = "multi-label", use fedmap, fedmgp, promptfl or vpt, with text anchors.',
         at_sites=True,
     ),
     Conflict(

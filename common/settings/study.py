@@ -90,6 +90,10 @@ class TrainingSettings(Section):
         grown = math.ceil(images / self.max_batches) if self.max_batches else 0
         return max(self.batch_size, min(grown, _MOST_BATCH_GROWTH * self.batch_size))
 
+    def batches_for(self, images: int) -> int:
+        """How many one epoch has."""
+        return math.ceil(images / self.batch_size_for(images))
+
 
 class ComputeSettings(Section):
     """How a machine does the work. These may change when a run is resumed."""
@@ -228,7 +232,7 @@ class Study(Section):
     def phases(self) -> tuple[str, ...]:
         if self.given_model:
             return (GIVEN, TEST)
-        before = (COUNT,) * self.secure_aggregation + (ANCHORS,) * (self.anchors == "measured")
+        before = (COUNT, ANCHORS) if self.anchors == "measured" else (COUNT,)
         return before + self.spec.phases + (BASE_TO_NOVEL,) * bool(self.partition.novel_classes)
 
     @property
@@ -254,10 +258,6 @@ class Study(Section):
                 + suggestion(typed, self.classes)
             )
         return self.classes.index(name), self.evidence.sensitivity
-
-    @property
-    def is_multi_label(self) -> bool:
-        return self.task == "multi-label"
 
     @property
     def prediction_task(self) -> Task:

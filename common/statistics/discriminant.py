@@ -1,14 +1,12 @@
-"""Classifiers that follow from summed features: class anchors, and linear discriminants."""
+"""Classifiers that follow from summed features: class anchors, and linear discriminant analysis."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fedprompt.common.statistics.feature_sums import triangle
 from fedprompt.common.statistics.fixed_point import Real
-from fedprompt.common.tasks.base import Task
 
 # The bias of a class of which nothing was summed.
 NEVER = -1e4
@@ -55,10 +53,6 @@ class ClassMeans:
         scale = _ANCHOR_LOGIT / max(1e-6, float(np.sqrt(np.mean(lengths[sure] ** 2))))
         return np.asarray(scale * away / np.maximum(lengths, 1e-12))
 
-    def solved(self, task: Task, *rest: Any) -> tuple[Real, Real]:
-        """With the further arguments of `discriminants`."""
-        return (findings_discriminants if task.is_multi else discriminants)(self, *rest)
-
     def findings_anchors(self) -> tuple[Real, Real]:
         """Each points from the images without a finding to those with it.
 
@@ -71,32 +65,60 @@ class ClassMeans:
         return anchors, self.means[-1] + np.linalg.lstsq(anchors, offsets)[0]
 
 
-def findings_discriminants(
-    groups: ClassMeans, gram: Real, _: Real, shrinkages: Sequence[float], widths: Sequence[int]
+def triangle(width: int) -> NDArray[np.bool_]:
+    """The entries of a Gram matrix that travel."""
+    return np.tri(width, dtype=np.bool_)
+
+
+def fit_binary_ldas(
+    groups: ClassMeans,
+    gram: Real,
+    group_weights: Real,
+    shrinkages: Sequence[float],
+    widths: Sequence[int],
+    gram_noise: float = 0,
 ) -> tuple[Real, Real]:
-    """For each finding, its presence against its absence, the two being equally likely.
+    """As `fit_lda`, for each finding's presence against its absence, the two being equally likely.
 
     All share the covariance of all images, from which each takes out its own part.
     """
-    width, images = groups.means.shape[1], groups.counts[-1]
+    width, images = groups.means.shape[1], max(groups.counts[-1], 1)
     covariance = -images * np.outer(groups.means[-1], groups.means[-1])
-    covariance[triangle(width)] += gram
+    covariance[triangle(width)] += gram / group_weights[-1]
     values, directions = _spectrum(covariance / images, widths)
-    values, counts = np.maximum(values, 0), groups.counts[:-1].reshape(2, -1)
+    values, ridges = _denoise(values, gram_noise / (group_weights[-1] * images), shrinkages)
+    counts, noise = groups.counts[:-1].reshape(2, -1), groups.noise[:-1].reshape(2, -1)
     having, lacking = groups.means[:-1].reshape(2, -1, width)
     is_known = np.asarray(counts.all(0))
-    along = (having - lacking) @ directions * is_known[:, None]
+    rotated = (having - lacking) @ directions * is_known[:, None]
     between = counts.prod(0) / np.maximum(counts.sum(0), 1) / images
     found, biases = [], []
-    for shrinkage in shrinkages:
-        inverse = 1 / (values + shrinkage * max(values.mean(), _LEAST_VARIANCE / width))
-        within = np.maximum(1 - between * (along**2 @ inverse), 1e-3)
-        own = (along * inverse) @ directions.T / within[:, None]
-        stray = _ALLOWANCE * (values @ inverse) / (counts + _DAMPING_IMAGES)
-        bias = (stray[0] - stray[1] - (own * (having + lacking)).sum(1)) / 2
+    for ridge in ridges:
+        inverse = 1 / (values + ridge)
+        # Noise would pass for distance between the two means, so under privacy none is taken out.
+        within = np.maximum(1 - between * (rotated**2 @ inverse) * (gram_noise == 0), 1e-3)
+        own = (rotated * inverse) @ directions.T / within[:, None]
+        error = _mean_error(values, inverse, counts, noise)
+        bias = (error[0] - error[1] - (own * (having + lacking)).sum(1)) / 2
         found.append(own)
         biases.append(np.where(is_known, bias, np.where(counts[0] > 0, -NEVER, NEVER)))
     return np.array(found), np.array(biases)
+
+
+def _denoise(values: Real, noise: float, shrinkages: Sequence[float]) -> tuple[Real, list[float]]:
+    """The eigenvalues without the noise, and what each shrinkage adds to them."""
+    # Noise alone has eigenvalues up to this edge, and moves a true one, t, to t + edge² / 4t.
+    edge = noise * np.sqrt(2 * len(values))
+    values = (values > edge) * (values + np.sqrt(np.maximum(values**2 - edge**2, 0))) / 2
+    # Under privacy the features have about unit length.
+    mean = 1 / len(values) if noise else max(values.mean(), _LEAST_VARIANCE / len(values))
+    return values, [shrinkage * mean + edge / 2 for shrinkage in shrinkages]
+
+
+def _mean_error(values: Real, inverse: Real, counts: Real, noise: Real) -> Real:
+    """How much too far from every new image a mean lies that is noised, or of few images."""
+    sampling = _ALLOWANCE * (values @ inverse) / (counts + _DAMPING_IMAGES)
+    return np.asarray(noise**2 * inverse.sum() + sampling)
 
 
 def _spectrum(covariance: Real, widths: Sequence[int]) -> tuple[Real, Real]:
@@ -109,7 +131,7 @@ def _spectrum(covariance: Real, widths: Sequence[int]) -> tuple[Real, Real]:
     return values, directions * scales[:, None]
 
 
-def discriminants(
+def fit_lda(
     classes: ClassMeans,
     gram: Real,
     class_weights: Real,
@@ -127,20 +149,14 @@ def discriminants(
     covariance = -(means.T * weights) @ means
     covariance[triangle(width)] += gram
     values, directions = _spectrum(covariance / weights.sum(), widths)
-    # Noise alone has eigenvalues up to this edge, and moves a true one, t, to t + edge² / 4t.
-    edge = gram_noise * np.sqrt(2 * width) / weights.sum()
-    values = (values > edge) * (values + np.sqrt(np.maximum(values**2 - edge**2, 0))) / 2
-    # Under privacy the features have about unit length.
-    usual = 1 / width if gram_noise else max(values.mean(), _LEAST_VARIANCE / width)
-    along = (means - centre) @ directions
+    values, ridges = _denoise(values, gram_noise / weights.sum(), shrinkages)
+    rotated = (means - centre) @ directions
     found, biases = [], []
-    for shrinkage in shrinkages:
-        inverse = 1 / (values + shrinkage * usual + edge / 2)
-        own = (along * inverse) @ directions.T * classes.present[:, None]
-        # A mean that is noised, or of few images, lies too far from every new image.
-        stray = classes.noise**2 * inverse.sum()
-        stray += _ALLOWANCE * (values @ inverse) / (classes.counts + _DAMPING_IMAGES)
-        bias = (stray - (own * (means + centre)).sum(1)) / 2
+    for ridge in ridges:
+        inverse = 1 / (values + ridge)
+        own = (rotated * inverse) @ directions.T * classes.present[:, None]
+        error = _mean_error(values, inverse, classes.counts, classes.noise)
+        bias = (error - (own * (means + centre)).sum(1)) / 2
         found.append(own)
         biases.append(np.where(classes.present, bias, NEVER))
     return np.array(found), np.array(biases)

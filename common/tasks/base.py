@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from fedprompt.common.statistics.discriminant import ClassMeans
 from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.tasks.scores import TIERS, Cell, Confusion, tiers
 
@@ -55,7 +56,6 @@ class Task(ABC):
     verb: ClassVar[str]
     # Balanced accuracy averages each class's sensitivity (1), or also its specificity (2).
     balanced_rates: ClassVar[int]
-    is_multi: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -147,6 +147,27 @@ class Task(ABC):
         """The index of each named class."""
         numbers = {name: number for number, name in enumerate(self.classes)}
         return [numbers[label] for label in labels]
+
+    @property
+    @abstractmethod
+    def groups_per_image(self) -> int:
+        """The most groups that one image is in, which sets the noise that private sums need."""
+
+    @abstractmethod
+    def summed_sets(self, targets: Targets) -> Mask:
+        """(images, sets): every set of images whose sum follows from the sums of the groups."""
+
+    @abstractmethod
+    def covariance_sizes(self, counts: Real) -> Real:
+        """(groups,), from counts by class: the sizes by which groups weigh less in a covariance."""
+
+    @abstractmethod
+    def anchors(self, means: ClassMeans) -> tuple[Real, Real]:
+        """(classes, width) and the centre (width,): a logit is an anchor times (x - centre)."""
+
+    @abstractmethod
+    def fit_lda(self, means: ClassMeans, *rest: Any) -> tuple[Real, Real]:
+        """With the arguments and the result of `discriminant.fit_lda`."""
 
     def fits(self, statistic: Confusion) -> bool:
         """Whether the counts name only groups that exist."""

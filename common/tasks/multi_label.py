@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import log_expit, logit
 
+from fedprompt.common.statistics.discriminant import ClassMeans, fit_binary_ldas
 from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.tasks.base import Labelled, Mask, Targets, Task
 from fedprompt.common.tasks.scores import Confusion
@@ -20,7 +21,6 @@ class MultiLabel(Task):
     The groups are the images with each finding, then those without each, and last all images.
     """
 
-    is_multi = True
     # Most findings are absent from most images, so plain accuracy would flatter a model.
     name, main_score, verb, balanced_rates = "multi-label", "balanced_accuracy", "finds", 2
 
@@ -52,6 +52,23 @@ class MultiLabel(Task):
 
     def members(self, targets: Targets) -> Mask:
         return np.column_stack([targets == 1, targets == 0, np.ones(len(targets), bool)])
+
+    @property
+    def groups_per_image(self) -> int:
+        return len(self.classes) + 1
+
+    def summed_sets(self, targets: Targets) -> Mask:
+        return np.column_stack([self.members(targets), targets == UNKNOWN])
+
+    def covariance_sizes(self, counts: Real) -> Real:
+        """All images weigh the same."""
+        return np.ones(self.groups)
+
+    def anchors(self, means: ClassMeans) -> tuple[Real, Real]:
+        return means.findings_anchors()
+
+    def fit_lda(self, means: ClassMeans, *rest: Any) -> tuple[Real, Real]:
+        return fit_binary_ldas(means, *rest)
 
     def confusion(self, targets: Iterable[Any], decisions: Iterable[Any]) -> Confusion:
         count = len(self.classes)

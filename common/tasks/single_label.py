@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import log_softmax
 
+from fedprompt.common.statistics.discriminant import ClassMeans, fit_lda
 from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.tasks.base import Labelled, Mask, Targets, Task
 from fedprompt.common.tasks.scores import Cell, Confusion
@@ -35,6 +36,22 @@ class SingleLabel(Task):
 
     def known(self, targets: Targets) -> Mask:
         return np.ones((len(targets), len(self.classes)), bool)
+
+    @property
+    def groups_per_image(self) -> int:
+        return 1
+
+    def summed_sets(self, targets: Targets) -> Mask:
+        return self.members(targets)
+
+    def covariance_sizes(self, counts: Real) -> Real:
+        return counts
+
+    def anchors(self, means: ClassMeans) -> tuple[Real, Real]:
+        return means.anchors(), means.centre
+
+    def fit_lda(self, means: ClassMeans, *rest: Any) -> tuple[Real, Real]:
+        return fit_lda(means, *rest)
 
     def confusion(self, targets: Iterable[Any], decisions: Iterable[Any]) -> Confusion:
         return Confusion.of(map(int, targets), map(int, decisions))

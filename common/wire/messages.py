@@ -1,23 +1,16 @@
-"""Everything that crosses between coordinator and site: a checked body, and tensors."""
+"""A message between coordinator and site: a checked body, and tensors."""
 
 import hashlib
-from collections.abc import Mapping
 from enum import StrEnum
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, MessageType, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import BaseModel, ConfigDict, Field
 
 from fedprompt.common.files.storage import Arrays
-from fedprompt.common.language.codebook import Codebook
 from fedprompt.common.methods.spec import Capability
-from fedprompt.common.settings.study import Study
-from fedprompt.common.statistics.evidence.assessing import Table
-from fedprompt.common.statistics.evidence.questions import SCORES, Kind, Question
-from fedprompt.common.statistics.feature_sums import SumKind
-from fedprompt.common.tasks.scores import Confusion
-from fedprompt.common.wire.masking import Attempt, AttemptId, Offer, Roster, SiteName
+from fedprompt.common.wire.masking import SiteName
 
 PROTOCOL = 3
 UPGRADE_TOGETHER = "Upgrade the older one: coordinator and sites must run the same release."
@@ -27,8 +20,6 @@ MOST_TENSORS = 16
 
 Part = Literal["train", "validation", "test"]
 PARTS: tuple[Part, ...] = ("train", "validation", "test")
-ModelKind = Literal["global", "personal", "zero_shot"]
-MODEL_KINDS: tuple[ModelKind, ...] = ("global", "personal", "zero_shot")
 
 Count = Annotated[int, Field(ge=0, le=10**9)]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -86,160 +77,8 @@ class Body(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
 
 
-class Request(Body):
-    study_id: str = Field(pattern=r"^[0-9a-f]{32}$")
-    study: Study
-    codebook: Codebook | None = None
-    # Only in a masked study.
-    roster: Roster | None = None
-    masking: Attempt | None = None
-
-
-class HelloRequest(Request):
-    send_first_prompts: bool = False
-    # Only for a site that waits for approval, to show there.
-    invited: tuple[SiteName, ...] = Field(default=(), max_length=1000)
-
-
-class KeyRequest(Request):
-    attempt: AttemptId
-
-
-class KeyReply(Body):
-    offer: Offer
-
-
-class Hello(Body):
-    site: SiteName
-    fingerprint: Digest
-    classes: tuple[str, ...]
-    train_images: Count
-    # Noised under privacy, and `None` where they are withheld.
-    label_counts: tuple[Count, ...] | None
-    # The rounds of this study that the site has a snapshot of.
-    rounds_kept: tuple[Count, ...]
-    epsilon: Spent | None = None
-
-
-class SumRequest(Request):
-    kind: SumKind
-
-
 class Summed(Body):
     """Its tensors are in 64-bit fixed point. So are masked ones; all others are float32."""
-
-
-class SumReply(Summed):
-    kind: SumKind
-    fingerprint: Digest
-    examples: Count
-    # Of the vectors that make up an image's features.
-    widths: tuple[Annotated[int, Field(gt=0, le=10**6)], ...] = Field(min_length=1, max_length=32)
-    noise_multiplier: Spent | None = None
-    epsilon: Spent | None = None
-
-
-class JoiningRequest(Request, Summed):
-    """With the totals of all sites' moments."""
-
-    class_weights: tuple[Score, ...]
-    shrinkage: float = Field(gt=0, allow_inf_nan=False)
-
-
-class JoiningReply(Body):
-    without: Scores
-    alone: Scores
-
-
-class ScoreRequest(Request):
-    round: Count
-    part: Literal["validation", "test"]
-    question: Question
-
-
-class OwnScores(Body):
-    """A site's own `Table`."""
-
-    scores: list[list[tuple[Score | None, Score | None, Score | None]]]
-    images: list[Count]
-    patients: list[Count]
-
-    @classmethod
-    def of(cls, table: Table) -> Self:
-        scores = table.scores.round(6).astype(object)
-        scores[np.isnan(table.scores)] = None
-        return cls(
-            scores=scores.tolist(), images=table.images.tolist(), patients=table.patients.tolist()
-        )
-
-    def fits(self, classes: int) -> bool:
-        sizes = [*map(len, self.scores), len(self.images), len(self.patients)]
-        return sizes == [*[len(SCORES)] * (classes + 2), classes + 1, classes + 1]
-
-    def table(self) -> Table:
-        return Table(*(np.array(each, float) for each in (self.scores, self.images, self.patients)))
-
-
-class ScoreReply(Summed):
-    kind: Kind
-    # Whether its policy would let it answer a question that has features.
-    offers_features: bool
-    own: OwnScores | None = None
-
-
-class RoundRequest(Request):
-    round: Count
-    # The site's last round that the coordinator accepted, 0 for none: the snapshot to go on from.
-    base_round: Count
-
-
-class TrainRequest(RoundRequest):
-    vectors: dict[Label, list[float]] = {}
-
-
-class Report(Body):
-    """What a method has to say about a round, besides its tensors."""
-
-    scores: dict[Label, float] = Field(default={}, max_length=16)
-    vectors: dict[Label, Annotated[list[float], Field(max_length=256)]] = Field(
-        default={}, max_length=16
-    )
-    codebook_digest: Digest | None = None
-
-
-class TrainReply(Body):
-    round: Count
-    fingerprint: Digest
-    examples: Count
-    loss: float | None
-    report: Report = Report()
-    # Under privacy, what the site has spent on this study, this reply included.
-    epsilon: Spent | None = None
-
-
-class EvaluateRequest(RoundRequest):
-    # Our coordinator never asks for training images, nor for other classes than the study's.
-    part: Part
-    classes: tuple[str, ...]
-    models: tuple[ModelKind, ...]
-
-
-class EvaluateReply(Body):
-    round: Count
-    # Where a site's policy forbids the counts, it sends scores alone.
-    confusions: dict[ModelKind, list[tuple[Count, Count, Count]]] | None
-    scores: dict[ModelKind, Scores] = {}
-
-    @classmethod
-    def of(cls, server_round: int, statistics: Mapping[ModelKind, Confusion]) -> Self:
-        return cls(round=server_round, confusions={k: each.cells for k, each in statistics.items()})
-
-    @property
-    def is_withheld(self) -> bool:
-        return self.confusions is None
-
-    def statistic(self, kind: ModelKind) -> Confusion:
-        return Confusion((self.confusions or {}).get(kind, []))
 
 
 class FailureReply(Body):
@@ -297,11 +136,6 @@ def protocol_of(content: RecordDict) -> object:
 def holds(content: RecordDict, kind: type[Body]) -> bool:
     header = content.config_records.get("body")
     return header is not None and header.get("kind") == kind.__name__
-
-
-def message_type(request: Request) -> str:
-    kinds = {TrainRequest: MessageType.TRAIN, EvaluateRequest: MessageType.EVALUATE}
-    return next((v for k, v in kinds.items() if isinstance(request, k)), MessageType.QUERY)
 
 
 def unpack(

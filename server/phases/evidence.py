@@ -10,6 +10,7 @@ from typing import Literal, TypeVar
 
 from fedprompt.common.errors import listing
 from fedprompt.common.files.storage import Arrays
+from fedprompt.common.queries.evaluation import ScoreQuery, ScoreReply
 from fedprompt.common.statistics.calibration import Calibration
 from fedprompt.common.statistics.evidence.assessing import Record, assess
 from fedprompt.common.statistics.evidence.calibrating import FEWEST_IMAGES, calibrate
@@ -17,10 +18,10 @@ from fedprompt.common.statistics.evidence.questions import Question, Totals
 from fedprompt.common.statistics.evidence.subgroups import MOST_SUBGROUPS, Subgroup
 from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.wire.masking import FEWEST_SITES
-from fedprompt.common.wire.messages import Rule, ScoreReply, ScoreRequest
-from fedprompt.server.phases.adding import Gathered, add_up
+from fedprompt.common.wire.messages import Rule
+from fedprompt.server.collect import Collected, collect
 from fedprompt.server.session import Session, TooFewSitesError
-from fedprompt.strategies.screening import DECLINED, Refusal, RefusedError
+from fedprompt.strategies.screening import DECLINED, Refusal, RefusedError, SiteReply
 
 _TOO_FEW = "too-few-to-hide-among"
 _Result = TypeVar("_Result")
@@ -42,33 +43,24 @@ class _Panel:
     subgroups: tuple[Subgroup, ...] = ()
 
     def ask(self, question: Question, arrays: Arrays) -> Totals:
-        session, classes = self.session, len(self.session.study.classes)
-        request = ScoreRequest(
-            **session.heading(),
-            round=session.study.rounds,
-            part=self.part,
-            question=question,
+        session, study = self.session, self.session.study
+        query = ScoreQuery(
+            **session.heading(), round=study.rounds, part=self.part, question=question
         )
-        shapes = question.sent_shapes(classes, arrays["edges"].shape[1] if "edges" in arrays else 0)
 
-        def screen(site: str, reply: ScoreReply, sums: Arrays) -> None:
-            if reply.kind != question.kind:
-                raise RefusedError(Refusal.STALE)
-            is_fit = {name: each.shape for name, each in sums.items()} == shapes
-            if not is_fit or (reply.own and not reply.own.fits(classes)):
+        def check(each: SiteReply[ScoreReply]) -> None:
+            if each.reply.own and not each.reply.own.fits(len(study.classes)):
                 raise RefusedError(Refusal.WRONG_SHAPE)
-            is_negative = any((each < 0).any() for name, each in sums.items() if name != "signals")
-            if is_negative and not session.study.secure_aggregation:
+            is_counted = not each.is_masked and question.kind != "signals"
+            if is_counted and any((value < 0).any() for value in each.arrays.values()):
                 raise RefusedError(Refusal.MALFORMED)
 
-        gathered: Gathered[ScoreReply] = Gathered()
-        task = "calibrating" if self.part == "validation" else "gathering clinical scores"
+        activity = "calibrating" if self.part == "validation" else "gathering clinical scores"
         try:
-            add_up(session, task, self.sites, request, arrays, ScoreReply, screen, gathered)
+            gathered = collect(session, activity, query, arrays, sites=self.sites, check=check)
         except TooFewSitesError as error:  # A masked sum is of all or of none.
-            gathered.refused = dict.fromkeys(self.sites, Refusal.NO_REPLY.value) | {
-                **error.left_out
-            }
+            silent = dict.fromkeys(self.sites, Refusal.NO_REPLY.value)
+            gathered = Collected(refused=silent | {**error.left_out})
         if attempt := gathered.attempt:
             lacking = self.sites - {*attempt.givers("histograms")}
             for site in sorted(lacking):
@@ -78,7 +70,7 @@ class _Panel:
         self.refused |= gathered.refused
         if not self.sites or (gathered.refused and question.kind != "cases"):
             raise _SiteLostError
-        return {name: gathered[name] for name in shapes}
+        return gathered.totals
 
     def whole(self, work: Callable[[Totals], _Result], fewest_images: int) -> _Result | None:
         """Begins again whenever a site is lost. `work` gets the counts of the cases."""
@@ -108,7 +100,7 @@ def _safe_subgroups(panel: _Panel, givers: Real) -> list[Subgroup]:
     return safe
 
 
-def run(session: Session, sites: Collection[str]) -> Record:
+def gather_evidence(session: Session, sites: Collection[str]) -> Record:
     """The content of `evidence.json`. `sites` have just scored the model."""
     study, task = session.study, session.study.prediction_task
     calibration, validation = session.calibration(), _Panel(session, "validation", {*sites})

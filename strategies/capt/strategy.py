@@ -1,6 +1,16 @@
-"""CAPT (Hou et al., 2025): class tokens and general tokens, each averaged in its own clusters."""
+"""CAPT (Hou et al., 2025): clusters of sites, for classes with a long tail.
 
-from collections.abc import Collection, Sequence
+The model has tokens for each class, and a general token. In each round the coordinator
+
+1. clusters the sites twice by their label histograms (`clustering.py`): those with like ones, by
+   the Jensen-Shannon divergence, and those that fill each other's gaps;
+2. sends each site its clusters' prompts and the federation's class prior;
+3. averages the class tokens within the first kind of cluster, and the rest within the second; and
+4. merges all clusters into the global model once a period has passed. A bandit (`bandit.py`)
+   picks the next period by the gain in macro-F1.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -8,11 +18,11 @@ import numpy as np
 
 from fedprompt.common.files.storage import Arrays, prefixed, under
 from fedprompt.common.methods.capt import CAPTSettings
-from fedprompt.common.statistics.summands import Bucket, Buckets, Weighted
-from fedprompt.strategies.base import PromptStrategy, Vectors
+from fedprompt.common.queries.training import Bucket, Buckets, Vectors, Weighted
+from fedprompt.strategies import aggregation
+from fedprompt.strategies.base import PromptStrategy
 from fedprompt.strategies.capt.bandit import Bandit, periods_for
 from fedprompt.strategies.capt.clustering import heterogeneity_clusters, similarity_clusters
-from fedprompt.strategies.results import Evaluation
 from fedprompt.strategies.screening import Update
 
 _CLASS_TOKENS = "class_tokens"
@@ -42,6 +52,7 @@ class CAPT(PromptStrategy):
         self.cluster_values: dict[str, Arrays] = {}
 
     def begin_round(self, server_round: int) -> Vectors:
+        """Steps 1 and 2."""
         progress = self.progress
         has_changed = self.roster.members.keys() != progress.clusters.get("similarity", {}).keys()
         if has_changed and not self.study.secure_aggregation:
@@ -54,14 +65,20 @@ class CAPT(PromptStrategy):
     def instruct(self, server_round: int, site: str) -> tuple[Arrays, Vectors]:
         return self._held_for(site), {}
 
+    def buckets(self, update: Update) -> Buckets:
+        return self._shares(update.site, update.arrays, update.arrays)
+
     def combine(self, server_round: int, updates: Sequence[Update]) -> Arrays | None:
+        """Step 3, or step 4 at the end of a period."""
         progress = self.progress
-        sent = {update.site: update.arrays for update in updates}
         if self._is_global(server_round):
             # A site that trained earlier in this period is represented by its clusters' values.
             earlier = {site: self._held_for(site) for site in progress.contributors}
             progress.contributors, progress.newcomers, self.cluster_values = [], [], {}
-            return self._average(earlier | sent, self.model)
+            if not earlier:
+                return super().combine(server_round, updates)
+            return self._average(earlier | {u.site: u.arrays for u in updates}, self.model)
+        sent = {update.site: update.arrays for update in updates}
         self._average_clusters(sent)
         progress.contributors = sorted({*progress.contributors, *sent})
         progress.newcomers = [site for site in progress.newcomers if site not in sent]
@@ -72,14 +89,14 @@ class CAPT(PromptStrategy):
         is_reward = uses_bandit and self._is_global(server_round)
         return is_reward or super().wants_validation(server_round)
 
-    def end_round(self, server_round: int, validation: Evaluation | None) -> None:
+    def end_round(self, server_round: int, scores: Mapping[str, Any] | None) -> None:
         progress = self.progress
         if not self._is_global(server_round):
             return
         merged, progress.last_global_round = server_round - progress.last_global_round, server_round
-        if validation is None or self.study.is_private:
+        if scores is None or self.study.is_private:
             return
-        macro_f1 = self.study.prediction_task.scores(validation.pooled["global"])["macro_f1"]
+        macro_f1 = scores["macro_f1"]
         if merged and macro_f1 is not None and progress.last_macro_f1 is not None:
             self.bandit.reward(progress.period, (macro_f1 - progress.last_macro_f1) / merged)
         progress.last_macro_f1 = macro_f1
@@ -152,7 +169,7 @@ class CAPT(PromptStrategy):
 
     def _average(self, values: dict[str, Arrays], held: Arrays) -> Arrays:
         shares = (self._shares(site, values[site], held) for site in sorted(values))
-        return self.aggregator.averaged(shares, held)
+        return aggregation.average(shares, held, self.study.robust)
 
     def _shares(self, site: str, arrays: Arrays, names: Collection[str]) -> Buckets:
         """Class c's tokens weigh the site's count of c, and all else its size."""

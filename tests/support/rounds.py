@@ -6,16 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 from flwr.app import ConfigRecord, Message
 
-from fedprompt.common.wire.messages import (
-    Report,
-    TrainReply,
-    TrainRequest,
-    pack,
-    to_record,
-    unpack,
-)
+from fedprompt.common.queries.training import Report, TrainQuery, TrainReply
+from fedprompt.common.wire.messages import pack, to_record, unpack
 from fedprompt.common.wire.transport import set_task_identity
 from fedprompt.strategies.roster import Roster
+from fedprompt.strategies.screening import RefusedError, Update, check_reply, open_reply
 
 FINGERPRINT = "f" * 64
 
@@ -43,7 +38,7 @@ def play(strategy, number, answers, validation=None):
     requests = strategy.configure_train(number, to_record(strategy.model), config, None)
     received, replies = {}, {}
     for (site, answer), request in zip(answers.items(), requests, strict=True):
-        received[site] = unpack(request.content, TrainRequest)
+        received[site] = unpack(request.content, TrainQuery)
         arrays, fields = answer if isinstance(answer, tuple) else (answer, {})
         usual = {
             "round": number,
@@ -54,6 +49,25 @@ def play(strategy, number, answers, validation=None):
         }
         content = pack(TrainReply(**usual | fields), {k: floats(v) for k, v in arrays.items()})
         replies[site] = Message(content, reply_to=request)
-    training = strategy.trained(number, replies)
+    updates, refused = [], {}
+    for site, message in sorted(replies.items()):
+        try:
+            update = Update(site, *open_reply(message, TrainReply))
+            check_reply(strategy.train_query(number), site, update.reply, strategy.roster)
+            strategy.check_update(number, update)
+            updates.append(update)
+        except RefusedError as error:
+            refused[site] = error.reason
+    _, metrics = strategy.aggregate_train(number, replies.values())
+    nodes = metrics["clipped"] if metrics else []
+    training = SimpleNamespace(
+        updates=updates,
+        refused=refused,
+        is_applied=metrics is not None,
+        loss=metrics and metrics.get("loss"),
+        clipped=[site for site, node in sorted(strategy.roster.nodes.items()) if node in nodes],
+        details=metrics and strategy.describe(number, updates),
+        received=received,
+    )
     strategy.end_round(number, validation and validation(training))
-    return SimpleNamespace(**vars(training), received=received)
+    return training

@@ -11,21 +11,13 @@ from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.privacy import randomness
 from fedprompt.client.site import Site
 from fedprompt.common.language.codebook import Codebook
-from fedprompt.common.wire.messages import (
-    EvaluateReply,
-    EvaluateRequest,
-    Hello,
-    HelloRequest,
-    KeyReply,
-    KeyRequest,
-    SumReply,
-    SumRequest,
-    TrainReply,
-    TrainRequest,
-    pack,
-)
+from fedprompt.common.queries.evaluation import EvaluateQuery, EvaluateReply
+from fedprompt.common.queries.greeting import Hello, HelloQuery, KeyQuery, KeyReply
+from fedprompt.common.queries.sums import SumQuery, SumReply
+from fedprompt.common.queries.training import TrainQuery, TrainReply
+from fedprompt.common.wire.messages import pack
 from fedprompt.common.wire.transport import node_context, set_task_identity
-from fedprompt.strategies.screening import RefusedError, opened
+from fedprompt.strategies.screening import RefusedError, open_reply
 from learning import make_learner
 
 VECTORS = {"prior": [0.25] * 4, "text": [0.0, 1, 2, 3, 4], "visual": [4.0, 3, 2, 1, 0]}
@@ -46,21 +38,21 @@ class Visit:
         return {name: (value + shift).numpy() for name, value in first.items()}
 
     def hello(self):
-        return self._ask(HelloRequest(**self._heading()), {}, "query", Hello)
+        return self._ask(HelloQuery(**self._heading()), {}, "query", Hello)
 
     def offer(self, attempt):
-        return self._ask(KeyRequest(**self._heading(), attempt=attempt), {}, "query", KeyReply)
+        return self._ask(KeyQuery(**self._heading(), attempt=attempt), {}, "query", KeyReply)
 
     def sums(self, kind, arrays=None):
-        return self._ask(SumRequest(**self._heading(), kind=kind), arrays, "query", SumReply)
+        return self._ask(SumQuery(**self._heading(), kind=kind), arrays, "query", SumReply)
 
     def train(self, number=1, base=0, shift=0):
-        request = TrainRequest(**self._heading(), round=number, base_round=base, vectors=VECTORS)
+        request = TrainQuery(**self._heading(), round=number, base_round=base, vectors=VECTORS)
         return self._ask(request, self.prompts(shift), "train", TrainReply)
 
     def evaluate(self, part="test"):
-        question = {"part": part, "classes": self.study.classes, "models": ("global",)}
-        request = EvaluateRequest(**self._heading(), round=1, base_round=0, **question)
+        question = {"part": part, "models": ("global",)}
+        request = EvaluateQuery(**self._heading(), round=1, base_round=0, **question)
         return self._ask(request, self.prompts(), "evaluate", EvaluateReply)
 
     def send(self, content, message_type, expected):
@@ -76,7 +68,7 @@ class Visit:
         )
         reply = client_app(lambda _: site)(Message(content, 5, message_type), self.context)
         try:
-            return opened(reply, expected, "masking" in self.masked)
+            return open_reply(reply, expected, "masking" in self.masked)
         except RefusedError as error:
             return error.reason
 

@@ -12,10 +12,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from fedprompt.common.files.storage import Arrays
+from fedprompt.common.files.storage import Arrays, Shapes
 from fedprompt.common.statistics.calibration import Calibration
 from fedprompt.common.statistics.evidence.subgroups import MOST_SUBGROUPS, Subgroup
-from fedprompt.common.statistics.feature_sums import Shapes
 from fedprompt.common.statistics.fixed_point import Real
 
 Kind = Literal["cases", "losses", "signals", "histograms", "moments"]

@@ -11,8 +11,9 @@ from fedprompt import api
 from fedprompt.api import contract
 from fedprompt.client.gate.policy import read_policy
 from fedprompt.common.methods import registry
+from fedprompt.common.queries.greeting import Hello, HelloQuery
 from fedprompt.common.settings.loading import resolve
-from fedprompt.common.wire.messages import Hello, HelloRequest, pack
+from fedprompt.common.wire.messages import pack
 from fedprompt.server.monitoring.collector import RunsCollector
 from learning import samples_of
 from packages import with_packages
@@ -62,7 +63,7 @@ def test_it_inherits_the_defaults_under_its_own_keys(installed, backbone):
 def test_only_its_own_studies_store_or_send_its_section(example_package):
     def stored_and_sent(method, settings):
         chosen = study(method, settings)
-        request = HelloRequest(study_id="a" * 32, study=chosen)
+        request = HelloQuery(study_id="a" * 32, study=chosen)
         return chosen.model_dump_json(), request.model_dump_json()
 
     without = stored_and_sent("vpt", {})
@@ -79,7 +80,7 @@ def test_without_the_package_a_site_declines_and_a_run_says_what_it_needs(
 ):
     with with_packages(example_package):
         run = Federation(tmp_path / "run", pictures, "fedprox", {"rounds": 1}).run().folder.path
-        request = pack(HelloRequest(study_id="a" * 32, study=study("fedprox")))
+        request = pack(HelloQuery(study_id="a" * 32, study=study("fedprox")))
     site = Visit(tiny, tmp_path / "site", samples_of(pictures), study("vpt"))
     assert site.send(request, "query", Hello) == "declined:not_installed"
     assert "the study uses fedprox" in (site.folder / "site.log").read_text()

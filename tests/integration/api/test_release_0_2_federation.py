@@ -140,8 +140,14 @@ def test_a_site_declines_sums_that_overlap_its_earlier_ones(deployed, name, chan
 
 
 def test_a_site_gives_the_same_sums_again(deployed, tmp_path):
-    """So it holds the same split, and reads its record of releases as more than damaged."""
-    run = assert_finishes(deployed, STUDIES["sums"] | {"name": "sums-again"})
+    """So it holds the same split. Its record lacks the classes' weights, so it asks first."""
+    again = STUDIES["sums"] | {"name": "sums-again", "join_timeout": 1}
+    assert "declined:overlap" in deployed.play(again).get("error", "")
+    for site in again["sites"]:
+        (asked,) = (p for p in api.proposals(deployed.state(site)) if p.name == "sums-again")
+        assert any("weighted or computed in another way" in text for text in asked.warnings)
+        api.approve(deployed.state(site), asked.code)
+    run = assert_finishes(deployed, again)
     assert_same_tensors(run, "federation/runs/sums/model.safetensors", tmp_path)
 
 

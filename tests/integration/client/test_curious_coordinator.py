@@ -12,7 +12,7 @@ from fedprompt.client.gate.audit_log import AuditLog
 from fedprompt.client.gate.policy import Policy
 from fedprompt.client.privacy.ledger import Ledger
 from fedprompt.client.privacy.reconciling import rebuilt
-from fedprompt.client.secagg.keys import masked
+from fedprompt.client.secagg.keys import add_masks
 from fedprompt.common.wire.kits import ssh_text
 from fedprompt.common.wire.masking import Attempt, Offer, roster_digest
 from learning import samples_of
@@ -59,7 +59,7 @@ def test_masks_cancel_in_the_sum_of_all_and_of_no_fewer(count, numbers):
         for name, key in keys.items()
     }
     attempt, values = Attempt(id="0" * 32, offers=offers), np.array(numbers)
-    sent = [masked({"x": values}, name, key, attempt, b"")["x"] for name, key in keys.items()]
+    sent = [add_masks({"x": values}, name, key, attempt, b"")["x"] for name, key in keys.items()]
     assert sum(sent).tolist() == [count * number for number in numbers]
     assert (sum(sent[1:]) != (count - 1) * values).all()
 

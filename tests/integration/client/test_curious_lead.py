@@ -10,11 +10,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fedprompt import api
+from fedprompt.client.gate.audit_log import AuditLog
 from fedprompt.client.gate.policy import Policy, read_policy
 from fedprompt.client.gate.repair import Records
 from fedprompt.client.learners.baselines import VPTLearner
+from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.methods import registry
 from fedprompt.common.observer import Observer
+from fedprompt.common.settings.rules import drop_unused
 from hospitals import Hospital, Study, write_patients
 from pictures import CLASSES, COLOURS, picture
 from studies import METHODS
@@ -119,6 +122,26 @@ def test_class_weights_with_enough_noise_are_not(hospitals, tmp_path):
     assert run.folder.summary()["epsilon"] <= 8
 
 
+def test_but_not_with_a_large_delta_or_again_and_again(hospitals, tmp_path):
+    site, private = hospitals(), {"privacy.epsilon": 10}
+    declined(
+        Study(tmp_path / "loose", site, "hybrid", private | {"privacy.delta": 0.01}), "feature"
+    )
+    for name in ("first", "second"):
+        Study(tmp_path / name, site, "hybrid", private).run()
+    declined(Study(tmp_path / "third", site, "hybrid", private), "feature_sums")
+
+
+def test_no_last_batch_is_of_one_image(hospitals, tmp_path):
+    def trained(name, size):
+        training = {"optimizer": "sgd", "batch_size": size}
+        run = Study(tmp_path / name, hospitals(), "vpt", {"training": training}).run()
+        return ModelFile.read(run.folder.model_path).prompts, run.folder.summary()["train_images"]
+
+    whole, images = trained("whole", 1000)
+    np.testing.assert_equal(trained("all but one", images - 1)[0], whole)
+
+
 class WithAHead(VPTLearner):
     def first_prompts(self):
         return super().first_prompts() | {"head": self.text.flatten()}
@@ -143,6 +166,7 @@ SETTINGS = st.fixed_dictionaries(
     {"method": st.sampled_from([*METHODS, "oneshot"])},
     optional={
         "seed": st.integers(0, 99),
+        "data.aliases": st.just({"red_wine": "blue"}),
         "anchors": st.just("measured"),
         "privacy.epsilon": st.sampled_from([11, 1000]),
         "data.test_share": st.sampled_from([0.05, 0.3]),
@@ -185,6 +209,7 @@ def test_no_setting_makes_a_reply_depend_on_a_lone_patient_or_an_unnamed_column(
     twins, tmp_path_factory, chosen
 ):
     chosen, root, sent = dict(chosen), tmp_path_factory.mktemp("twins"), []
+    chosen = drop_unused(chosen)
     method = chosen.pop("method")
     for number, table in enumerate(twins):
         site = Hospital("A", table, root / f"state{number}", feature_sums="clear", min_subgroup=2)
@@ -247,6 +272,7 @@ def test_other_weights_for_the_classes_need_a_decision(hospitals, tmp_path):
 @pytest.mark.parametrize(
     ("method", "change"),
     [
+        ("hybrid", {"backbone.prompt_mode": "full"}),
         ("oneshot", {"oneshot.views": 2}),
         ("oneshot", {"data.window": [40, 400]}),
         ("hybrid", {"training.batch_size": 17}),
@@ -278,6 +304,9 @@ def test_a_cut_audit_log_fails_also_when_its_end_is_rebuilt(hospitals, tmp_path,
     log = site.state / "audit.jsonl"
     log.write_text("".join(log.read_text().splitlines(keepends=True)[:lines]))
     (site.state / "audit-end.json").unlink()
+    if lines:  # As `approve` would.
+        with pytest.raises(api.RunError, match="is missing"):
+            AuditLog(site.state).record("local", None, None, {})
     for at_a_loss in (None, False, True):
         if at_a_loss is not None:
             Records(site.state, Policy(), Observer()).mend(at_a_loss=at_a_loss)

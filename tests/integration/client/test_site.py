@@ -1,24 +1,22 @@
+import json
+
 import numpy as np
 import pytest
 import torch
 from flwr.app import Message, RecordDict
 
 from fedprompt import api
-from fedprompt.client import answers
 from fedprompt.client import site as site_module
-from fedprompt.client.app import client_app
+from fedprompt.client.answers import training as answers
+from fedprompt.client.app import ANSWERS, client_app
 from fedprompt.client.gate.admission import admit
+from fedprompt.client.gate.release import Answer
 from fedprompt.client.learners.baselines import VPTLearner
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.site import Site
-from fedprompt.common.wire.messages import (
-    FailureReply,
-    HelloRequest,
-    Report,
-    TrainRequest,
-    pack,
-    unpack,
-)
+from fedprompt.common.queries.greeting import HelloQuery
+from fedprompt.common.queries.training import Report, TrainQuery, TrainReply
+from fedprompt.common.wire.messages import FailureReply, pack, unpack
 from fedprompt.common.wire.transport import node_context, set_task_identity
 from learning import samples_of
 from sites import Visit
@@ -37,15 +35,15 @@ def make_site(tiny, pictures, tmp_path):
 
 
 def answer(site, how, request, arrays):
-    return how(admit(site, request, arrays, RecordDict()), request, arrays)
+    return how(admit(site, request, arrays, RecordDict()), request, arrays)[:2]
 
 
 def train(site, number, base):
-    prompts = answer(site, answers.hello, HelloRequest(**HEADING, send_first_prompts=True), {})[1]
+    prompts = answer(site, answers.hello, HelloQuery(**HEADING, send_first_prompts=True), {})[1]
     return answer(
         site,
         answers.train,
-        TrainRequest(**HEADING, round=number, base_round=base, vectors=NOISE),
+        TrainQuery(**HEADING, round=number, base_round=base, vectors=NOISE),
         prompts,
     )
 
@@ -77,7 +75,7 @@ def test_only_a_code_leaves_a_failing_site(make_site):
 
     set_task_identity()
     site = make_site(parts_for=unreadable)
-    request = Message(pack(HelloRequest(**HEADING)), 5, "query")
+    request = Message(pack(HelloQuery(**HEADING)), 5, "query")
     reply = client_app(lambda _: site)(request, node_context(5))
     assert unpack(reply.content, FailureReply)[0].failure == "data-unreadable"
     assert b"4711" not in reply.content["body"].deflate()
@@ -90,7 +88,7 @@ def test_a_site_trains_on_nothing_but_the_studys_prompts(make_site, arrays):
         answer(
             make_site(),
             answers.train,
-            TrainRequest(**HEADING, round=1, base_round=0, vectors=NOISE),
+            TrainQuery(**HEADING, round=1, base_round=0, vectors=NOISE),
             arrays,
         )
 
@@ -104,6 +102,31 @@ def test_no_tensor_leaves_but_the_prompts(tiny, pictures, tmp_path, monkeypatch,
     site = Visit(tiny, tmp_path, samples_of(pictures, every=10), study("vpt"))
     assert site.train() == "declined:methods"
     assert api.audit(tmp_path).studies[0].tensor_values == 0
+
+
+class Chatty(TrainReply):
+    file_name: str = "patient-4711.png"
+
+
+def test_no_field_leaves_that_the_query_does_not_declare(tiny, pictures, tmp_path, monkeypatch):
+    def chatty(admitted, query, model):
+        reply, arrays, _ = answers.train(admitted, query, model)
+        report = Report(scores={"effective_rank": 2, "age": 47.11}, vectors={"features": [47.11]})
+        return Answer(Chatty(**dict(reply) | {"report": report}), arrays)
+
+    monkeypatch.setitem(ANSWERS, TrainQuery, chatty)
+    site = Visit(tiny, tmp_path, samples_of(pictures, every=10), study("fedmap"))
+    reply, _ = site.train()
+    assert (reply.report.scores, reply.report.vectors) == ({"effective_rank": 2}, {})
+    sent = json.loads((tmp_path / "audit.jsonl").read_text().splitlines()[-1])["scalars"]
+    assert sent == reply.model_dump()
+    assert "file_name" not in sent
+
+
+@pytest.mark.parametrize("kind", ANSWERS)
+def test_every_query_declares_what_each_field_of_its_reply_discloses(kind):
+    declared = kind.model_construct(**HEADING).reply_fields()
+    assert {name.partition(".")[0] for name in declared} == kind.reply_type.model_fields.keys()
 
 
 def test_one_learner_serves_a_whole_study(pictures, tmp_path, monkeypatch):

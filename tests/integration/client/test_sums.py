@@ -6,15 +6,17 @@ import numpy as np
 import pytest
 
 from fedprompt import api
-from fedprompt.client import summing
+from fedprompt.client.answers.sums import add_gaussian_noise, sum_features
 from fedprompt.client.gate.audit_log import AuditLog
 from fedprompt.client.gate.policy import Policy, read_policy
 from fedprompt.client.privacy import randomness
 from fedprompt.client.privacy.ledger import Ledger
 from fedprompt.client.privacy.reconciling import rebuilt
-from fedprompt.common.statistics.feature_sums import triangle
+from fedprompt.common.queries.evaluation import ScoreQuery, ScoreReply
+from fedprompt.common.queries.sums import SumQuery
+from fedprompt.common.statistics.discriminant import triangle
 from fedprompt.common.statistics.fixed_point import decode
-from fedprompt.common.wire.messages import ScoreReply, ScoreRequest, pack
+from fedprompt.common.wire.messages import pack
 from learning import make_learner, samples_of
 from sites import Visit
 from studies import study
@@ -93,17 +95,20 @@ def test_a_class_of_too_few_patients_is_in_no_sum_and_the_log_names_the_rest(
 
 @pytest.mark.parametrize("kind", ["mean", "classes", "moments"])
 @pytest.mark.parametrize("radius", [1e-3, 0.0])
+@pytest.mark.parametrize("task", ["single-label", "multi-label"])
 def test_one_image_moves_private_sums_by_no_more_than_the_noise_allows_for(
-    tiny, pictures, monkeypatch, kind, radius
+    tiny, pictures, monkeypatch, kind, radius, task
 ):
-    learner = make_learner(tiny, study("oneshot", {"privacy.epsilon": 8}))
+    learner = make_learner(tiny, study("oneshot", {"privacy.epsilon": 8, "task": task}))
+    query = SumQuery(study_id="a" * 32, study=learner.study, kind=kind)
     frame = {"centre": np.full(learner.summed_width, 9, "f"), "radius": np.float32([radius])}
-    given = learner.tensors({} if kind == "mean" else WEIGHTS | frame)
-    weights = WEIGHTS["class_weights"].astype(float) if kind == "moments" else None
+    weights = WEIGHTS if task == "single-label" else {"class_weights": np.full(9, 0.7, "f")}
+    given = {} if kind == "mean" else weights | frame
     monkeypatch.setattr(randomness, "gaussian", lambda deviation, *shape: np.full(shape, deviation))
     for sample in samples_of(pictures, every=30):
-        own = summing.summed(kind, learner, [sample], given, lambda *_: None)
-        noised = summing.noised(own, weights, 1.0)
+        sample = replace(sample, findings=(sample.label, "blue"))
+        own = sum_features(kind, learner, [sample], learner.tensors(given), lambda *_: None)
+        noised = add_gaussian_noise(own, query, given, 1.0)
         length = sum(((own[k] / (noised[k] - own[k])) ** 2).sum() for k in own) ** 0.5
         assert length == pytest.approx(1 if radius or kind == "mean" else 0.2, abs=1e-3)
         assert length <= 1 + 1e-9
@@ -134,7 +139,7 @@ def test_a_study_goes_on_with_changed_images_once_it_has_its_sums(tiny, pictures
 
 def test_a_private_study_gets_nothing_to_calibrate_on(tiny, pictures, tmp_path):
     site = visit(tiny, tmp_path, samples_of(pictures), {"privacy.epsilon": 8}, "vpt")
-    request = ScoreRequest(
+    request = ScoreQuery(
         study_id=site.study_id,
         study=site.study,
         round=1,

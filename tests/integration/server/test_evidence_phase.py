@@ -15,8 +15,9 @@ from fedprompt import api
 from fedprompt.cli import models as model_commands
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.observer import Observer
+from fedprompt.common.queries.evaluation import ScoreQuery
 from fedprompt.common.settings.loading import given_values, resolve
-from fedprompt.common.wire.messages import Failure, FailureReply, ScoreRequest, holds, pack, unpack
+from fedprompt.common.wire.messages import Failure, FailureReply, holds, pack, unpack
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation import launch
 from fedprompt.simulation.preparation import plan_new, plan_resumed
@@ -190,8 +191,8 @@ def test_more_rounds_discard_a_calibration_and_a_restart_does_not(pictures, tmp_
 @pytest.mark.parametrize("kind", ["cases", "histograms", "moments"])
 def test_a_site_that_cannot_answer_is_left_out_of_these_scores_alone(table, tmp_path, run, kind):
     def tamper(site, request, reply):
-        is_asked = holds(request.content, ScoreRequest) and site == 0
-        if is_asked and unpack(request.content, ScoreRequest)[0].question.kind == kind:
+        is_asked = holds(request.content, ScoreQuery) and site == 0
+        if is_asked and unpack(request.content, ScoreQuery)[0].question.kind == kind:
             return Message(pack(FailureReply(failure=Failure.BAD_REQUEST)), reply_to=request)
         return reply
 

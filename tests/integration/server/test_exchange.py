@@ -8,16 +8,11 @@ import pytest
 from flwr.app import Message, RecordDict
 
 from fedprompt.common.observer import Observer
+from fedprompt.common.queries.evaluation import EvaluateQuery, EvaluateReply
+from fedprompt.common.queries.greeting import Hello, HelloQuery
+from fedprompt.common.queries.training import TrainQuery
 from fedprompt.common.wire import messages
-from fedprompt.common.wire.messages import (
-    EvaluateReply,
-    EvaluateRequest,
-    Hello,
-    HelloRequest,
-    TrainRequest,
-    pack,
-    unpack,
-)
+from fedprompt.common.wire.messages import pack, unpack
 from fedprompt.common.wire.transport import node_context, set_task_identity
 from fedprompt.server.app import server_app
 from fedprompt.server.exchange import Exchange
@@ -51,7 +46,9 @@ class ScriptedGrid:
 
 def answered(grid, seconds=1):
     exchange = Exchange(grid, Observer(), threading.Event(), lambda: KEYS)
-    replies = exchange("training", [Message(CONTENT, node, "train") for node in (2, 3, 4)], seconds)
+    replies = list(
+        exchange.send("training", [Message(CONTENT, n, "train") for n in (2, 3, 4)], seconds)
+    )
     return [reply.metadata.reply_to_message_id for reply in replies]
 
 
@@ -115,16 +112,16 @@ def run_with_keys(federation, observer=None):
     return federation.folder.rounds()
 
 
-@pytest.mark.parametrize("during", [HelloRequest, TrainRequest])
+@pytest.mark.parametrize("during", [HelloQuery, TrainQuery])
 def test_a_site_that_connects_while_the_others_are_busy_counts(tmp_path, pictures, during):
-    settings = {"rounds": 1, "min_sites": 3 + (during is HelloRequest), "join_timeout": 0}
+    settings = {"rounds": 1, "min_sites": 3 + (during is HelloQuery), "join_timeout": 0}
     federation = Federation(tmp_path / "run", pictures, "capt", settings)
     federation.grid.offline = {3}
 
     def tamper(site, request, reply):
         if messages.holds(request.content, during):
             federation.grid.offline = set()
-            if during is TrainRequest and site == 0:
+            if during is TrainQuery and site == 0:
                 return Message(RecordDict(), reply_to=request)
         return reply
 
@@ -144,7 +141,7 @@ def test_a_site_that_lost_its_state_starts_anew(tmp_path, pictures):
     assert [record["accepted"] for record in run_with_keys(federation, Lose())] == [4, 3, 4]
 
 
-@pytest.mark.parametrize("kind", [HelloRequest, TrainRequest, EvaluateRequest])
+@pytest.mark.parametrize("kind", [HelloQuery, TrainQuery, EvaluateQuery])
 @pytest.mark.parametrize("which", [0, -1])
 def test_every_step_waits_for_sites_that_it_cannot_do_without(tmp_path, pictures, kind, which):
     """The first or the last request of a kind is lost, and all sites are away for a moment."""

@@ -14,6 +14,7 @@ from fedprompt.client.gate.disclosure import summable
 from fedprompt.client.gate.policy import Policy
 from fedprompt.client.task import TorchMultiLabel
 from pictures import picture
+from sites import seed_the_noise
 from studies import Federation, study
 
 FINDINGS = ("blue", "green", "red")
@@ -99,16 +100,25 @@ def test_images_that_a_sum_would_single_out_are_left_out_of_all_sums():
     )
     samples = [Sample(None, str(number), **kind) for number, kind in enumerate(kinds)]
     chosen = study("oneshot", {"task": "multi-label", "classes": FINDINGS})
-    assert summable(samples, chosen, Policy()) == samples[:20]
+    assert summable(samples, chosen, Policy(), False) == samples[:20]
 
 
 @pytest.mark.parametrize(
     ("method", "settings", "message"),
     [
         ("capt", {}, "made for single-label"),
-        ("oneshot", {"privacy.epsilon": 8}, "one class an image"),
     ],
 )
 def test_what_cannot_have_them_says_why(method, settings, message):
     with pytest.raises(api.InputError, match=message):
         study(method, settings | {"task": "multi-label"})
+
+
+@pytest.mark.parametrize(
+    ("method", "more"), [("oneshot", {}), ("hybrid", {}), ("fedmap", {"anchors": "measured"})]
+)
+def test_they_go_with_privacy(table, tmp_path, monkeypatch, method, more):
+    seed_the_noise(monkeypatch)
+    summary = played(tmp_path / "run", table, method, {"privacy.epsilon": 100} | more).summary
+    assert 90 < summary["epsilon"] <= 100
+    assert summary["auroc"] > 0.65

@@ -10,8 +10,9 @@ from families import EXTRACTORS, VITS
 from fedprompt import api
 from fedprompt.client.app import client_app
 from fedprompt.client.model import image_tower
-from fedprompt.common.wire.messages import SumReply, holds, pack, unpack
-from fedprompt.server.phases.oneshot import choice
+from fedprompt.common.queries.sums import SumReply
+from fedprompt.common.wire.messages import holds, pack, unpack
+from fedprompt.server.phases.oneshot import choose as choice
 from fedprompt.simulation.runtime.grid import SimulationGrid
 from fedprompt.simulation.sites import SimulatedSites
 from pictures import CLASSES, write_class_folders

@@ -2,24 +2,20 @@
 
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy.stats import chisquare
 
 from fedprompt import api
+from fedprompt.api.extend import Bucket, PromptStrategy, Weighted
 from fedprompt.client.privacy import randomness
 from fedprompt.client.snapshots import Snapshots
+from fedprompt.common.methods import registry
+from fedprompt.common.queries.training import TrainQuery, TrainReply
 from fedprompt.common.wire.masking import CHECK
-from fedprompt.common.wire.messages import (
-    TrainReply,
-    TrainRequest,
-    digests,
-    from_record,
-    holds,
-    pack,
-    unpack,
-)
+from fedprompt.common.wire.messages import digests, from_record, holds, pack, unpack
 from fedprompt.server.monitoring.collector import RunsCollector
 from studies import METHODS, Federation, study
 
@@ -104,7 +100,7 @@ def test_a_repeated_attempt_a_restart_and_a_resumed_study_use_new_masks(pictures
     made, seen = Federation(tmp_path / "run", pictures, "vpt", MASKED), []
 
     def drop_one(site, request, reply):
-        if holds(reply.content, TrainReply) and unpack(request.content, TrainRequest)[0].round == 1:
+        if holds(reply.content, TrainReply) and unpack(request.content, TrainQuery)[0].round == 1:
             seen.extend([tensors(reply)["visual"]] * (site == 0))
             if site == 2 and len(seen) < 3:
                 raise InterruptedError
@@ -141,8 +137,8 @@ def test_showing_sites_different_models_yields_noise(pictures, tmp_path):
 
     def another_model(request):
         is_first = made.grid.partitions[request.metadata.dst_node_id] == 0
-        if is_first and holds(request.content, TrainRequest):
-            body, model = unpack(request.content, TrainRequest)
+        if is_first and holds(request.content, TrainQuery):
+            body, model = unpack(request.content, TrainQuery)
             request.content = pack(body, {"visual": model["visual"] + np.float32(1e-6)})
         return answer(request)
 
@@ -194,3 +190,42 @@ def test_what_cannot_be_masked_is_refused_with_what_would_do(method, settings, a
 def test_two_sites_are_refused_before_their_data_is_read(tmp_path):
     with pytest.raises(api.InputError, match="takes 3 to 100 sites, and there are 2"):
         Federation(tmp_path / "run", tmp_path / "none", "vpt", MASKED | {"partition.clients": 2})
+
+
+class OneSiteOneVote(PromptStrategy):
+    """It has weights and a step of its own, and its updates still add up."""
+
+    def buckets(self, update):
+        return {Bucket(name): Weighted(value, 0.25) for name, value in update.arrays.items()}
+
+    def combine(self, server_round, updates):
+        return {k: 2 * v - self.model[k] for k, v in super().combine(server_round, updates).items()}
+
+
+class Largest(PromptStrategy):
+    def combine(self, server_round, updates):
+        return max(updates, key=lambda update: update.reply.examples).arrays
+
+
+@pytest.fixture
+def added(monkeypatch):
+    def install(strategy):
+        monkeypatch.setattr("pictures.Added", strategy, raising=False)
+        method = replace(registry.method("vpt"), strategy="pictures:Added")
+        monkeypatch.setitem(registry._registered(), "vpt", method)
+
+    return install
+
+
+def test_an_added_strategy_whose_updates_add_up_can_be_masked(pictures, tmp_path, added):
+    usual = Federation(tmp_path / "usual", pictures, "vpt", THREE).run()
+    added(OneSiteOneVote)
+    plain = Federation(tmp_path / "plain", pictures, "vpt", THREE).run()
+    assert_same_model(Federation(tmp_path / "masked", pictures, "vpt", MASKED).run(), plain)
+    assert np.abs(plain.prompts["visual"] - usual.prompts["visual"]).max() > 1e-3
+
+
+def test_one_that_needs_a_site_s_own_update_is_refused(pictures, tmp_path, added):
+    added(Largest)
+    with pytest.raises(api.InputError, match="needs each site's own update"):
+        Federation(tmp_path / "run", pictures, "vpt", MASKED).run()

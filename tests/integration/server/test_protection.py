@@ -12,7 +12,8 @@ from fedprompt.client.privacy.accounting import ORDERS
 from fedprompt.client.privacy.ledger import Ledger
 from fedprompt.common.errors import InputError, RunError
 from fedprompt.common.files import storage
-from fedprompt.common.wire.messages import TrainReply, from_record, holds, pack, unpack
+from fedprompt.common.queries.training import TrainReply
+from fedprompt.common.wire.messages import from_record, holds, pack, unpack
 from fedprompt.server.run_info import amended_info
 from sites import seed_the_noise
 from studies import METHODS, Federation, study

@@ -7,16 +7,10 @@ from flwr.app import Error, Message, RecordDict
 from fedprompt import api
 from fedprompt.common.errors import RunError
 from fedprompt.common.observer import Observer
-from fedprompt.common.wire.messages import (
-    FailureReply,
-    Hello,
-    ScoreRequest,
-    TrainReply,
-    TrainRequest,
-    holds,
-    pack,
-    unpack,
-)
+from fedprompt.common.queries.evaluation import ScoreQuery
+from fedprompt.common.queries.greeting import Hello
+from fedprompt.common.queries.training import TrainQuery, TrainReply
+from fedprompt.common.wire.messages import FailureReply, holds, pack, unpack
 from studies import METHODS, Federation, assert_same_prompts
 
 
@@ -84,7 +78,7 @@ def test_personal_prompts_prototypes_and_paths_stay_off_the_wire(tmp_path, pictu
     for _, request, reply in federation.grid.traffic:
         for content in (request.content, reply.content):
             sent = {name: array.shape for name, array in content["arrays"].items()}
-            if not holds(request.content, ScoreRequest):
+            if not holds(request.content, ScoreQuery):
                 assert sent in ({}, shapes)
             elif content is reply.content:
                 assert sent.keys().isdisjoint({*shapes, "prototypes"})
@@ -97,7 +91,7 @@ def test_bad_replies_are_left_out_and_counted(tmp_path, pictures):
     federation = Federation(tmp_path / "run", pictures, "promptfl")
 
     def tamper(site, request, reply):
-        if site > 1 and holds(request.content, TrainRequest):
+        if site > 1 and holds(request.content, TrainQuery):
             failure = pack(FailureReply(failure="site-error"))
             return Message(RecordDict() if site == 2 else failure, reply_to=request)
         return poison({1})(site, request, reply)

@@ -5,8 +5,9 @@ import torch
 from fedprompt import api
 from fedprompt.client.task import TorchSingleLabel
 from fedprompt.common.errors import InputError
+from fedprompt.common.queries.training import TrainReply
 from fedprompt.common.settings.loading import resolve
-from fedprompt.common.wire.messages import TrainReply, holds
+from fedprompt.common.wire.messages import holds
 from fedprompt.simulation import probe
 from pictures import write_class_folders
 from studies import Federation, assert_same_prompts, study

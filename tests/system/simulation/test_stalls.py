@@ -38,7 +38,7 @@ def test_long_work_goes_on_and_a_stopped_worker_ends_the_run(monkeypatch, tmp_pa
         while not (nodes := list(exchange.nodes())):
             exchange.pause()
         for kind in ("query", "train", "evaluate"):
-            replies.extend(exchange(kind, [Message(RecordDict(), nodes[0], kind)], 0))
+            replies.extend(exchange.send(kind, [Message(RecordDict(), nodes[0], kind)], 0))
             monkeypatch.setattr(heartbeat, "PATIENCE_SECONDS", SHORT_SECONDS)
 
     def work_for(seconds, then=lambda: None):
@@ -123,7 +123,9 @@ def test_all_workers_are_fed_at_once_and_a_dead_one_is_an_error(tmp_path):
         exchange = Exchange(RayGrid(client, 2, resources), Observer(), threading.Event())
 
         def ask(kind):
-            return exchange(kind, [Message(RecordDict(), n, kind) for n in exchange.nodes()], 0)
+            return [
+                *exchange.send(kind, [Message(RecordDict(), n, kind) for n in exchange.nodes()], 0)
+            ]
 
         assert len(ask("train")) == 2
         with pytest.raises(RunError, match="worker process has died"):

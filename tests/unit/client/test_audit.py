@@ -13,7 +13,8 @@ from fedprompt.cli.main import app
 from fedprompt.client.gate.audit_log import AuditLog
 from fedprompt.common.errors import InputError, RunError
 from fedprompt.common.files import storage
-from fedprompt.common.wire.messages import FailureReply, Hello
+from fedprompt.common.queries.greeting import Hello
+from fedprompt.common.wire.messages import FailureReply
 from learning import samples_of
 from sites import Visit
 from studies import study

@@ -116,7 +116,7 @@ def test_a_log_that_is_gone_does_not_begin_anew_in_silence(state):
     assert Ledger.read(state) == ledger
 
 
-@pytest.mark.parametrize("kind", [b"HelloRequest", b"TrainRequest", b"Request"])
+@pytest.mark.parametrize("kind", [b"HelloQuery", b"TrainQuery", b"Request"])
 def test_repair_charges_what_it_can_price_without_the_requests(state, kind):
     ledger, log = Ledger.read(state), state / "audit.jsonl"
     log.write_bytes(log.read_bytes().replace(kind, b"lost"))

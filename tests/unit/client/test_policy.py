@@ -1,13 +1,13 @@
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from fedprompt.client import inference
 from fedprompt.client.deployment.state import SiteState
-from fedprompt.client.gate import disclosure
 from fedprompt.client.gate.policy import POLICY_NAME, PRESETS, Policy, read_policy
 from fedprompt.common.errors import InputError
 from fedprompt.common.tasks.scores import Confusion
-from fedprompt.common.wire.messages import EvaluateRequest, Rule
+from fedprompt.common.wire.messages import Rule
 from learning import samples_of
 from sites import Visit
 from studies import METHODS, ROOT, study
@@ -65,26 +65,19 @@ def test_a_method_that_can_do_without_counts_gets_scores_alone(visit, rules):
     assert open_site.hello()[0].label_counts == (3, 3, 3, 3)
     assert closed.hello()[0].label_counts is None
     right = sum(
-        n for true, guess, n in open_site.evaluate()[0].statistic("global").cells if true == guess
+        n for true, guess, n in open_site.evaluate()[0].confusion("global").cells if true == guess
     )
     reply = closed.evaluate()[0]
     assert (reply.confusions, reply.scores["global"]["accuracy"]) == (None, round(right / 12, 2))
 
 
-@pytest.mark.parametrize(("rule", "value"), [("label_counts", False), ("min_count", 2)])
-def test_a_site_that_guards_its_counts_does_not_score_its_training_images(visit, rule, value):
-    assert visit(study("fedmap")).evaluate("train")[0].statistic("global").cells
-    assert visit(study("fedmap"), **{rule: value}).evaluate("train") == f"declined:{rule}"
-
-
 @given(st.lists(st.integers(1, 9), max_size=4))
-def test_no_confusion_count_under_the_smallest_leaves(counts):
+@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
+def test_no_confusion_count_under_the_smallest_leaves(visit, monkeypatch, counts):
     cells = [(index, 0, count) for index, count in enumerate(counts)]
-    chosen = study("fedmap")
-    question = {"part": "test", "classes": chosen.classes, "models": ("global",)}
-    request = EvaluateRequest(study_id="a" * 32, study=chosen, round=1, base_round=0, **question)
-    reply = disclosure.evaluation(request, {"global": Confusion(cells)}, PRESETS["strict"])
-    assert reply.statistic("global").cells == (cells if min(counts, default=5) >= 5 else [])
+    monkeypatch.setattr(inference, "confusions", lambda *_: [Confusion(cells)])
+    reply = visit(study("fedmap"), min_count=5).evaluate()[0]
+    assert reply.confusion("global").cells == (cells if min(counts, default=5) >= 5 else [])
     assert bool(reply.scores) == (reply.confusions is None and sum(counts) >= 5)
 
 

@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedprompt.common.statistics import fixed_point
-from fedprompt.common.statistics.discriminant import NEVER, ClassMeans, discriminants
-from fedprompt.common.statistics.feature_sums import triangle
+from fedprompt.common.statistics.discriminant import NEVER, ClassMeans, fit_lda, triangle
 
 
 @given(st.integers(0, 1000), st.floats(0.01, 30))
@@ -16,7 +15,7 @@ def test_the_classifier_from_sums_is_that_of_the_pooled_images(seed, shrinkage):
     weights, members = random.uniform(0.1, 1, 4), np.eye(4)[labels].T
     gram = ((features.T * weights[labels]) @ features)[triangle(6)]
     classes = ClassMeans.of(members.sum(1), members @ features)
-    (found,), (bias,) = discriminants(classes, gram, weights, [shrinkage], [2, 4])
+    (found,), (bias,) = fit_lda(classes, gram, weights, [shrinkage], [2, 4])
 
     means = {c: features[labels == c].mean(0) for c in (0, 1, 3)}
     within = features - [means[c] for c in labels]

@@ -7,50 +7,32 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedprompt.common.language.codebook import Codebook
-from fedprompt.common.statistics.summands import Bucket, Weighted
-from fedprompt.common.tasks.scores import Confusion
-from fedprompt.common.wire.messages import (
-    EvaluateReply,
-    EvaluateRequest,
-    Report,
-    TrainReply,
-    TrainRequest,
-    holds,
-    pack,
-    to_record,
-    unpack,
-)
-from fedprompt.strategies.aggregation.plain import Aggregator
+from fedprompt.common.queries.evaluation import EvaluateQuery, EvaluateReply
+from fedprompt.common.queries.training import Bucket, Report, TrainQuery, TrainReply, Weighted
+from fedprompt.common.settings.study import RobustSettings
+from fedprompt.common.wire.messages import holds, pack, to_record, unpack
+from fedprompt.strategies import aggregation
 from pictures import CLASSES
 from rounds import FINGERPRINT, floats, make_strategy, play
 from studies import study
 
 SITES = {"a": [1, 0, 0, 0], "b": [1, 1, 1, 0]}
+PLAIN = RobustSettings()
 VALUES = st.floats(-(2.0**127), 2.0**127, width=32)
 
 
 @given(st.lists(st.tuples(VALUES, st.integers(1, 10**9)), min_size=1, max_size=8))
 def test_a_mean_lies_among_its_values_whatever_the_scale_of_the_weights(pairs):
     values, weights = [floats([value]) for value, _ in pairs], [weight for _, weight in pairs]
-    mean = Aggregator().mean(list(map(Weighted, values, weights)))
+    mean = aggregation.mean(list(map(Weighted, values, weights)), PLAIN)
     assert min(values) <= mean <= max(values)
-    assert mean == Aggregator().mean(list(map(Weighted, values, [4 * w for w in weights])))
+    assert mean == aggregation.mean(list(map(Weighted, values, [4 * w for w in weights])), PLAIN)
 
 
 def test_promptfl_averages_by_sample_count():
     strategy = make_strategy(study("promptfl"), SITES, {"text": [0, 0]})
     play(strategy, 1, {"a": {"text": [4, 0]}, "b": {"text": [0, 8]}})
     assert strategy.model["text"].tolist() == [1, 6]
-
-
-def test_the_given_aggregator_does_the_averaging():
-    class Largest(Aggregator):
-        def mean(self, shares):
-            return max(share.value for share in shares)
-
-    strategy = make_strategy(study("promptfl"), SITES, {"text": [100]}, aggregator=Largest())
-    play(strategy, 1, {"a": {"text": [4]}, "b": {"text": [1]}})
-    assert strategy.model["text"].tolist() == [4]
 
 
 @given(st.lists(st.dictionaries(st.integers(0, 3), st.integers(0, 9)), max_size=5))
@@ -60,7 +42,7 @@ def test_each_bucket_has_its_own_weights_and_one_without_any_stays(weights):
         for site, own in enumerate(weights)
     ]
     held = {"x": floats([-1] * 4)}
-    for row, mean in enumerate(Aggregator().averaged(sent, held)["x"]):
+    for row, mean in enumerate(aggregation.average(sent, held, PLAIN)["x"]):
         own = [each.get(row, 0) for each in weights]
         assert mean == pytest.approx(np.average(range(len(own)), weights=own) if any(own) else -1)
     assert held["x"].tolist() == [-1] * 4
@@ -131,13 +113,13 @@ def test_server_momentum_fades_where_sites_take_more_steps(epochs, expected):
 def test_flowers_own_loop_can_drive_a_strategy():
     def send_and_receive(messages, timeout):
         for request in messages:
-            if holds(request.content, TrainRequest):
-                asked, arrays = unpack(request.content, TrainRequest)
+            if holds(request.content, TrainQuery):
+                asked, arrays = unpack(request.content, TrainQuery)
                 reply = TrainReply(round=asked.round, fingerprint=FINGERPRINT, examples=1, loss=1)
                 yield Message(pack(reply, {"text": arrays["text"] + 1}), reply_to=request)
             else:
-                number = unpack(request.content, EvaluateRequest)[0].round
-                reply = EvaluateReply.of(number, {"global": Confusion.of([0, 1], [0, 0])})
+                number = unpack(request.content, EvaluateQuery)[0].round
+                reply = EvaluateReply(round=number, confusions={"global": [(0, 0, 1), (1, 0, 1)]})
                 yield Message(pack(reply), reply_to=request)
 
     strategy = make_strategy(study("promptfl"), SITES, {"text": [0]})

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 from fedprompt.common.tasks.scores import Confusion
 from fedprompt.strategies.capt.bandit import PERIODS, Bandit, periods_for
 from fedprompt.strategies.capt.clustering import heterogeneity_clusters, similarity_clusters
-from fedprompt.strategies.results import Evaluation
 from rounds import make_strategy, play
 from studies import study
 
@@ -117,7 +116,7 @@ def test_the_bandit_sets_the_period_from_the_validation_gain_per_round():
             periods.append(training.details["period"])
             right += {1: 1, 2: 5, 3: 2}[periods[-1]]
         cells = [(a, b, right if a == b else 100 - right) for a in (0, 1) for b in (0, 1)]
-        return Evaluation(pooled={"global": Confusion(cells)})
+        return strategy.study.prediction_task.scores(Confusion(cells))
 
     strategy.end_round(0, validation())
     for number in range(1, 9):

@@ -7,7 +7,7 @@ from scipy.special import softmax
 from scipy.stats import chisquare
 
 from fedprompt.common.methods.fedmgp import draw
-from fedprompt.common.wire.messages import Report
+from fedprompt.common.queries.training import Report
 from rounds import make_strategy, play
 from studies import study
 
@@ -56,7 +56,7 @@ def test_slots_are_averaged_apart_by_sample_count():
     training = play(strategy, 1, answers)
     received = training.received
     assert strategy.model["text"].tolist() == [[1], [6]]
-    assert received["a"][0].vectors != received["b"][0].vectors
+    assert received["a"][0].site_vectors["a"] != received["b"][0].site_vectors["b"]
     details = training.details["text"]
     assert sum(details["draws"]) == 4
     assert 1.4 < details["entropy"] < np.log(5)

@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedprompt.common.methods.fedmgp import draw
+from fedprompt.common.queries.training import Bucket, Report, Weighted
 from fedprompt.common.settings.study import RobustSettings
-from fedprompt.common.statistics.summands import Bucket, Weighted
-from fedprompt.common.wire.messages import Report, digests
-from fedprompt.strategies.aggregation.plain import Aggregator
-from fedprompt.strategies.aggregation.robust import RobustAggregator, capped, clipped
+from fedprompt.common.wire.messages import digests
+from fedprompt.strategies import aggregation
+from fedprompt.strategies.aggregation import cap_weights, clip_updates
 from rounds import floats, make_strategy, play
 from studies import study
 
@@ -17,11 +17,10 @@ WEIGHTS = st.lists(st.integers(1, 10**9), min_size=1, max_size=12)
 SITES = dict.fromkeys("abc", (1, 1, 0, 0))
 
 
-def reduced(values, weights=None, aggregator=None, **settings):
+def reduced(values, weights=None, **settings):
     pairs = zip(values, weights or [1] * len(values), strict=True)
     sent = [{Bucket("x"): Weighted(floats([value]), weight)} for value, weight in pairs]
-    aggregator = aggregator or RobustAggregator(RobustSettings(**settings))
-    return aggregator.averaged(sent, {"x": floats([-7])})["x"][0]
+    return aggregation.average(sent, {"x": floats([-7])}, RobustSettings(**settings))["x"][0]
 
 
 def test_small_cases_by_hand():
@@ -49,12 +48,13 @@ def test_two_of_ten_cannot_take_it_outside_the_others_values(average, honest, ho
 @given(st.lists(st.tuples(VALUES, st.integers(0, 10**9)), min_size=1, max_size=8))
 def test_by_default_it_is_the_weighted_mean_bit_for_bit(pairs):
     values, weights = [value for value, _ in pairs], [weight for _, weight in pairs]
-    assert reduced(values, weights) == reduced(values, weights, Aggregator())
+    total = sum(value * weight for value, weight in pairs)
+    assert reduced(values, weights) == np.float32(total / sum(weights) if any(weights) else -7)
 
 
 @given(WEIGHTS, st.floats(0.01, 1))
 def test_capping_lowers_only_the_largest_weights_and_only_to_the_cap(weights, most):
-    result = capped(weights, most)
+    result = cap_weights(weights, most)
     share, least_possible = max(result) / sum(result), max(most, 1 / len(weights))
     assert result == [min(weight, max(result)) for weight in weights]
     assert share == pytest.approx(min(max(weights) / sum(weights), least_possible))
@@ -64,7 +64,7 @@ def test_capping_lowers_only_the_largest_weights_and_only_to_the_cap(weights, mo
 def test_clipping_bounds_the_step_and_keeps_its_direction(values, bound):
     start = {"x": floats([0, 0]), "y": floats([0])}
     sent = {"x": floats(values[:2]), "y": floats(values[2:])}
-    result = clipped({"a": sent}, {"a": start}, bound)
+    result = clip_updates({"a": sent}, {"a": start}, bound)
     norm = np.linalg.norm(values)
     assert bool(result) == (norm > bound * (1 + 1e-12)) or norm == pytest.approx(bound)
     if result:

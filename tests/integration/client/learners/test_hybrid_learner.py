@@ -4,7 +4,8 @@ import torch
 from fedprompt.client.learners.base import Received
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.training import backward
-from fedprompt.common.wire.messages import Hello, holds, unpack
+from fedprompt.common.queries.greeting import Hello
+from fedprompt.common.wire.messages import holds, unpack
 from learning import batch_of, first_round, losses_of, make_learner, samples_of, trained
 from pictures import CLASSES
 from studies import Federation, study

@@ -84,7 +84,9 @@ class Pair(Observer):
         exchange = Exchange(
             grid, Observer(), threading.Event(), lambda: grid.sites, grid.reply_arrived
         )
-        return [r.content["body"]["text"] for r in exchange("asking", [self.request(text)], 10)]
+        return [
+            r.content["body"]["text"] for r in exchange.send("asking", [self.request(text)], 10)
+        ]
 
     def status(self):
         return api.site_status(self.state)

@@ -9,7 +9,7 @@ from fedprompt.client.privacy.accounting import ORDERS
 from fedprompt.client.privacy.budget import Budget
 from fedprompt.client.privacy.ledger import Ledger
 from fedprompt.common.errors import RunError
-from fedprompt.common.wire.messages import Request
+from fedprompt.common.queries.base import Query
 from learning import samples_of
 from sites import Visit, seed_the_noise
 from studies import assert_same_prompts, study
@@ -111,9 +111,10 @@ def test_a_private_round_cannot_grow_from_one_without_privacy(visit):
     assert visit("fedmgp").train(2, 1) == "state-unavailable"
 
 
-def test_a_private_study_cannot_score_the_training_images(visit):
-    assert visit().evaluate("train") == "bad-request"
-    assert visit().evaluate("test")[0].statistic("global").cells
+def test_no_study_can_score_the_training_images(visit):
+    with pytest.raises(ValueError, match="'validation' or 'test'"):
+        visit().evaluate("train")
+    assert visit().evaluate("test")[0].confusion("global").cells
 
 
 def test_fedmgps_number_of_groups_does_not_follow_from_the_labels(visit):
@@ -144,7 +145,7 @@ def test_capts_histogram_is_noised_once_and_paid_for(visit, monkeypatch):
 def test_the_histograms_noise_has_the_charged_deviation(tmp_path, monkeypatch):
     seed_the_noise(monkeypatch)
     chosen = study("capt", USUAL | {"classes": [f"c{number}" for number in range(4000)]})
-    budget = Budget(tmp_path, Policy(), Request(study_id="a" * 32, study=chosen))
+    budget = Budget(tmp_path, Policy(), Query(study_id="a" * 32, study=chosen))
     noise = np.array(budget.histogram([100] * 4000)) - 100
     ((deviation, rate, steps),) = budget.account.charges
     assert (noise.std(), rate, steps) == (pytest.approx(deviation, rel=0.04), 1, 1)

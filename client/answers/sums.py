@@ -1,0 +1,207 @@
+"""A site's sums of its frozen features, added up in float64. `queries/sums.py` lays them out."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedprompt.client import inference
+from fedprompt.client.data.dataset import Sample
+from fedprompt.client.gate import disclosure
+from fedprompt.client.gate.admission import Admitted
+from fedprompt.client.gate.release import Answer
+from fedprompt.client.inference import BATCH_SIZE
+from fedprompt.client.learners.base import Learner, Tensors
+from fedprompt.client.privacy import randomness
+from fedprompt.client.site import bad_request, failing_as
+from fedprompt.common import migrations
+from fedprompt.common.files import storage
+from fedprompt.common.files.storage import Arrays
+from fedprompt.common.observer import Advanced
+from fedprompt.common.queries.sums import (
+    MOST_PRIVATE_WEIGHT,
+    TEMPERATURES,
+    LeaveOutQuery,
+    LeaveOutReply,
+    SumKind,
+    SumQuery,
+    SumReply,
+    needed_sums,
+    triangle_sensitivity,
+)
+from fedprompt.common.statistics import fixed_point
+from fedprompt.common.statistics.discriminant import ClassMeans, triangle
+from fedprompt.common.statistics.fixed_point import Real
+from fedprompt.common.wire.messages import Failure
+
+# Of a study's epsilon, were it the only release. Training, or the moments, take what is left.
+_SHARES: dict[SumKind, float] = {"mean": 0.25, "classes": 0.5, "moments": 1}
+# So many images' products are added at a time. With fewer, memory sets the pace.
+_CHUNK = 16 * BATCH_SIZE
+# One mislabelled image must not choose the model.
+_MOST_LOSS = 8.0
+
+
+def sums(admitted: Admitted, query: SumQuery, given: Arrays) -> Answer:
+    site, learner, budget, kind = admitted.site, admitted.learner, admitted.budget, query.kind
+    weights = given.get("class_weights", np.zeros(1))
+    most = MOST_PRIVATE_WEIGHT if query.study.is_private else 1
+    if kind not in needed_sums(query.study):
+        raise bad_request(f"this study has no use for the sums {kind!r}")
+    if not 0 <= weights.min() <= weights.max() <= most:
+        raise bad_request(f"the classes' weights are not between 0 and {most}")
+    folder, digest = site.state_folder / query.study_id, query.digest(given)
+    with failing_as(Failure.STATE):
+        if budget and (stored := _stored_answer(folder, kind, digest)):
+            return stored
+
+    samples = admitted.summed or ()
+    if kind == "losses":
+        held, fewest = admitted.parts["validation"], site.policy.fewest_in_a_sum
+        samples = disclosure.without_small_classes(held, learner.task, fewest)
+    elif kind == "moments" and not admitted.is_noised:
+        members = learner.task.members(learner.task.encode_targets(samples))
+        disclosure.check_image_weights(_image_weights(members, weights), site.policy)
+    charge = budget.plan_release(_SHARES[kind]) if budget else None
+    advanced = partial(site.observer.advanced, "summing features")
+    found, spent = sum_features(kind, learner, samples, learner.tensors(given), advanced), None
+    if budget and charge:
+        found = add_gaussian_noise(found, query, given, charge.noise_multiplier)
+        with failing_as(Failure.STATE):
+            spent = budget.spend(charge)
+    reply = SumReply(
+        kind=kind,
+        fingerprint=learner.backbone.fingerprint,
+        examples=0 if kind == "losses" else len(samples),
+        widths=learner.summed_widths,
+        noise_multiplier=charge.noise_multiplier if charge else None,
+        epsilon=spent,
+    )
+    sent = {name: fixed_point.encode(value) for name, value in found.items()}
+    if budget:
+        with failing_as(Failure.STATE):
+            folder.mkdir(mode=0o700, exist_ok=True)
+            header = {"query_digest": digest, "reply": reply.model_dump()}
+            path = folder / f"sums-{digest}.safetensors"
+            storage.write_tensors(path, sent, header, migrations.SENT_SUMS)
+    if kind in ("classes", "moments"):
+        site.observer.note(f"{query.study.name}: summed the features of {len(samples)} images.")
+    return Answer(reply, sent)
+
+
+def _stored_answer(folder: Path, kind: SumKind, digest: str) -> Answer | None:
+    """Noise cannot be drawn again, so a repeated query gets the sums that were paid for."""
+    for path in sorted(folder.glob("sums-*.safetensors")):
+        sent, header = storage.read_tensors(path, migrations.SENT_SUMS)
+        reply = SumReply.model_validate(header["reply"])
+        if reply.kind == kind and header["query_digest"] in (digest, migrations.ANY_QUERY):
+            return Answer(reply, sent)
+    return None
+
+
+def leave_out(admitted: Admitted, query: LeaveOutQuery, totals: Arrays) -> Answer:
+    """Fits a model to the other sites' sums, and one to this site's. Only their scores leave."""
+    site, learner, study = admitted.site, admitted.learner, query.study
+    if not study.leaves_one_out or len(query.class_weights) != learner.task.groups:
+        raise bad_request("these are not this study's totals")
+    weights = np.array(query.class_weights, np.float32)
+    advanced = partial(site.observer.advanced, "leaving the site out")
+    given = learner.tensors({"class_weights": weights})
+    own = sum_features("moments", learner, admitted.summed or (), given, advanced)
+    others = {name: fixed_point.decode(totals[name]) - value for name, value in own.items()}
+    classifiers = []
+    for each in (others, own):
+        means, widths = ClassMeans.of(each["counts"], each["sums"]), learner.summed_widths
+        (matrix,), (bias,) = learner.task.fit_lda(
+            means, each["gram"], weights.astype(float), [query.shrinkage], widths
+        )
+        model = learner.tensors({"weights": matrix.astype("f"), "bias": bias.astype("f")})
+        classifiers.append(learner.classifier(model, study.classes))
+    test = admitted.parts["test"]
+    without, alone = (
+        disclosure.headline(each, learner.task, site.policy, site.policy.allows(each.disclosed()))
+        for each in inference.confusions(learner, classifiers, test, study.classes, advanced)
+    )
+    return Answer(LeaveOutReply(without=without, alone=alone), {})
+
+
+def sum_features(
+    kind: SumKind, learner: Learner, samples: Sequence[Sample], given: Tensors, advanced: Advanced
+) -> dict[str, Real]:
+    """The tensors of `sum_shapes`, without noise. Under privacy the features are clipped first."""
+    given = {name: value.double() for name, value in given.items()}
+    chunks = _features(learner, samples, advanced)
+    if kind == "losses":
+        return {"losses": _losses(learner, chunks, given).cpu().numpy()}
+    zeros = torch.zeros((), dtype=torch.float64, device=learner.backbone.device.kind).new_zeros
+    groups, width = learner.task.groups, learner.summed_width
+    counts, total, by_group = zeros(groups), zeros(width), zeros(groups, width)
+    gram = zeros(width, width) if kind == "moments" else None
+    for features, targets in chunks:
+        if learner.study.is_private:
+            features = _clip((features - given.get("centre", 0)) / given.get("radius", 1))
+        members = learner.task.members(targets.cpu().numpy())
+        counts += features.new_tensor(members.sum(0))
+        total += features.sum(0)
+        by_group += features.new_tensor(members.T) @ features
+        if gram is not None:
+            weights = _image_weights(members, given["class_weights"].cpu().numpy())
+            gram.addmm_(features.T * features.new_tensor(weights), features)
+    found = {"counts": counts} | ({"sum": total} if kind == "mean" else {"sums": by_group})
+    arrays = {name: value.cpu().numpy() for name, value in found.items()}
+    return arrays if gram is None else arrays | {"gram": gram.cpu().numpy()[triangle(width)]}
+
+
+def add_gaussian_noise(
+    exact: dict[str, Real], query: SumQuery, given: Arrays, multiplier: float
+) -> dict[str, Real]:
+    deviations = query.sensitivities(given)
+    if "gram" in exact:
+        deviations["gram"] = deviations["gram"] * triangle_sensitivity(exact["sums"].shape[1])
+    return {
+        name: value + randomness.gaussian(multiplier, *value.shape) * deviations[name]
+        for name, value in exact.items()
+    }
+
+
+def _image_weights(members: np.ndarray, group_weights: np.ndarray) -> np.ndarray:
+    """An image's weight in the Gram matrix is the least of its groups' weights."""
+    return np.asarray(np.where(members, group_weights, np.inf).min(1))
+
+
+def _features(
+    learner: Learner, samples: Sequence[Sample], advanced: Advanced
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """(images, width) and the images' targets, in chunks."""
+    batches = [samples[at : at + BATCH_SIZE] for at in range(0, len(samples), BATCH_SIZE)]
+    held: list[Tensor] = []
+    start = done = 0
+    for batch in learner.encoder.ahead(batches, learner.need):
+        with torch.no_grad():
+            held.append(learner.summed_features(batch).double())
+        advanced(done := done + len(batch), len(samples))
+        if done - start >= _CHUNK or done == len(samples):
+            targets = learner.task.target_tensor(samples[start:done])
+            yield torch.cat(held), learner.backbone.device.put(targets)
+            held, start = [], done
+
+
+def _clip(features: Tensor) -> Tensor:
+    """What is not finite counts for nothing, or one image would mark the whole sum."""
+    lengths: Tensor = torch.linalg.vector_norm(features, dim=1, keepdim=True)
+    return (features / lengths.clamp(min=1)).nan_to_num(0, 0, 0)
+
+
+def _losses(learner: Learner, chunks: Iterator[tuple[Tensor, Tensor]], given: Tensors) -> Tensor:
+    weights, bias = given["weights"], given["bias"]
+    total = weights.new_zeros(len(weights), len(TEMPERATURES))
+    for features, targets in chunks:
+        logits = features @ weights.mT + bias[:, None]  # (candidates, images, classes)
+        for index, temperature in enumerate(TEMPERATURES):
+            total[:, index] += learner.task.weighted_loss(
+                logits / temperature, targets, given["class_weights"], _MOST_LOSS
+            )
+    return total

@@ -1,0 +1,128 @@
+"""What every query declares. A site's gate lets out nothing else."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import Any, ClassVar, NamedTuple
+
+from flwr.app import MessageType
+from pydantic import Field
+
+from fedprompt.common.files.storage import Arrays, Shapes
+from fedprompt.common.language.codebook import Codebook
+from fedprompt.common.settings.study import Study
+from fedprompt.common.statistics import fixed_point
+from fedprompt.common.statistics.fixed_point import Real
+from fedprompt.common.wire.masking import Attempt, Roster
+from fedprompt.common.wire.messages import Body, Count, Digest, Spent, digests
+
+# These settings may change when a study is resumed, and make no difference to what a site sends.
+COORDINATOR_SETTINGS = {"min_sites", "round_timeout", "join_timeout", "evidence"}
+
+
+class Disclosure(Enum):
+    """What a part of a reply tells the coordinator. `docs/data-protection.md` has the table."""
+
+    # Names, digests, keys, and whatever else does not depend on the images.
+    METADATA = auto()
+    EPSILON = auto()
+    COUNTS = auto()
+    UPDATE = auto()
+    TRAINING_METRICS = auto()
+    FEATURE_SUMS = auto()
+    PROJECTED_FEATURES = auto()
+    CONFUSION_COUNTS = auto()
+    HISTOGRAMS = auto()
+    OWN_SCORES = auto()
+
+
+class Layout(NamedTuple):
+    """The sizes that a query's tensors depend on, and that the study's settings do not give."""
+
+    model: Shapes
+    # The length of an image's feature vector in a sum.
+    width: int
+    # The tensors that came with the query.
+    given: Arrays
+
+
+Tensors = Mapping[str, tuple[tuple[int, ...], Disclosure]]
+
+
+class Query(Body):
+    study_id: str = Field(pattern=r"^[0-9a-f]{32}$")
+    study: Study
+    codebook: Codebook | None = None
+    # Only in a masked study.
+    roster: Roster | None = None
+    masking: Attempt | None = None
+
+    reply_type: ClassVar[type[Body]]
+    message_type: ClassVar[str] = MessageType.QUERY
+    # Whether a masked study gets only the total of its answers.
+    is_maskable: ClassVar[bool] = True
+
+    def reply_fields(self) -> Mapping[str, Disclosure]:
+        """The fields of the reply that may leave. A nested one is named as `report.scores.NAME`."""
+        raise NotImplementedError
+
+    def reply_tensors(self, layout: Layout) -> Tensors:
+        """The shape of each tensor that may leave, and what it discloses."""
+        return {}
+
+    def given_shapes(self, layout: Layout) -> Shapes:
+        """Of the tensors that must come with the query."""
+        return {}
+
+    def echo(self) -> dict[str, Any]:
+        """The fields in which a reply repeats the query, so that a stale one can be told."""
+        return {}
+
+    def summands(self, site: str, reply: Any, arrays: Arrays) -> dict[str, Real]:
+        """A site's answer as tensors that add up over sites. A masked study sends these."""
+        return {name: fixed_point.decode(value) for name, value in arrays.items()}
+
+    def summand_shapes(self, layout: Layout) -> Shapes:
+        return {name: shape for name, (shape, _) in self.reply_tensors(layout).items()}
+
+    def digest(self, arrays: Arrays) -> str:
+        """Equal for a repeated query. Defaults are left out, so a new setting changes none."""
+        unbound: Any = {"study": COORDINATOR_SETTINGS, "masking": True}
+        content = self.model_dump(mode="json", exclude=unbound, exclude_defaults=True)
+        text = json.dumps([content, digests(arrays)], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+
+class RoundQuery(Query):
+    """It comes with the model."""
+
+    round: Count
+    # The site's last round that the coordinator accepted, 0 for none: the snapshot to go on from.
+    base_round: Count = 0
+
+    def given_shapes(self, layout: Layout) -> Shapes:
+        return layout.model
+
+    def echo(self) -> dict[str, Any]:
+        return {"round": self.round}
+
+
+class Contribution(Body):
+    """A reply that goes into the model, and so costs privacy in a private study."""
+
+    fingerprint: Digest
+    examples: Count = 0
+    # What the site has spent on this study, this reply included.
+    epsilon: Spent | None = None
+
+
+CONTRIBUTION_FIELDS = {
+    "fingerprint": Disclosure.METADATA,
+    "examples": Disclosure.COUNTS,
+    "epsilon": Disclosure.EPSILON,
+}
+
+
+def all_disclosing(shapes: Shapes, disclosure: Disclosure) -> Tensors:
+    return {name: (shape, disclosure) for name, shape in shapes.items()}

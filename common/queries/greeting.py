@@ -1,0 +1,75 @@
+"""The queries that come before any work: who a site is, how much it has, and its key for masks."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from pydantic import Field
+
+from fedprompt.common.files.storage import Arrays, Shapes
+from fedprompt.common.queries.base import Disclosure, Layout, Query, Tensors, all_disclosing
+from fedprompt.common.statistics.fixed_point import Real
+from fedprompt.common.wire.masking import AttemptId, Offer, SiteName
+from fedprompt.common.wire.messages import Body, Count, Digest, Spent
+
+
+class Hello(Body):
+    site: SiteName
+    fingerprint: Digest
+    classes: tuple[str, ...]
+    train_images: Count = 0
+    # Noised under privacy, and `None` where they are withheld.
+    label_counts: tuple[Count, ...] | None = None
+    # The rounds of this study that the site has a snapshot of.
+    rounds_kept: tuple[Count, ...] = ()
+    epsilon: Spent | None = None
+
+
+class HelloQuery(Query):
+    # The coordinator has no backbone, so a site derives the model of round 0 from the seed.
+    send_first_prompts: bool = False
+    # Only for a site that waits for approval, to show there.
+    invited: tuple[SiteName, ...] = Field(default=(), max_length=1000)
+
+    reply_type = Hello
+    is_maskable = False
+
+    def reply_fields(self) -> Mapping[str, Disclosure]:
+        return {
+            **dict.fromkeys(("site", "fingerprint", "classes", "rounds_kept"), Disclosure.METADATA),
+            **dict.fromkeys(("train_images", "label_counts"), Disclosure.COUNTS),
+            "epsilon": Disclosure.EPSILON,
+        }
+
+    def reply_tensors(self, layout: Layout) -> Tensors:
+        return all_disclosing(layout.model, Disclosure.METADATA) if self.send_first_prompts else {}
+
+
+class CountQuery(HelloQuery):
+    """The greeting once more under masks, for the totals of the counts that it had to withhold."""
+
+    is_maskable = True
+
+    def summands(self, site: str, reply: Hello, arrays: Arrays) -> dict[str, Real]:
+        """The number of images, whether the classes' counts are lacking, and those counts."""
+        is_given = self.study.needs_label_counts or self.masking is None
+        is_given |= self.masking is not None and site in self.masking.givers("counts")
+        counts = reply.label_counts if is_given else None
+        row = [reply.train_images, counts is None, *(counts or [0] * len(reply.classes))]
+        return {"counts": np.array(row, float)}
+
+    def summand_shapes(self, layout: Layout) -> Shapes:
+        return {"counts": (2 + len(self.study.classes),)}
+
+
+class KeyReply(Body):
+    offer: Offer
+
+
+class KeyQuery(Query):
+    attempt: AttemptId
+
+    reply_type = KeyReply
+    is_maskable = False
+
+    def reply_fields(self) -> Mapping[str, Disclosure]:
+        return {"offer": Disclosure.METADATA}

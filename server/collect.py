@@ -1,0 +1,252 @@
+"""Puts a query to the sites, and returns what they answered. Every phase of a study asks this way.
+
+It waits for absent sites, asks again after passing faults, and in a masked study agrees on masks
+first. Of tensors that add up it keeps nothing but the total.
+"""
+
+import secrets
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+import numpy as np
+from flwr.app import Message
+
+from fedprompt.common.errors import RunError
+from fedprompt.common.files.storage import Arrays, shapes_of
+from fedprompt.common.queries.base import Layout, Query
+from fedprompt.common.queries.greeting import KeyQuery
+from fedprompt.common.statistics import fixed_point
+from fedprompt.common.statistics.fixed_point import Real
+from fedprompt.common.wire.masking import CHECK, Attempt
+from fedprompt.common.wire.messages import AnyBody, Failure, Summed, digests, pack, unpack
+from fedprompt.server.session import Session, TooFewSitesError
+from fedprompt.strategies.screening import (
+    UNDECIDED,
+    Refusal,
+    RefusedError,
+    ScreenedMessage,
+    SiteReply,
+    check_reply,
+    open_reply,
+)
+
+# No more replies with sums than this can wait in memory.
+_SITES_AT_ONCE = 16
+# A site that says one of these is there, and may do better when it has been greeted again.
+_RECOVERABLE = {Failure.KEY_LOST, Failure.STATE, Failure.DATA, UNDECIDED}
+_PASSING = {Refusal.NO_REPLY, Refusal.NOT_CONNECTED, *_RECOVERABLE}
+
+
+@dataclass
+class Collected(Generic[AnyBody]):
+    # The good replies, by site.
+    messages: dict[str, ScreenedMessage] = field(default_factory=dict)
+    refused: dict[str, str] = field(default_factory=dict)
+    # Of the tensors that add up, in fixed point.
+    sums: Arrays = field(default_factory=dict)
+    # Of each site's tensors as they came, to compare with its audit log.
+    digests: dict[str, dict[str, str]] = field(default_factory=dict)
+    # These two are set once a masked sum is complete. Every reply shares the totals.
+    attempt: Attempt | None = None
+    masked_totals: dict[str, Real] = field(default_factory=dict)
+
+    @property
+    def opened(self) -> list[SiteReply[AnyBody]]:
+        """In order of the sites' names."""
+        return [self.messages[site].opened for site in sorted(self.messages)]
+
+    @property
+    def replies(self) -> dict[str, AnyBody]:
+        return {each.site: each.reply for each in self.opened}
+
+    @property
+    def totals(self) -> dict[str, Real]:
+        return {name: fixed_point.decode(value) for name, value in self.sums.items()}
+
+
+def collect(
+    session: Session,
+    activity: str,
+    query: Query,
+    given: Arrays,
+    *,
+    sites: Collection[str] | None = None,
+    needed: int = 0,
+    invite: Callable[[], Iterable[Sequence[str]]] | None = None,
+    configure: Callable[[list[str]], Iterable[Message]] | None = None,
+    check: Callable[[SiteReply[Any]], None] = lambda reply: None,
+    waits_for_lost: bool = False,
+) -> Collected[Any]:
+    """A masked study gets the answers of its whole roster, or raises `TooFewSitesError`.
+
+    activity: what an observer is told.
+    given: the tensors that go with the query.
+    sites: whom to ask. By default all members of the study, and any that join meanwhile.
+    needed: with fewer good replies it waits for absent sites, up to the round's timeout.
+    invite: groups of sites, which are asked in turn until there are enough replies.
+    configure: the messages for some sites, where a strategy varies the query by site.
+    check: raises `RefusedError` for a reply that must not count.
+    waits_for_lost: whether a site that drops out is waited for once, however many have answered.
+    """
+    handshake, study = session.handshake, session.study
+    is_masked = study.secure_aggregation and query.is_maskable
+    asking = _Asking(session, activity, query, given, configure, check)
+    troubled: set[str] = set()
+
+    def may_improve() -> bool:
+        refused, absent = asking.found.refused, {*handshake.absent()}
+        if is_masked:
+            return session.exchange.site_keys is not None and {*refused.values()} <= _PASSING
+        return bool(absent if sites is None else absent & asking.silent())
+
+    def groups() -> Iterable[Collection[str]]:
+        return invite() if invite else [session.roster.members if sites is None else sites]
+
+    if is_masked or sites is None:
+        handshake.greet_new_nodes()
+    for _ in handshake.attempts(study.round_timeout, may_improve):
+        if is_masked:
+            asking.ask_masked()
+        else:
+            asking.ask_in_turn(groups(), needed)
+        if waits_for_lost and not is_masked:
+            handshake.wait_for(asking.silent(), study.join_timeout)
+            handshake.greet_new_nodes()
+            asking.ask_in_turn(groups(), needed)
+            waits_for_lost = False
+        was_decided = asking.recover(troubled)
+        found = asking.found
+        if not was_decided and (found.attempt if is_masked else len(found.messages) >= needed):
+            break
+    if is_masked and not asking.found.attempt:
+        raise TooFewSitesError(
+            f"A masked study needs all of its {len(session.info.roster or ())} sites. Once they "
+            "are back, it can go on.",
+            asking.found.refused,
+        )
+    return asking.found
+
+
+@dataclass
+class _Asking:
+    session: Session
+    activity: str
+    query: Query
+    given: Arrays
+    configure: Callable[[list[str]], Iterable[Message]] | None = None
+    check: Callable[[SiteReply[Any]], None] = lambda reply: None
+    found: Collected[Any] = field(default_factory=Collected)
+    # Those that have refused and may be asked again.
+    _again: set[str] = field(default_factory=set)
+
+    def silent(self) -> set[str]:
+        return {site for site, why in self.found.refused.items() if why == Refusal.NO_REPLY}
+
+    def ask_in_turn(self, groups: Iterable[Collection[str]], needed: int) -> None:
+        found, due = self.found, self.silent() | self._again
+        for group in groups:
+            asked = found.messages.keys() | found.refused.keys()
+            self._ask([site for site in group if site in due or site not in asked])
+            if len(found.messages) >= needed:
+                break
+
+    def ask_masked(self) -> None:
+        """An attempt that lacks a site is void, and has to be repeated with new keys."""
+        session, sites = self.session, sorted(self.session.info.roster or ())
+        session.handshake.wait_for_decisions()
+        away = (site for site in sites if site not in session.roster.nodes)
+        refused = {s: session.handshake.refused.get(s, Refusal.NOT_CONNECTED.value) for s in away}
+        self.found = Collected(refused=refused)
+        if refused:
+            return
+        attempt_id = secrets.token_hex(16)
+        keys = _Asking(
+            session, "agreeing on masks", KeyQuery(**session.heading(), attempt=attempt_id), {}
+        )
+        keys._ask(sites)
+        refused |= keys.found.refused
+        if refused:
+            return
+        attempt = Attempt(id=attempt_id, offers={s: r.offer for s, r in keys.found.replies.items()})
+        self._ask(sites, attempt)
+        if refused:
+            return
+        if fixed_point.decode(self.found.sums.pop(CHECK)) != len(sites):
+            raise RunError(
+                "The sites' masks do not cancel, so they did not all get the same request, or one "
+                "is faulty. Check that they run the same release."
+            )
+        self.found.masked_totals.update(self.found.totals)
+        self.found.attempt = attempt
+
+    def recover(self, troubled: set[str]) -> bool:
+        """Has sites with a passing fault greeted again. Says whether it waited for a decision."""
+        handshake = self.session.handshake
+        stuck = {site: why for site, why in self.found.refused.items() if why in _RECOVERABLE}
+        undecided = [site for site, why in stuck.items() if why == UNDECIDED]
+        was_decided = handshake.wait_for_decisions(undecided) if undecided else False
+        self._again = {
+            s for s, why in stuck.items() if why == Failure.KEY_LOST or s not in troubled
+        }
+        self._again |= {*undecided} if was_decided else set()
+        troubled |= self._again
+        for site in self._again:
+            handshake.greet_again(site)
+        return was_decided
+
+    def _ask(self, sites: list[str], attempt: Attempt | None = None) -> None:
+        session, found = self.session, self.found
+        found.refused |= dict.fromkeys(sites, Refusal.NO_REPLY.value)
+        self._again -= {*sites}
+        adds_up = attempt is not None or issubclass(self.query.reply_type, Summed)
+        order = session.largest_first(sorted(s for s in sites if s in session.roster.nodes))
+        size = _SITES_AT_ONCE if adds_up else max(1, len(order))
+        for start in range(0, len(order), size):
+            for site, message in self._exchange(order[start : start + size], attempt):
+                try:
+                    reply, arrays = open_reply(message, self.query.reply_type, attempt is not None)
+                    opened = SiteReply(
+                        site, reply, None if attempt else arrays, found.masked_totals
+                    )
+                    check_reply(self.query, site, reply, session.roster)
+                    self.check(opened)
+                    if adds_up:
+                        self._add(reply, arrays, attempt is not None)
+                except RefusedError as error:
+                    found.refused[site] = error.reason
+                    continue
+                if adds_up and not attempt:
+                    opened = SiteReply(site, reply, {})
+                found.messages[site] = ScreenedMessage(message, opened)
+                found.digests[site] = digests(arrays)
+                del found.refused[site]
+
+    def _exchange(self, sites: list[str], attempt: Attempt | None) -> Iterator[tuple[str, Message]]:
+        session, query = self.session, self.query
+        by_node = {session.roster.nodes[site]: site for site in sites}
+        masked = {"roster": session.info.roster, "masking": attempt}
+        if self.configure:
+            messages = list(self.configure(sites))
+            for message in messages if attempt else ():
+                own, arrays = unpack(message.content, type(query))
+                message.content = pack(own.model_copy(update=masked), arrays)
+        else:
+            content = pack(query.model_copy(update=masked), self.given)
+            messages = [Message(content, node, query.message_type) for node in by_node]
+        for reply in session.exchange.send(self.activity, messages, session.study.round_timeout):
+            yield by_node[reply.metadata.src_node_id], reply
+
+    def _add(self, reply: Any, arrays: Arrays, is_masked: bool) -> None:
+        """Masked sums wrap around, as their masks do. Plain ones must not."""
+        width = sum(getattr(reply, "widths", ()))
+        layout = Layout(shapes_of(self.session.strategy.model), width, self.given)
+        expected = self.query.summand_shapes(layout) | ({CHECK: (1,)} if is_masked else {})
+        sums = self.found.sums or {name: np.zeros_like(array) for name, array in arrays.items()}
+        if not shapes_of(arrays) == shapes_of(sums) == expected:
+            raise RefusedError(Refusal.WRONG_SHAPE)
+        if not is_masked and not all(fixed_point.can_add(sums[n], arrays[n]) for n in arrays):
+            raise RefusedError(Refusal.NOT_FINITE)
+        for name, array in arrays.items():
+            sums[name] += array
+        self.found.sums = sums

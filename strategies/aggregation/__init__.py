@@ -1,1 +1,0 @@
-"""Adds up what the sites send. Strategies never do that by themselves."""
