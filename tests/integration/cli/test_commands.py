@@ -1,11 +1,14 @@
 import csv
 import io
 import sys
+from unittest.mock import Mock
 
 import pytest
+from typer.testing import CliRunner
 
 from commands import fedprompt
-from fedprompt.cli.main import main
+from fedprompt import api
+from fedprompt.cli.main import app, main
 from fedprompt.cli.progress import LiveProgress
 from pictures import write_class_folders
 from studies import Federation
@@ -25,6 +28,29 @@ def test_a_mistake_gets_one_line_and_exit_2(arguments, message, tmp_path):
     assert result.returncode == 2
     assert message in result.stderr
     assert len(result.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "own", "expected"),
+    [
+        ("simulate", "--method vpt --model m", {"method": "vpt", "given_model": "m"}),
+        ("compare", "--set vpt:rounds=4", {"vpt:rounds": "4"}),
+    ],
+)
+def test_flags_become_settings_and_set_overrides_them(monkeypatch, command, own, expected):
+    monkeypatch.setattr(api, command, called := Mock(side_effect=api.RunError))
+    shared = "--data d --backbone tiny --clients 3 --rounds 2 --seed 0 --workers 1 --ray-address r"
+    CliRunner().invoke(app, f"{command} --out o {shared} --set rounds=9 {own}")
+    given = {key: str(value) for key, value in called.call_args.kwargs["settings"].items()}
+    assert given == expected | {
+        "data.path": "d",
+        "backbone.model": "tiny",
+        "partition.clients": "3",
+        "rounds": "9",
+        "seed": "0",
+        "compute.workers": "1",
+        "compute.ray_address": "r",
+    }
 
 
 def test_predict_keeps_names_as_text_and_goes_on_past_a_bad_image(tmp_path, monkeypatch, capsys):

@@ -272,7 +272,7 @@ def test_the_coordinator_serves_them_on_loopback_and_shrugs_at_a_taken_port(runs
     kit = SimpleNamespace(port=port + 1)
     with ExitStack() as held:
         for _ in range(2):
-            Coordinator(kit, runs, "0.0.0.0", observer, port)._offer_metrics(held)
+            Coordinator(kit, runs, "0.0.0.0", observer, port)._serve_metrics(held)
         text = httpx.get(f"http://{LOOPBACK}:{port}/metrics", trust_env=False).text
     assert parsed(text)("rounds_total", study="capt") == 3
     assert observer.notes[0] == f"Serving metrics on http://{LOOPBACK}:{port}/metrics"
