@@ -1,4 +1,4 @@
-"""The federation's private certificate authority, the server's certificate, and sites' keys."""
+"""The federation's private certificate authority, and the coordinator's certificate."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
@@ -13,18 +13,6 @@ from fedprompt.common.wire.kits import LOOPBACK, ip_address
 _AUTHORITY_DAYS, _SERVER_DAYS = 3650, 825
 
 Key = ec.EllipticCurvePrivateKey
-
-
-def new_key() -> Key:
-    return ec.generate_private_key(ec.SECP384R1())
-
-
-def tls_key() -> Key:
-    return ec.generate_private_key(ec.SECP256R1())
-
-
-def key_bytes(key: Key, form: serialization.PrivateFormat) -> bytes:
-    return key.private_bytes(serialization.Encoding.PEM, form, serialization.NoEncryption())
 
 
 def authority_certificate(key: Key) -> bytes:

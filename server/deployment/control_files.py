@@ -4,7 +4,6 @@ They need no port of their own, and the right to use them is the right to write 
 """
 
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,11 @@ _POINTER = "runs.json"
 _SILENT_SECONDS = 30
 
 
-@dataclass(frozen=True)
 class ControlFiles:
-    runs: Path
+    def __init__(self, runs: Path) -> None:
+        self.runs, self.state = runs, runs / ".coordinator"
+        self.lock, self.log = self.state / "lock", self.state / "runner.log"
+        self._queue, self._sites = self.state / "queue", self.state / "sites.json"
 
     @classmethod
     def of(cls, kit: ServerKit) -> "ControlFiles | None":
@@ -49,18 +50,6 @@ class ControlFiles:
             raise InputError(
                 f"The coordinator must be able to write to its kit, {kit.path}."
             ) from error
-
-    @property
-    def state(self) -> Path:
-        return self.runs / ".coordinator"
-
-    @property
-    def lock(self) -> Path:
-        return self.state / "lock"
-
-    @property
-    def log(self) -> Path:
-        return self.state / "runner.log"
 
     def is_running(self) -> bool:
         """Whether a coordinator is running, and its working process has reported lately."""
@@ -117,11 +106,3 @@ class ControlFiles:
 
     def forget_sites(self) -> None:
         self._sites.unlink(missing_ok=True)
-
-    @property
-    def _queue(self) -> Path:
-        return self.state / "queue"
-
-    @property
-    def _sites(self) -> Path:
-        return self.state / "sites.json"

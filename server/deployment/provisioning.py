@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import PrivateFormat, load_pem_private_key
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from fedprompt.common import migrations
 from fedprompt.common.errors import InputError, first_line, listing, suggestion
@@ -133,9 +134,8 @@ def _new_sites(
 def _write_server_kit(folder: Path, hosts: Sequence[str], port: int) -> ServerKit:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     kit = ServerKit(folder, tuple(hosts), port)
-    authority, key = certificates.tls_key(), certificates.tls_key()
-    write_private(folder / _AUTHORITY_KEY, certificates.key_bytes(authority, PrivateFormat.PKCS8))
-    write_private(kit.key, certificates.key_bytes(key, PrivateFormat.PKCS8))
+    authority = _generate_key(folder / _AUTHORITY_KEY, ec.SECP256R1(), PrivateFormat.PKCS8)
+    key = _generate_key(kit.key, ec.SECP256R1(), PrivateFormat.PKCS8)
     kit.authority.write_bytes(certificates.authority_certificate(authority))
     kit.certificate.write_bytes(certificates.server_certificate(key, hosts, authority))
     kit.key_folder().mkdir()
@@ -156,9 +156,13 @@ def _write_site_kit(
 
 
 def _write_site_key(path: Path) -> ec.EllipticCurvePublicKey:
-    key = certificates.new_key()
-    write_private(path, certificates.key_bytes(key, PrivateFormat.OpenSSH))
-    return key.public_key()
+    return _generate_key(path, ec.SECP384R1(), PrivateFormat.OpenSSH).public_key()
+
+
+def _generate_key(path: Path, curve: ec.EllipticCurve, form: PrivateFormat) -> certificates.Key:
+    key = ec.generate_private_key(curve)
+    write_private(path, key.private_bytes(Encoding.PEM, form, NoEncryption()))
+    return key
 
 
 def _write_manifest(folder: Path, **content: object) -> None:
@@ -167,7 +171,7 @@ def _write_manifest(folder: Path, **content: object) -> None:
 
 def _read_key(path: Path) -> certificates.Key:
     try:
-        key = load_pem_private_key(path.read_bytes(), None)
+        key = serialization.load_pem_private_key(path.read_bytes(), None)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}.") from error
     if not isinstance(key, certificates.Key):

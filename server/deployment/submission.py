@@ -39,11 +39,8 @@ def submit(kit: ServerKit, values: Values, observer: Observer) -> RunFolder:
     if study.name in control.queue() and control.progress(study.name)["state"] in _ENDED:
         _wait_until(lambda: study.name not in control.queue())
     # The first in the queue is running, and repairs itself.
-    if (
-        holds_study(folder)
-        and study.name in control.studies()
-        and study.name not in control.queue()[:1]
-    ):
+    is_running = study.name in control.queue()[:1]
+    if holds_study(folder) and study.name in control.studies() and not is_running:
         with folder.locked():
             repair_run(folder, observer)
     if folder.holds_run() and folder.info().study.data.path:
@@ -99,14 +96,11 @@ def follow(kit: ServerKit, folder: RunFolder, observer: Observer) -> None:
 
 def status(kit: ServerKit) -> dict[str, Any]:
     """Whether the coordinator is `running`, its `sites`, and its `studies`."""
-    control = ControlFiles.of(kit)
-    running = control is not None and control.is_running()
-    online = control.sites() if control and running else {}
-    studies = (
-        {name: _study_status(control, name, running) for name in control.studies()}
-        if control
-        else {}
-    )
+    running, online, studies = False, {}, {}
+    if control := ControlFiles.of(kit):
+        running = control.is_running()
+        online = control.sites() if running else {}
+        studies = {name: _study_status(control, name, running) for name in control.studies()}
     sites = {site: "online" if online.get(site) else "offline" for site in kit.sites()}
     return {"running": running, "sites": sites, "studies": studies}
 
@@ -117,10 +111,8 @@ def _study_status(control: ControlFiles, name: str, is_running: bool) -> dict[st
         rounds, study = folder.rounds(), folder.info().study
     except InputError as error:  # One study must not hide the others, or fail a health check.
         rounds, study = [], Study()
-        progress = {
-            "state": "unreadable",
-            "error": f"{error} To repair it, submit the study again.",
-        }
+        advice = "To repair it, submit the study again."
+        progress = {"state": "unreadable", "error": f"{error} {advice}"}
     if not is_running and progress["state"] == "running":
         progress = {"state": "interrupted"}
     return progress | {
@@ -144,9 +136,8 @@ def stop(kit: ServerKit, study: str | None) -> str:
     if name not in queue:
         raise InputError(f"No study {name!r} is under way.{suggestion(name, queue)}")
     control.dequeue(name)
-    if (
-        control.progress(name)["state"] == "queued" and name != queue[0]
-    ) or not control.is_running():
+    is_waiting = name != queue[0] and control.progress(name)["state"] == "queued"
+    if is_waiting or not control.is_running():
         control.report(name, state="stopped")
     elif not _wait_until(lambda: control.progress(name)["state"] in _ENDED, 15):
         control.report(name, state="stopped")  # The coordinator had not picked it up yet.

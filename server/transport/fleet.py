@@ -107,6 +107,11 @@ class _Fleet(FleetServicer):
         stored = self._grid.add_to_reply(request.node.node_id, request.object_content)
         return message_pb2.PushObjectResponse(stored=stored)
 
+    def GetRun(self, request: object, context: grpc.ServicerContext) -> Any:
+        context.abort(grpc.StatusCode.UNIMPLEMENTED, "Only a current `fedprompt site` is served.")
+
+    GetFab = ConfirmMessageReceived = RegisterNode = UnregisterNode = GetRun
+
 
 def _online_seconds(heartbeat_seconds: float) -> float:
     """How long after a heartbeat a node counts as online."""
