@@ -34,8 +34,8 @@ def upper_layers(count):
             stream, _ = run_block(parts.blocks[index], stream, kept, prompts[None, :, index])
         return l2_normalize(parts.head(stream[:, 0])[None])
 
-    def ahead(encoder, batches, mode):
+    def prefetch(encoder, batches, mode):
         return iter(batches)
 
-    with patch.multiple(ImageEncoder, prompted=prompted, ahead=ahead):
+    with patch.multiple(ImageEncoder, prompted=prompted, prefetch=prefetch):
         yield

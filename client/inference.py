@@ -38,7 +38,7 @@ def batches(
 ) -> Iterator[Sequence[Sample]]:
     """Yields the samples in batches, decodes the next batch meanwhile, and reports progress."""
     parts = [samples[at : at + BATCH_SIZE] for at in range(0, len(samples), BATCH_SIZE)]
-    for number, batch in enumerate(learner.encoder.ahead(parts, learner.need)):
+    for number, batch in enumerate(learner.encoder.prefetch(parts, learner.need)):
         yield batch
         advanced(number * BATCH_SIZE + len(batch), len(samples))
 

@@ -53,7 +53,7 @@ def train(
         batches = _shuffled_batches(samples, settings, random, smallest_batch)
     total = torch.zeros((), device=device.kind)
     done, due = 0, sum(map(len, batches))
-    for chosen in learner.encoder.ahead(batches, learner.need):
+    for chosen in learner.encoder.prefetch(batches, learner.need):
         batch = Batch(chosen, device.put(learner.task.target_tensor(chosen)))
         optimizer.zero_grad()
         if charge:

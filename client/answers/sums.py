@@ -179,7 +179,7 @@ def _features(
     batches = [samples[at : at + BATCH_SIZE] for at in range(0, len(samples), BATCH_SIZE)]
     held: list[Tensor] = []
     start = done = 0
-    for batch in learner.encoder.ahead(batches, learner.need):
+    for batch in learner.encoder.prefetch(batches, learner.need):
         with torch.no_grad():
             held.append(learner.summed_features(batch).double())
         advanced(done := done + len(batch), len(samples))

@@ -121,7 +121,9 @@ class ImageEncoder:
             return self.pool_layers(samples, LayerPooling(need.depth))[:, -tower.width :]
         return self.features(samples)
 
-    def ahead(self, batches: Sequence[Sequence[Sample]], need: Need) -> Iterator[Sequence[Sample]]:
+    def prefetch(
+        self, batches: Sequence[Sequence[Sample]], need: Need
+    ) -> Iterator[Sequence[Sample]]:
         """Gives out the batches, and decodes the next one's images meanwhile, unless cached."""
         try:
             for index, batch in enumerate(batches):
