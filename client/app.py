@@ -22,7 +22,7 @@ from fedprompt.client.site import Site, SiteError, failing_as
 from fedprompt.common.errors import first_line
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.queries.base import Query
-from fedprompt.common.queries.evaluation import EvaluateQuery, ScoreQuery
+from fedprompt.common.queries.evaluation import EvaluateQuery, ScoreQuery, SiteScoresQuery
 from fedprompt.common.queries.greeting import CountQuery, HelloQuery, KeyQuery, KeyReply
 from fedprompt.common.queries.sums import LeaveOutQuery, SumQuery
 from fedprompt.common.queries.training import TrainQuery
@@ -46,7 +46,7 @@ LOG_MARK = " failed: "
 
 def _offer_key(admitted: Admitted, query: KeyQuery, given: Arrays) -> Answer:
     with failing_as(Failure.STATE):
-        needs_cover, exposed = admitted.overlap.needs_cover(), admitted.overlap.exposed()
+        needs_cover, exposed = admitted.overlap.needs_cover(), admitted.overlap.exposed
     offer = keys.offer_key(admitted.site, admitted.memory, query, needs_cover, exposed)
     return Answer(KeyReply(offer=offer), {})
 
@@ -60,6 +60,7 @@ ANSWERS: dict[type[Query], Callable[[Admitted, Any, Arrays], Answer]] = {
     LeaveOutQuery: sums.leave_out,
     EvaluateQuery: evaluation.evaluate,
     ScoreQuery: evaluation.score,
+    SiteScoresQuery: evaluation.site_scores,
 }
 
 

@@ -1,5 +1,6 @@
 """A site: its name, its folder, its policy, and where its data and its backbones come from."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer
 from fedprompt.common.queries.base import Query
 from fedprompt.common.settings.study import Study
+from fedprompt.common.wire.kits import ssh_text
 from fedprompt.common.wire.messages import Failure, Part
 
 Parts = Mapping[Part, Sequence[Sample]]
@@ -24,6 +26,7 @@ Parts = Mapping[Part, Sequence[Sample]]
 # What a simulated site goes by when the study gives it no policy.
 NO_RULES = Policy(
     min_train_images=1,
+    min_count=1,
     feature_sums="clear",
     min_summed_class=1,
     min_summed_images=1,
@@ -74,10 +77,6 @@ class LatestLearner:
         return self._held
 
 
-def _no_key() -> ec.EllipticCurvePrivateKey:
-    raise SiteError(Failure.STATE) from ValueError("the site has no key")
-
-
 @dataclass(frozen=True)
 class Site:
     """Its data and its backbones come from the two functions, never from a query."""
@@ -93,9 +92,26 @@ class Site:
     forget_data: Callable[[], None] = lambda: None
     policy: Policy = NO_RULES
     audit: AuditLog | None = None
-    # Gives its key in a masked study's roster.
-    signing_key: Callable[[], ec.EllipticCurvePrivateKey] = _no_key
+    # Gives its key in a roster. A site without one takes part in no masked sum.
+    signing_key: Callable[[], ec.EllipticCurvePrivateKey | None] = lambda: None
     learner: LatestLearner = field(default_factory=LatestLearner)
+
+    @property
+    def public_key(self) -> str | None:
+        key = self.signing_key()
+        return ssh_text(key.public_key()) if key else None
+
+    def shuffling_name(self, query: Query) -> str:
+        """What a site's order of images follows from, besides the seed and the round.
+
+        Updates by SGD are linear in the gradients. If the coordinator knew a real site's order, it
+        could cut two studies' batches one image apart, and subtract.
+        """
+        key = self.signing_key() if self.keeps_models else None
+        if key is None or query.study.training.optimizer != "sgd":
+            return self.name
+        secret = f"{key.private_numbers().private_value} {query.study_id}"
+        return hashlib.sha256(secret.encode()).hexdigest()
 
     @property
     def has_policy(self) -> bool:

@@ -12,16 +12,17 @@ from typing import Any, Generic
 import numpy as np
 from flwr.app import Message
 
-from fedprompt.common.errors import RunError
+from fedprompt.common.errors import RunError, listing
 from fedprompt.common.files.storage import Arrays, shapes_of
 from fedprompt.common.queries.base import Layout, Query
 from fedprompt.common.queries.greeting import KeyQuery
 from fedprompt.common.statistics import fixed_point
 from fedprompt.common.statistics.fixed_point import Real
-from fedprompt.common.wire.masking import CHECK, Attempt
+from fedprompt.common.wire.masking import CHECK, Attempt, Roster
 from fedprompt.common.wire.messages import AnyBody, Failure, Summed, digests, pack, unpack
 from fedprompt.server.session import Session, TooFewSitesError
 from fedprompt.strategies.screening import (
+    OVERLAP,
     UNDECIDED,
     Refusal,
     RefusedError,
@@ -36,6 +37,10 @@ _SITES_AT_ONCE = 16
 # A site that says one of these is there, and may do better when it has been greeted again.
 _RECOVERABLE = {Failure.KEY_LOST, Failure.STATE, Failure.DATA, UNDECIDED}
 _PASSING = {Refusal.NO_REPLY, Refusal.NOT_CONNECTED, *_RECOVERABLE}
+_NEEDS_DECISION = (
+    "The sites' counts were not added up, since a total could show one site's own. For exact "
+    "pooled scores, someone must approve at {sites}: `fedprompt studies STATE_FOLDER` shows how."
+)
 
 
 @dataclass
@@ -77,6 +82,7 @@ def collect(
     configure: Callable[[list[str]], Iterable[Message]] | None = None,
     check: Callable[[SiteReply[Any]], None] = lambda reply: None,
     waits_for_lost: bool = False,
+    mask_among: Roster | None = None,
 ) -> Collected[Any]:
     """A masked study gets the answers of its whole roster, or raises `TooFewSitesError`.
 
@@ -88,6 +94,8 @@ def collect(
     configure: the messages for some sites, where a strategy varies the query by site.
     check: raises `RefusedError` for a reply that must not count.
     waits_for_lost: whether a site that drops out is waited for once, however many have answered.
+    mask_among: in a plain study, sites that answer under masks if all of them can. If one cannot,
+        nobody waits for it, and the others are asked without masks.
     """
     handshake, study = session.handshake, session.study
     is_masked = study.secure_aggregation and query.is_maskable
@@ -105,9 +113,12 @@ def collect(
 
     if is_masked or sites is None:
         handshake.greet_new_nodes()
+    if mask_among and not is_masked:
+        asking.try_masked(mask_among)
     for _ in handshake.attempts(study.round_timeout, may_improve):
         if is_masked:
-            asking.ask_masked()
+            handshake.wait_for_decisions()
+            asking.ask_masked(session.info.roster or {})
         else:
             asking.ask_in_turn(groups(), needed)
         if waits_for_lost and not is_masked:
@@ -139,31 +150,43 @@ class _Asking:
     found: Collected[Any] = field(default_factory=Collected)
     # Those that have refused and may be asked again.
     _again: set[str] = field(default_factory=set)
+    # Those that have just let a masked attempt time out, and must not hold up the plain one too.
+    _timed_out: set[str] = field(default_factory=set)
+    _roster: Roster | None = None
 
     def silent(self) -> set[str]:
         return {site for site, why in self.found.refused.items() if why == Refusal.NO_REPLY}
 
     def ask_in_turn(self, groups: Iterable[Collection[str]], needed: int) -> None:
-        found, due = self.found, self.silent() | self._again
+        found, due = self.found, self.silent() - self._timed_out | self._again
+        self._timed_out = set()
         for group in groups:
             asked = found.messages.keys() | found.refused.keys()
             self._ask([site for site in group if site in due or site not in asked])
             if len(found.messages) >= needed:
                 break
 
-    def ask_masked(self) -> None:
+    def try_masked(self, roster: Roster) -> None:
+        """One attempt. If it fails, nothing is kept of it but which sites let it time out."""
+        self.ask_masked(roster)
+        attempt, refused = self.found.attempt, self.found.refused
+        if not (attempt and attempt.givers("counts")):
+            if asking := sorted(s for s, why in refused.items() if why in (UNDECIDED, OVERLAP)):
+                self.session.note(_NEEDS_DECISION.format(sites=listing(asking)))
+            self._timed_out = self.silent()
+            self.found = Collected(refused=dict.fromkeys(self._timed_out, Refusal.NO_REPLY.value))
+
+    def ask_masked(self, roster: Roster) -> None:
         """An attempt that lacks a site is void, and has to be repeated with new keys."""
-        session, sites = self.session, sorted(self.session.info.roster or ())
-        session.handshake.wait_for_decisions()
+        session, sites, self._roster = self.session, sorted(roster), roster
         away = (site for site in sites if site not in session.roster.nodes)
         refused = {s: session.handshake.refused.get(s, Refusal.NOT_CONNECTED.value) for s in away}
         self.found = Collected(refused=refused)
         if refused:
             return
-        attempt_id = secrets.token_hex(16)
-        keys = _Asking(
-            session, "agreeing on masks", KeyQuery(**session.heading(), attempt=attempt_id), {}
-        )
+        attempt_id, part = secrets.token_hex(16), getattr(self.query, "part", None)
+        query = KeyQuery(**session.heading() | {"roster": roster}, attempt=attempt_id, part=part)
+        keys = _Asking(session, "agreeing on masks", query, {})
         keys._ask(sites)
         refused |= keys.found.refused
         if refused:
@@ -225,7 +248,7 @@ class _Asking:
     def _exchange(self, sites: list[str], attempt: Attempt | None) -> Iterator[tuple[str, Message]]:
         session, query = self.session, self.query
         by_node = {session.roster.nodes[site]: site for site in sites}
-        masked = {"roster": session.info.roster, "masking": attempt}
+        masked = {"roster": self._roster, "masking": attempt} if attempt else {}
         if self.configure:
             messages = list(self.configure(sites))
             for message in messages if attempt else ():

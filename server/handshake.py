@@ -144,6 +144,8 @@ class Handshake:
         self.refused.pop(site, None)
         self.roster.fingerprint = hello.fingerprint
         self.roster.admit(site, node, hello.label_counts or (), hello.train_images)
+        self.roster.keys[site] = hello.public_key
+        (self.roster.guarded.discard if hello.exact_counts else self.roster.guarded.add)(site)
         member = self.roster.members[site]
         if self.info.study.is_private:
             member.has_spent(hello.epsilon)

@@ -5,9 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedprompt.common.queries.evaluation import EvaluateReply, ModelKind, pool_confusions
+from fedprompt.common.queries.evaluation import (
+    EvaluateReply,
+    ModelKind,
+    is_pooled,
+    pool_confusions,
+    pooled_scores,
+)
 from fedprompt.common.queries.training import TrainReply
-from fedprompt.common.tasks.scores import CLINICAL, HEADLINE, Confusion
+from fedprompt.common.tasks.scores import CLINICAL, Confusion
 from fedprompt.server import warnings
 from fedprompt.server.collect import Collected
 from fedprompt.server.run_folder import timestamp
@@ -34,15 +40,23 @@ class Training:
 class Evaluation:
     found: Collected[EvaluateReply]
 
+    @property
+    def is_pooled(self) -> bool:
+        return is_pooled(self.found.replies.values(), self.found.masked_totals)
+
     def pooled(self, kind: ModelKind) -> Confusion:
-        return pool_confusions(kind, self.found.replies.values(), self.found.masked_totals)
+        replies = self.found.replies.values() if self.is_pooled else ()
+        return pool_confusions(kind, replies, self.found.masked_totals)
 
     @property
     def withheld(self) -> list[str]:
-        """The sites that the pooled counts lack, since their policy forbids counts."""
+        """The sites that the pooled scores lack, since they sent no counts."""
         masked = self.found.attempt.givers("counts") if self.found.attempt else ()
-        replies = self.found.replies.items()
-        return [site for site, reply in replies if reply.is_withheld and site not in masked]
+        return [
+            site
+            for site, reply in self.found.replies.items()
+            if reply.is_withheld and site not in masked and (self.is_pooled or not reply.scores)
+        ]
 
 
 def round_record(
@@ -78,6 +92,7 @@ def round_record(
             "personal": _pooled(session, evaluation, "personal"),
             "missing": evaluation.found.refused,
             "without_counts": evaluation.withheld,
+            "mean_of_sites": not evaluation.is_pooled,
         },
         "method": training.details,
         "sites": sites,
@@ -116,6 +131,7 @@ def summary(session: Session, evaluation: Evaluation) -> dict[str, Any]:
         "personal": _pooled(session, evaluation, "personal", with_confusion=True),
         "missing": {**evaluation.found.refused, **absent},
         "without_counts": evaluation.withheld,
+        "mean_of_sites": not evaluation.is_pooled,
         "declined": declined(rounds) | _rules({**not_admitted, **evaluation.found.refused}),
         "epsilon": roster.epsilon(),
         "delta": study.privacy.delta if study.is_private else None,
@@ -180,20 +196,17 @@ def _rules(reasons: dict[str, str]) -> dict[str, str]:
 def _pooled(
     session: Session, evaluation: Evaluation, kind: ModelKind, with_confusion: bool = False
 ) -> dict[str, Any]:
-    statistic = evaluation.pooled(kind)
+    task, found = session.study.prediction_task, evaluation.found
     counts = None if session.study.given_model else session.roster.class_totals()
-    scores = session.study.prediction_task.scores(statistic, counts)
-    cells = session.study.prediction_task.class_confusion(statistic)
-    return scores | ({"confusion": cells} if with_confusion else {})
+    scores = pooled_scores(kind, found.replies.values(), found.masked_totals, task, counts)
+    if with_confusion:
+        scores["confusion"] = task.class_confusion(evaluation.pooled(kind))
+    return scores
 
 
 def _site_scores(session: Session, evaluation: Evaluation) -> dict[str, dict[str, Any]]:
-    result: dict[str, dict[str, Any]] = {}
-    for site, reply in evaluation.found.replies.items():
-        result[site] = {}
-        for kind in _SITE_MODELS:
-            scores = session.study.prediction_task.scores(reply.confusion(kind))
-            if reply.is_withheld:
-                scores = reply.scores.get(kind, {}) | {"images": None}
-            result[site][kind] = {name: scores.get(name) for name in ("images", *HEADLINE)}
-    return result
+    task = session.study.prediction_task
+    return {
+        site: {kind: reply.own_scores(kind, task) for kind in _SITE_MODELS}
+        for site, reply in evaluation.found.replies.items()
+    }

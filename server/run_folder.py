@@ -40,6 +40,8 @@ class RunInfo(BaseModel):
     images: dict[str, int] = {}
     # A masked study's sites for life, with their public keys.
     roster: dict[str, str] | None = None
+    # In a plain study, the sites that mask their counts of validation, and of test images.
+    count_rosters: dict[str, dict[str, str]] = {}
     # Settings that no longer exist, and that this run had changed from their defaults.
     removed_settings: dict[str, Any] = {}
 

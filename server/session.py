@@ -8,13 +8,14 @@ from fedprompt.common.errors import RunError, listing
 from fedprompt.common.methods.spec import Capability
 from fedprompt.common.settings.rules import MissingCapabilityError
 from fedprompt.common.statistics.calibration import Calibration
-from fedprompt.common.wire.messages import Rule
+from fedprompt.common.wire.masking import FEWEST_SITES, MOST_SITES
+from fedprompt.common.wire.messages import HeldOut
 from fedprompt.server.exchange import Exchange
 from fedprompt.server.handshake import Handshake
 from fedprompt.server.run_folder import Checkpoint, RunFolder
 from fedprompt.strategies.base import new_strategy
 from fedprompt.strategies.roster import Roster
-from fedprompt.strategies.screening import DECLINED, UNDECIDED, Refusal
+from fedprompt.strategies.screening import OVERLAP, UNDECIDED, Refusal
 
 # A study that goes on waits so long for its sites. One that is down must not hold up the rest.
 _RETURN_SECONDS = 15
@@ -66,6 +67,20 @@ class Session:
             if capability.failure_code in handshake.refused.values():
                 problem += f" {MissingCapabilityError(self.study.backbone.model, capability)}"
         raise TooFewSitesError(problem, self.left_out({}))
+
+    def count_roster(self, part: HeldOut) -> dict[str, str] | None:
+        """The sites that add up their counts of those images under masks, if any do.
+
+        They are those that are there when it is first asked, and stay the same for the whole
+        study: two totals over different sites would give away their difference.
+        """
+        if self.info.roster or part in self.info.count_rosters:
+            return self.info.roster or self.info.count_rosters[part]
+        keys = {site: key for site in sorted(self.roster.nodes) if (key := self.roster.keys[site])}
+        if not FEWEST_SITES <= len(keys) <= MOST_SITES or not self.roster.guarded & keys.keys():
+            return None
+        self.amend(count_rosters=self.info.count_rosters | {part: keys})
+        return keys
 
     def amend(self, **changes: Any) -> None:
         """Records a new codebook or further notes."""
@@ -124,7 +139,7 @@ def _reasons(refused: Mapping[str, str]) -> str:
     for site, reason in sorted(refused.items()):
         by_reason.setdefault(reason, []).append(site)
     text = " ".join(f"Left out as {why}: {listing(sites, 3)}." for why, sites in by_reason.items())
-    if UNDECIDED in by_reason or DECLINED + Rule.OVERLAP in by_reason:
+    if UNDECIDED in by_reason or OVERLAP in by_reason:
         text += " Someone there must decide first: `fedprompt studies STATE_FOLDER` shows how."
     if "not-finite" in by_reason:
         text += " Training diverged; try a lower training.learning_rate."

@@ -45,7 +45,7 @@ class Plan:
     sites: dict[str, SiteParts]
     novel: SiteParts
     policy: Policy | None
-    # For a new masked study, each site's key in its roster.
+    # For a new study that is masked or has a policy, each site's key for masking.
     keys: dict[str, ec.EllipticCurvePrivateKey] = field(default_factory=dict)
     # For a resumed run, the cohort that it began with.
     cohort: Cohort | None = None
@@ -96,10 +96,10 @@ class Planner:
         if study.codebook and info.codebook and backbone.has_text and study.anchors == "text":
             notes += find_close_anchors(backbone, info.codebook)[:_MOST_WARNINGS]
         info = info.model_copy(update={"notes": (*info.notes, *notes)})
-        masked = assigned.sites if study.secure_aggregation else ()
+        masked = assigned.sites if study.secure_aggregation or policy else ()
         keys = {site: ec.generate_private_key(ec.SECP256R1()) for site in masked}
         roster = {site: ssh_text(key.public_key()) for site, key in keys.items()}
-        info = info.model_copy(update={"roster": roster or None})
+        info = info.model_copy(update={"roster": roster if study.secure_aggregation else None})
         return Plan(info, assigned.sites, assigned.novel, policy, keys)
 
     def resumed(self, folder: RunFolder, values: Values) -> Plan:

@@ -44,7 +44,9 @@ def write_key(run: Path, site: str, key: ec.EllipticCurvePrivateKey) -> None:
     storage.write_atomically(state_folder(run, site) / SITE_KEY, content)
 
 
-def _read_key(folder: Path) -> ec.EllipticCurvePrivateKey:
+def _read_key(folder: Path) -> ec.EllipticCurvePrivateKey | None:
+    if not (folder / SITE_KEY).exists():
+        return None
     key = serialization.load_ssh_private_key((folder / SITE_KEY).read_bytes(), None)
     return cast(ec.EllipticCurvePrivateKey, key)
 

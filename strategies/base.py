@@ -24,7 +24,7 @@ from fedprompt.common.queries.evaluation import (
     EvaluateQuery,
     EvaluateReply,
     ModelKind,
-    pool_confusions,
+    pooled_scores,
 )
 from fedprompt.common.queries.training import (
     Bucket,
@@ -178,9 +178,8 @@ class PromptStrategy(Strategy):
     ) -> MetricRecord | None:
         """The global model's pooled scores, which end the round."""
         found = self._screen(replies, self.evaluate_query(server_round), self.check_evaluation)
-        totals = found[0].totals if found else {}
-        pooled = pool_confusions("global", (each.reply for each in found), totals)
-        scores = self.study.prediction_task.scores(pooled)
+        good, totals = [each.reply for each in found], found[0].totals if found else {}
+        scores = pooled_scores("global", good, totals, self.study.prediction_task)
         self.end_round(server_round, scores)
         known = {name: scores[name] for name in HEADLINE if scores[name] is not None}
         return MetricRecord(known) if known else None

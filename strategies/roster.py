@@ -26,6 +26,9 @@ class Roster:
     fingerprint: str | None = None
     # The members that are connected. It is not saved: a resumed study greets its sites again.
     nodes: dict[str, int] = field(default_factory=dict)
+    # Of the connected members: those that give no exact counts without masks, and each one's key.
+    guarded: set[str] = field(default_factory=set)
+    keys: dict[str, str | None] = field(default_factory=dict)
     # All that a masked study knows of its members' training images.
     total_images: int | None = None
     total_counts: list[int] | None = None
@@ -71,4 +74,5 @@ class Roster:
             )
             for site, member in state["members"].items()
         }
-        return cls(members, state["fingerprint"], {}, *state.get("totals", ()))
+        images, counts = state.get("totals", (None, None))
+        return cls(members, state["fingerprint"], total_images=images, total_counts=counts)

@@ -29,6 +29,7 @@ from fedprompt.strategies.roster import Roster
 
 DECLINED = "declined:"
 UNDECIDED = DECLINED + Rule.AWAITING_APPROVAL
+OVERLAP = DECLINED + Rule.OVERLAP
 
 
 class Refusal(StrEnum):

@@ -2,19 +2,24 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from fedprompt.client import inference
 from fedprompt.client.answers.training import local_state, received
+from fedprompt.client.data.dataset import Sample
 from fedprompt.client.gate.admission import Admitted
-from fedprompt.client.gate.disclosure import headline
+from fedprompt.client.gate.disclosure import count_patients, headline, without_small_classes
 from fedprompt.client.gate.release import Answer
 from fedprompt.client.inference import build_cases, model_outputs
 from fedprompt.client.learners.base import to_arrays
 from fedprompt.client.site import SiteError, bad_request, failing_as
 from fedprompt.client.snapshots import model_path
 from fedprompt.common import migrations
+from fedprompt.common.errors import DamagedError
 from fedprompt.common.files import storage
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.files.storage import Arrays
@@ -24,11 +29,16 @@ from fedprompt.common.queries.evaluation import (
     OwnScores,
     ScoreQuery,
     ScoreReply,
+    SiteScoresQuery,
+    SiteScoresReply,
 )
 from fedprompt.common.settings.loading import amend
 from fedprompt.common.statistics import fixed_point
+from fedprompt.common.statistics.calibration import Calibration
 from fedprompt.common.statistics.evidence.assessing import assess
-from fedprompt.common.wire.messages import Failure
+from fedprompt.common.statistics.evidence.cases import Cases
+from fedprompt.common.statistics.evidence.coarse import coarse_answer, round_size, round_table
+from fedprompt.common.wire.messages import Failure, digests
 
 
 def evaluate(admitted: Admitted, query: EvaluateQuery, model: Arrays) -> Answer:
@@ -51,15 +61,13 @@ def evaluate(admitted: Admitted, query: EvaluateQuery, model: Arrays) -> Answer:
     if query.masking and query.part == "test" and "global" in confusions and samples:
         own = learner.task.scores(confusions["global"])["balanced_accuracy"] or 0
         site.observer.note(f"{query.study.name}: balanced accuracy at this site {own:.1%}.")
-    is_counted = site.policy.allows(count for each in found for count in each.disclosed())
-    scores = {
-        kind: headline(c, learner.task, site.policy, is_counted) for kind, c in confusions.items()
-    }
-    reply = EvaluateReply(
-        round=query.round,
-        confusions={kind: each.cells for kind, each in confusions.items()} if is_counted else None,
-        scores={k: v for k, v in scores.items() if v and (query.masking or not is_counted)},
-    )
+    reply = EvaluateReply(round=query.round, confusions={k: c.cells for k, c in confusions.items()})
+    if query.masking or not admitted.gives_exact_counts:
+        scores = {
+            k: headline(c, samples, learner.task, site.policy, False) for k, c in confusions.items()
+        }
+        if scores := {kind: each for kind, each in scores.items() if each}:
+            reply = reply.model_copy(update={"scores": scores, "images": round_size(len(samples))})
     return Answer(reply, {})
 
 
@@ -77,54 +85,83 @@ def _keep_models(admitted: Admitted, query: EvaluateQuery, shared: Arrays, own: 
 
 def score(admitted: Admitted, query: ScoreQuery, given: Arrays) -> Answer:
     site, task, question = admitted.site, admitted.learner.task, query.question
-    policy, samples, calibration = site.policy, admitted.parts[query.part], question.calibration
+    policy, samples = site.policy, admitted.parts[query.part]
     if query.study.is_private and query.part != "test":
         raise bad_request("a private study may not be calibrated")
-    if question.kind == "signals" and query.part != "validation":
-        raise bad_request("only validation images are summed")
-    if calibration and not calibration.fits(len(task.classes)):
-        raise bad_request("the calibration is of other classes")
+    if (query.is_coarse or question.kind == "signals") and query.part != "validation":
+        raise bad_request("only validation images serve a calibration")
+    if query.is_coarse and (question.subgroups or question.kind == "moments"):
+        raise bad_request("a calibration needs no subgroups and no intervals")
     if not query.masking:
         policy.check_histograms()
-    cases = build_cases(_outputs(admitted, query, given), samples, task)
-    cases = replace(cases, fewest=policy.min_subgroup, reported=policy.reported_subgroups)
+    if query.is_coarse:
+        samples = without_small_classes(samples, task, policy.min_count)
+    model = given if question.kind == "cases" else None
+    cases = _cases(admitted, query.round, samples, model, question.calibration)
     # A site that withholds its histograms adds zeros to a masked sum.
     gives = not query.masking or site.name in query.masking.givers("histograms")
-    patients = len({*cases.patients})
+    patients = count_patients(samples)
     can_sum = patients >= policy.fewest_in_a_sum and len(samples) >= policy.min_summed_images
-    if not gives or (question.kind == "signals" and not can_sum):
-        cases = cases.only(cases.patients < 0)
-    sums, own = cases.answer(question, given), None
-    if question.kind == "moments":
-        if len(cases.targets):
-            own = OwnScores.of(assess(cases.answer, task, calibration).tables[0])
-        if (kept := model_path(site.state_folder / query.study_id, False)).exists():
-            with failing_as(Failure.STATE):
-                replace(ModelFile.read(kept), calibration=calibration).write(kept)
     # A masked total to which some sites add nothing can be one site's own.
     offers = question.kind == "cases" and query.part == "validation"
     offers = offers and (can_sum or not query.masking) and admitted.offers_projections()
-    reply = ScoreReply(kind=question.kind, offers_features=offers or not gives, own=own)
+    if not gives or (question.kind == "signals" and not can_sum):
+        cases = cases.only(cases.patients < 0)
+    if query.is_coarse:
+        sums = coarse_answer(cases, question, given, policy.min_count)
+    else:
+        sums = cases.answer(question, given)
+    reply = ScoreReply(kind=question.kind, offers_features=offers or not gives)
     return Answer(reply, {name: fixed_point.encode(value) for name, value in sums.items()})
 
 
-def _outputs(admitted: Admitted, query: ScoreQuery, given: Arrays) -> Arrays:
-    """The first question brings the model. Its outputs stay on disk, as any may be repeated."""
-    site, learner, samples = admitted.site, admitted.learner, admitted.parts[query.part]
-    path = site.state_folder / query.study_id / "cases.safetensors"
-    listed = json.dumps([query.round, query.part, [sample.name for sample in samples]])
-    header = {"of": hashlib.sha256(listed.encode()).hexdigest()}
-    if query.question.kind == "cases":
-        classifier = learner.classifier(learner.tensors(given), query.study.classes)
-        found = model_outputs(
-            learner, classifier, samples, partial(site.observer.advanced, "scoring")
-        )
+def site_scores(admitted: Admitted, query: SiteScoresQuery, model: Arrays) -> Answer:
+    """It also gives the site's copy of the model its calibration."""
+    site, task, calibration = admitted.site, admitted.learner.task, query.calibration
+    policy, samples = site.policy, admitted.parts["test"]
+    policy.check_histograms()
+    cases = _cases(admitted, query.round, samples, model, calibration)
+    if (kept := model_path(site.state_folder / query.study_id, False)).exists():
+        with failing_as(Failure.STATE):
+            replace(ModelFile.read(kept), calibration=calibration).write(kept)
+    point = calibration and calibration.operating_point
+    tables: list[OwnScores | None] = []
+    for table in assess(cases.answer, task, calibration, query.subgroups).tables if samples else ():
+        is_told = table.patients[-1] >= policy.min_count
+        if not admitted.gives_exact_counts:
+            table = round_table(table, cases.fewest, point.index if point else None)
+        tables.append(OwnScores.of(table) if is_told else None)
+    return Answer(SiteScoresReply(tables=tables), {})
+
+
+def _cases(
+    admitted: Admitted,
+    number: int,
+    samples: Sequence[Sample],
+    model: Arrays | None,
+    calibration: Calibration | None,
+) -> Cases:
+    """Only the first question brings the model, so its outputs stay on disk for the others."""
+    site, learner = admitted.site, admitted.learner
+    if calibration and not calibration.fits(len(learner.task.classes)):
+        raise bad_request("the calibration is of other classes")
+    path = site.state_folder / admitted.query.study_id / "cases.safetensors"
+    listed = json.dumps([number, [sample.name for sample in samples]])
+    header: dict[str, Any] = {"of": hashlib.sha256(listed.encode()).hexdigest()}
+    found, stored = {}, {}
+    with failing_as(Failure.STATE), suppress(DamagedError):
+        if path.exists():
+            found, stored = storage.read_tensors(path, migrations.SENT_SCORES)
+    header["model"] = stored.get("model") if model is None else digests(model)
+    if stored != header:
+        if model is None:
+            raise SiteError(Failure.DATA) from ValueError("the images changed during the scoring")
+        classifier = learner.classifier(learner.tensors(model), learner.study.classes)
+        advanced = partial(site.observer.advanced, "scoring")
+        found = model_outputs(learner, classifier, samples, advanced)
         with failing_as(Failure.STATE):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             storage.write_tensors(path, found, header, migrations.SENT_SCORES)
-        return found
-    with failing_as(Failure.STATE):
-        found, stored = storage.read_tensors(path, migrations.SENT_SCORES)
-    if stored != header:
-        raise SiteError(Failure.DATA) from ValueError("the images changed during the scoring")
-    return found
+    cases, policy = build_cases(found, samples, learner.task), site.policy
+    fewest = max(policy.min_subgroup, policy.min_count)
+    return replace(cases, fewest=fewest, reported=policy.reported_subgroups)

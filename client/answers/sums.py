@@ -122,7 +122,7 @@ def leave_out(admitted: Admitted, query: LeaveOutQuery, totals: Arrays) -> Answe
         classifiers.append(learner.classifier(model, study.classes))
     test = admitted.parts["test"]
     without, alone = (
-        disclosure.headline(each, learner.task, site.policy, site.policy.allows(each.disclosed()))
+        disclosure.headline(each, test, learner.task, site.policy, admitted.gives_exact_counts)
         for each in inference.confusions(learner, classifiers, test, study.classes, advanced)
     )
     return Answer(LeaveOutReply(without=without, alone=alone), {})

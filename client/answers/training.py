@@ -31,10 +31,12 @@ def hello(admitted: Admitted, query: HelloQuery, given: Arrays) -> Answer:
         site=site.name,
         fingerprint=learner.backbone.fingerprint,
         classes=query.study.classes,
-        train_images=len(admitted.parts["train"]),
+        train_images=admitted.told_size,
         label_counts=counts,
         rounds_kept=Snapshots(site.state_folder, query.study_id).rounds(),
         epsilon=budget.account.epsilon if budget else None,
+        exact_counts=admitted.gives_exact_counts,
+        public_key=site.public_key if site.policy.label_counts else None,
     )
     return Answer(reply, to_arrays(learner.first_prompts()) if query.send_first_prompts else {})
 
@@ -73,14 +75,15 @@ def _train(admitted: Admitted, query: TrainQuery, model: Arrays, digest: str) ->
     state = learner.begin(local_state(admitted, query), got)
     advanced = partial(site.observer.advanced, f"round {query.round}, training")
     smallest = site.policy.smallest_batch(query.study, len(samples))
-    loss = training.train(learner, state, got, samples, site.name, charge, advanced, smallest)
+    name = site.shuffling_name(query)
+    loss = training.train(learner, state, got, samples, name, charge, advanced, smallest)
     with failing_as(Failure.STATE):
         spent = budget.spend(charge) if budget and charge else None
     prompts, report = learner.finish(state, got)
     reply = TrainReply(
         round=query.round,
         fingerprint=learner.backbone.fingerprint,
-        examples=len(samples),
+        examples=admitted.told_size,
         loss=loss,
         report=report.model_copy(update={"scores": {}}) if budget else report,
         epsilon=spent,

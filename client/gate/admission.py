@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -59,9 +60,30 @@ class Admitted:
 
     def told_counts(self) -> tuple[int, ...] | None:
         """The label counts as they may leave."""
+        study, policy = self.query.study, self.site.policy
+        if self.budget is None:
+            return self._coarse_counts if policy.label_counts else None
+        if not study.needs_label_counts:
+            return None
         with failing_as(Failure.STATE):
-            study, policy = self.query.study, self.site.policy
-            return disclosure.label_counts(self.label_counts, study, policy, self.budget)
+            noised = self.budget.histogram(self.label_counts)
+        return tuple(count if count >= policy.min_count else 0 for count in noised)
+
+    @property
+    def told_size(self) -> int:
+        """The number of training images. The exact one would give the coarsened counts away."""
+        added = 0 if self.budget else sum(self._coarse_counts) - sum(self.label_counts)
+        return len(self.parts["train"]) + added
+
+    @cached_property
+    def _coarse_counts(self) -> tuple[int, ...]:
+        return disclosure.coarse_counts(self.parts["train"], self.learner.task, self.site.policy)
+
+    @cached_property
+    def gives_exact_counts(self) -> bool:
+        """Of held-out images without masks, which must not lift a peer's mask either."""
+        with failing_as(Failure.STATE):
+            return self.site.policy.allows_exact_counts and not self.overlap.hides_a_peer()
 
     def require_approval(self, conflicts: Sequence[str] = ()) -> None:
         """Also where the policy asks for none: one approved for its conflicts can be withdrawn."""
@@ -81,8 +103,11 @@ class Admitted:
 def admit(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Admitted:
     """Every query passes: a coordinator may skip the greeting or change the study."""
     study, attempt = query.study, query.masking
+    is_about_masks = bool(attempt) or isinstance(query, KeyQuery)
     site.policy.check_study(study)
-    if study.secure_aggregation:
+    if query.roster and not study.secure_aggregation and not is_about_masks:
+        raise bad_request("this study is not masked")
+    if study.secure_aggregation or query.roster:
         roster.check(site, query)
     try:
         admitted = _prepare(site, query, given, memory)
@@ -97,8 +122,8 @@ def admit(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Admitt
         roster.remember(site, query)
         if query.is_maskable and not attempt:
             raise DeclinedError(Rule.MASKING, "a masked study asks for a reply without a mask")
-    elif attempt or query.roster or isinstance(query, KeyQuery):
-        raise bad_request("this study is not masked")
+    elif is_about_masks and not (query.roster and admitted.overlap.part):
+        raise bad_request("this study masks nothing but the counts of held-out images")
     key = keys.take_key(site, memory, query, attempt) if attempt else None
     if {name: array.shape for name, array in given.items()} != query.given_shapes(admitted.layout):
         raise bad_request("the coordinator's tensors are not those of this query")
@@ -129,14 +154,16 @@ def _prepare(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Adm
         if disclosure.has_class_weights(learner):
             policy.check_feature_sums(study)
             summed = parts["train"] = disclosure.summable(parts["train"], study, policy, False)
+    if study.sums_features:
+        summed = disclosure.summable(parts["train"], study, policy, is_noised)
+        parts["train"] = parts["train"] if study.spec.trains else summed
     train, counts = parts["train"], learner.task.label_counts(parts["train"])
     values = 0 if study.given_model else sum(map(math.prod, learner.shapes.values()))
-    policy.check_sizes(values, len(every if study.given_model else train))
-    disclosure.check_counts(counts, study, policy)
+    used = every if study.given_model else train
+    policy.check_sizes(values, len(used), disclosure.count_patients(used))
     for kind in needed_sums(study)[:1]:  # So that it declines now, not after its frozen pass.
         shapes = sum_shapes(kind, study, learner.summed_width)
         policy.check_values(sum(map(math.prod, shapes.values())))
-        summed = disclosure.summable(train, study, policy, is_noised)
     if budget and not budget.account.charges:  # A site that cannot afford one round stays out.
         _ = budget.plan(1, len(train)) if study.spec.trains else budget.plan_release(1)
     layout = Layout(learner.shapes, learner.summed_width, given)

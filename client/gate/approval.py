@@ -46,7 +46,7 @@ class Approvals:
         # Anchors are measured only once the study runs.
         descriptions = query.codebook.descriptions if query.codebook else {}
         dump = partial(query.study.model_dump, mode="json", exclude=COORDINATOR_SETTINGS)
-        roster = {"roster": query.roster} if query.roster else {}
+        roster = {"roster": query.roster} if query.study.secure_aggregation else {}
         codes = [
             _digest([{"study_id": query.study_id, "study": study, **roster}, descriptions])
             for study in (
@@ -106,7 +106,9 @@ class Approvals:
         AuditLog(self._state).record("local", None, line, {})
         if verdict == "declined":
             (self._folder / f"{proposal.study_id}.declined").touch()
-        content = {"verdict": verdict, "warnings": proposal.warnings}
+        earlier = _read(self._folder / f"{proposal.code}.verdict") or {"verdict": None}
+        kept = earlier["warnings"] if earlier["verdict"] == "approved" else []
+        content = {"verdict": verdict, "warnings": sorted({*kept, *proposal.warnings})}
         storage.write_json(self._folder / f"{proposal.code}.verdict", content, migrations.APPROVAL)
         return proposal
 

@@ -38,7 +38,7 @@ def describe_study(
 
 
 def _parties(query: Query) -> Iterator[str]:
-    if query.roster:
+    if query.roster and query.study.secure_aggregation:
         yield f"{', '.join(sorted(query.roster))}, and no other."
         yield f"Compare this digest with the other hospitals: {roster_digest(query.roster)}"
     elif invited := getattr(query, "invited", ()):
@@ -79,9 +79,19 @@ def _leaving(
         )
     if trains:
         yield from _updates(study, learner, policy, is_noised)
-    scores = "counts of right and wrong answers by class" if policy.allows([1]) else "scores"
-    small = ", even where a count is of one patient" * policy.allows([1])
-    yield f"{'After each round and at' if trains else 'At'} the end: {scores}{small}."
+    when, counts = (
+        "After each round and at" if trains else "At",
+        "counts of right and wrong answers",
+    )
+    if policy.allows_exact_counts:
+        yield f"{when} the end: {counts} by class, even where a count is of one patient."
+    elif policy.label_counts:
+        yield (
+            f"{when} the end: {counts} by class, but only under masks, so that the coordinator "
+            "sees the total of three sites or more."
+        )
+    if not policy.allows_exact_counts and (policy.own_scores or not study.secure_aggregation):
+        yield f"{when} the end: this site's own scores, rounded."
     if "histograms" not in policy.withheld_topics:
         yield from _evidence(study, policy)
 
@@ -104,10 +114,11 @@ def _updates(
 
 
 def _evidence(study: Study, policy: Policy) -> Iterator[str]:
-    yield (
-        "At the end: histograms of the model's scores by class, and sums for intervals and "
-        "calibration. With few patients, a histogram comes close to listing each one's score."
-    )
+    yield "At the end: histograms of the model's scores by class, and sums for intervals."
+    if policy.allows_exact_counts:
+        yield "With few patients, a histogram comes close to listing each one's score."
+    else:
+        yield f"They too are masked, or else have no bin of fewer than {policy.min_count} patients."
     fewest, groups = policy.min_subgroup, policy.reported_subgroups
     if groups is None:
         yield f"The same for groups of {fewest} patients or more, by any column of the table."
@@ -126,7 +137,7 @@ def _evidence(study: Study, policy: Policy) -> Iterator[str]:
 
 def _protection(study: Study, policy: Policy, is_noised: bool) -> Iterator[str]:
     if not study.secure_aggregation:
-        yield "It is not masked: the coordinator sees this site's own."
+        yield "It is not masked: but for what is called masked above, the coordinator sees it all."
     else:
         yield "It is masked: a coordinator that follows the protocol sees only all sites' total."
         yield "A total still shows what only this site has, such as a class."

@@ -8,34 +8,36 @@ from fedprompt.client.data.dataset import Sample
 from fedprompt.client.data.splitting import split_unit
 from fedprompt.client.gate.policy import DeclinedError, Policy
 from fedprompt.client.learners.base import Learner
-from fedprompt.client.privacy.budget import Budget
 from fedprompt.common.settings.study import Study
+from fedprompt.common.statistics.evidence.coarse import DECIMALS
 from fedprompt.common.tasks.base import Task
 from fedprompt.common.tasks.scores import HEADLINE, Confusion
 from fedprompt.common.wire.messages import Rule
 
-# An exact fraction would give away the counts behind it. Of a few images, a rounded one does too.
-_DECIMALS = 2
 # The share of the prompts that one step may forget. An update then spans 100 steps or all.
 _MOST_DECAY = 0.01
 # Of the weight in a sum of products, on fewer than `min_summed_images` images.
 _MOST_SHARE = 0.99
 
 
-def label_counts(
-    counts: Sequence[int], study: Study, policy: Policy, budget: Budget | None
-) -> tuple[int, ...] | None:
-    if budget is None:
-        return tuple(counts) if policy.allows(counts) else None
-    if not study.needs_label_counts:
-        return None
-    return tuple(count if count >= policy.min_count else 0 for count in budget.histogram(counts))
+def coarse_counts(samples: Sequence[Sample], task: Task, policy: Policy) -> tuple[int, ...]:
+    """The images of each class. A class of fewer than `min_count` patients counts as that many."""
+    counts = task.label_counts(samples)
+    if policy.min_count == 1:
+        return counts
+    patients, has = _patient_numbers(samples), task.positives(task.encode_targets(samples))
+    is_small = (0 < len({*patients[own]}) < policy.min_count for own in has.T)
+    return tuple(
+        policy.min_count if small else n for n, small in zip(counts, is_small, strict=True)
+    )
 
 
-def check_counts(counts: Sequence[int], study: Study, policy: Policy) -> None:
-    """Under privacy the exact counts decide nothing, not even this."""
-    if study.needs_label_counts and not study.is_private and not policy.allows(counts):
-        raise DeclinedError(Rule.MIN_COUNT, f"{study.method} needs every class's count")
+def count_patients(samples: Sequence[Sample]) -> int:
+    return len({*map(split_unit, samples)})
+
+
+def _patient_numbers(samples: Sequence[Sample]) -> np.ndarray:
+    return np.unique([split_unit(sample) for sample in samples], return_inverse=True)[1]
 
 
 def has_class_weights(learner: Learner) -> bool:
@@ -83,8 +85,7 @@ def without_small_classes(samples: Sequence[Sample], task: Task, fewest: int) ->
     if own:
         labels = [[label in sample.own_labels for label in own] for sample in samples]
         groups = np.column_stack([groups, labels])
-    patients = np.unique([split_unit(sample) for sample in samples], return_inverse=True)[1]
-    is_kept = np.ones(len(samples), bool)
+    patients, is_kept = _patient_numbers(samples), np.ones(len(samples), bool)
     while small := [own for own in groups.T if 0 < len({*patients[own & is_kept]}) < fewest]:
         is_kept &= ~np.any(small, axis=0)
     return [sample for sample, is_own in zip(samples, is_kept, strict=True) if is_own]
@@ -98,8 +99,11 @@ def check_image_weights(weights: np.ndarray, policy: Policy) -> None:
         raise DeclinedError(Rule.MIN_SUMMED_IMAGES, "the classes' weights single out a few images")
 
 
-def headline(counts: Confusion, task: Task, policy: Policy, is_counted: bool) -> dict[str, float]:
-    """A site's own scores. They are coarse unless the counts behind them may leave too."""
-    exact, decimals = task.scores(counts), 6 if is_counted else _DECIMALS
-    is_told = exact["images"] >= policy.min_count
-    return {n: round(exact[n], decimals) for n in HEADLINE if is_told and exact[n] is not None}
+def headline(
+    counts: Confusion, samples: Sequence[Sample], task: Task, policy: Policy, is_exact: bool
+) -> dict[str, float]:
+    """A site's own scores on `samples`. They are rounded unless the exact counts may leave too."""
+    if count_patients(samples) < policy.min_count:
+        return {}
+    exact, decimals = task.scores(counts), 6 if is_exact else DECIMALS
+    return {name: round(exact[name], decimals) for name in HEADLINE if exact[name] is not None}

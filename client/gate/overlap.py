@@ -1,8 +1,9 @@
 """Holds one query against the site's earlier releases, and against those of its peers."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import get_args
 
 import numpy as np
 
@@ -13,11 +14,17 @@ from fedprompt.client.learners.base import Learner
 from fedprompt.client.site import Parts, Site
 from fedprompt.common.errors import listing
 from fedprompt.common.files.storage import Arrays
-from fedprompt.common.queries.base import COORDINATOR_SETTINGS, Query
+from fedprompt.common.queries.base import COORDINATOR_SETTINGS, Disclosure, Query
 from fedprompt.common.queries.greeting import HelloQuery, KeyQuery
 from fedprompt.common.queries.sums import SumQuery
 from fedprompt.common.queries.training import TrainQuery
 from fedprompt.common.wire.masking import FEWEST_SITES, Secret
+from fedprompt.common.wire.messages import HELD_OUT, HeldOut
+
+_ONLY_COUNTS = (
+    "This concerns its counts of held-out images. Until someone approves, the study goes on with "
+    "this site's rounded scores. Declining takes the site out of the study."
+)
 
 
 @dataclass(frozen=True)
@@ -33,33 +40,61 @@ class Overlap:
     # The images whose features the study sums, unless it sums none or its noise is trusted.
     summed: Sequence[Sample] | None
 
+    @property
+    def part(self) -> HeldOut | None:
+        """The held-out images that the query is about, if any."""
+        return getattr(self.query, "part", None)
+
     def conflicts(self) -> list[str]:
         if not self.site.has_policy:
             return []
-        releases = [self._replies, *filter(None, [self._features])]
-        found = [text for each in releases for text in each.conflicts() + self._uncovered(each)]
+        is_masked, releases = self.query.study.secure_aggregation, [self._replies, self._features]
+        if is_masked:
+            releases += map(self._counts, HELD_OUT)
+        found = [
+            t for each in filter(None, releases) for t in each.conflicts() + self._uncovered(each)
+        ]
+        if not is_masked and self.query.roster and self.part:
+            counts = self._counts(self.part)
+            found += [f"{t} {_ONLY_COUNTS}" for t in counts.conflicts() + self._uncovered(counts)]
         return list(dict.fromkeys(found))
+
+    def hides_a_peer(self) -> bool:
+        """Whether another site relies on this one's counts staying masked."""
+        plain = (replace(self._counts(part), query=self._unmasked) for part in HELD_OUT)
+        return self.site.has_policy and any(each.conflicts() for each in plain)
 
     def projections_conflict(self) -> bool:
         if not self.site.has_policy:
             return False
         return bool(self._projections.conflicts() or self._uncovered(self._projections))
 
+    @cached_property
     def exposed(self) -> tuple[Secret, ...]:
-        return self._replies.exposed() if self.site.has_policy else ()
+        """What the coordinator already has of these images."""
+        releases = [self._replies, replace(self._replies, secret="features")]
+        releases += map(self._counts, [self.part] if self.part else HELD_OUT)
+        found = (each.secret for each in releases if self.site.has_policy and each.is_exposed())
+        return tuple(dict.fromkeys(found))
 
     def needs_cover(self) -> tuple[Secret, ...]:
         """What the site lets out only under masks. An approval is for a study as it was shown."""
         policy = self.site.policy
-        if policy.masking or policy.roster:
-            return ("replies", "features")
-        needed: list[Secret] = ["replies", "features"] if policy.approval else []
-        needed = [secret for secret in needed if secret not in self.exposed()]
-        if policy.feature_sums == "masked" and "features" not in needed:
-            needed.append("features")
-        return tuple(needed)
+        demands = policy.masking or bool(policy.roster)
+        relies = {
+            "replies": policy.approval,
+            "features": policy.approval,
+            "counts": not policy.allows_exact_counts,
+        }
+        return tuple(
+            secret
+            for secret in get_args(Secret)
+            if demands
+            or (relies[secret] and secret not in self.exposed)
+            or (secret == "features" and policy.feature_sums == "masked")
+        )
 
-    def record(self, has_projections: bool) -> None:
+    def record(self, disclosed: Collection[Disclosure]) -> None:
         query = self.query
         is_greeting = isinstance(query, HelloQuery | KeyQuery)
         if not self.site.has_policy or (query.roster and is_greeting and not query.masking):
@@ -67,12 +102,14 @@ class Overlap:
         self._replies.record()
         if self._features and not is_greeting:
             self._features.record()
-        if has_projections:
+        if Disclosure.PROJECTED_FEATURES in disclosed:
             self._projections.record()
+        if self.part and {Disclosure.CONFUSION_COUNTS, Disclosure.HISTOGRAMS} & {*disclosed}:
+            self._counts(self.part).record()
 
     def _uncovered(self, release: Release) -> list[str]:
         """A masked total hides nothing from one who knows the other sites' shares of it."""
-        attempt, name = self.query.masking, self.site.name
+        attempt, name = release.query.masking, self.site.name
         if not attempt or release.secret not in self.needs_cover():
             return []
         known = [s for s, o in attempt.offers.items() if s != name and release.secret in o.exposed]
@@ -86,7 +123,15 @@ class Overlap:
 
     @cached_property
     def _replies(self) -> Release:
-        return Release(self.site.state_folder, self.query, self.every)
+        query = self.query if self.query.study.secure_aggregation else self._unmasked
+        return Release(self.site.state_folder, query, self.every)
+
+    @cached_property
+    def _unmasked(self) -> Query:
+        return self.query.model_copy(update={"roster": None, "masking": None})
+
+    def _counts(self, part: HeldOut) -> Release:
+        return Release(self.site.state_folder, self.query, self.parts.get(part, ()), "counts")
 
     @cached_property
     def _features(self) -> Release | None:

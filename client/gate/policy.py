@@ -1,7 +1,7 @@
 """What a site agrees to. The file lies at the site, and no message can change it."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -39,7 +39,7 @@ _MEANINGS = {
     "max_values": "The most numbers that one message's tensors may hold.",
     "min_train_images": "The fewest images that the site trains on.",
     "label_counts": "Whether label counts and confusion counts may leave.",
-    "min_count": "The smallest count, other than 0, that may leave.",
+    "min_count": "The fewest patients, other than none, whose count may leave without a mask.",
     "feature_sums": 'Whether sums of images\' features may leave: "none", "masked" or "clear".',
     "min_summed_class": "A class with fewer patients is left out of those sums and of training.",
     "min_summed_images": "The fewest images that those sums may hold.",
@@ -74,7 +74,7 @@ class Policy(Section):
     max_values: PositiveInt | None = None
     min_train_images: PositiveInt = 10
     label_counts: bool = True
-    min_count: PositiveInt = 1
+    min_count: PositiveInt = 3
     feature_sums: Literal["none", "masked", "clear"] = "none"
     min_summed_class: PositiveInt = 3
     min_summed_images: PositiveInt = 20
@@ -194,17 +194,21 @@ class Policy(Section):
             raise DeclinedError(Rule.MAX_DELTA, f"the study's delta is {privacy.delta:g}")
 
     def check_histograms(self) -> None:
-        """They hold counts as small as 1, and the confusion counts follow from them."""
-        if not self.allows([1]):
-            rule = Rule.MIN_COUNT if self.label_counts else Rule.LABEL_COUNTS
-            raise DeclinedError(rule, "histograms of scores would reveal small counts")
+        """Clinical scores and the calibration follow from them, and so do the confusion counts."""
+        if not self.label_counts:
+            raise DeclinedError(Rule.LABEL_COUNTS, "histograms of scores would reveal them")
         if not self.score_histograms:
             raise DeclinedError(Rule.SCORE_HISTOGRAMS, "the study asks for them")
 
     @property
+    def allows_exact_counts(self) -> bool:
+        """Of held-out images, without masks. Nearly every confusion matrix has a small cell."""
+        return self.label_counts and self.min_count == 1
+
+    @property
     def withheld_topics(self) -> tuple[Topic, ...]:
-        """From masked sums. A total can hold a count of this site alone, however small."""
-        if not self.allows([1]):
+        """What the site keeps out of masked sums too."""
+        if not self.label_counts:
             return ("counts", "histograms")
         return () if self.score_histograms else ("histograms",)
 
@@ -223,17 +227,13 @@ class Policy(Section):
         if self.max_values is not None and values > self.max_values:
             raise DeclinedError(Rule.MAX_VALUES, f"an update would hold {values} numbers")
 
-    def check_sizes(self, values: int, train_images: int) -> None:
+    def check_sizes(self, values: int, train_images: int, patients: int) -> None:
         self.check_values(values)
         explanation = f"the study leaves {train_images} training images"
         if train_images < self.min_train_images:
             raise DeclinedError(Rule.MIN_TRAIN_IMAGES, explanation)
-        if train_images < self.min_count:  # Every update states its number of images.
-            raise DeclinedError(Rule.MIN_COUNT, explanation)
-
-    def allows(self, counts: Iterable[int]) -> bool:
-        """All or none of them: a single one left out would follow from the total."""
-        return self.label_counts and not any(0 < count < self.min_count for count in counts)
+        if patients < self.min_count:  # Every update states its number of images.
+            raise DeclinedError(Rule.MIN_COUNT, f"{explanation}, of {patients} patients")
 
     def notes(self) -> Iterator[str]:
         """A misspelt method would only show when a study is declined."""

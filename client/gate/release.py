@@ -16,6 +16,12 @@ from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.wire.masking import CHECK
 from fedprompt.common.wire.messages import Body, Failure, Rule
 
+_FROM_HISTOGRAMS = {
+    Disclosure.HISTOGRAMS,
+    Disclosure.COARSE_HISTOGRAMS,
+    Disclosure.PROJECTED_FEATURES,
+}
+
 
 class Answer(NamedTuple):
     reply: Body
@@ -33,18 +39,22 @@ def release(admitted: Admitted, query: Query, answer: Answer) -> tuple[Answer, A
         if isinstance(answer.reply, Contribution) and answer.reply.epsilon is None:
             raise SiteError(Failure.INTERNAL) from ValueError("the reply was not paid for")
         fields = {k: v for k, v in fields.items() if v != Disclosure.TRAINING_METRICS}
+    has_counts = Disclosure.CONFUSION_COUNTS in fields.values()
+    if has_counts and not query.masking and not admitted.gives_exact_counts:
+        fields = {k: v for k, v in fields.items() if v != Disclosure.CONFUSION_COUNTS}
     plain = Answer(_only(query, answer.reply, fields), answer.arrays)
     # A site that withholds something from a masked sum adds zeros, which disclose nothing.
     disclosed = {declared[n][1] for n, v in plain.arrays.items() if v.any() or not query.masking}
+    disclosed |= {*fields.values()}
     _check_policy(admitted, query, plain.arrays, disclosed)
     admitted.require_approval()  # It may have been withdrawn during the work.
     with failing_as(Failure.STATE):
-        admitted.overlap.record(Disclosure.PROJECTED_FEATURES in disclosed)
-    if not study.secure_aggregation:
+        admitted.overlap.record(disclosed)
+    if not study.secure_aggregation and not query.masking:
         return plain, None
 
     in_the_clear = {Disclosure.METADATA, Disclosure.EPSILON}
-    if site.policy.own_scores:
+    if site.policy.own_scores or not study.secure_aggregation:
         in_the_clear.add(Disclosure.OWN_SCORES)
     clear = _only(query, plain.reply, [name for name in fields if fields[name] in in_the_clear])
     if getattr(clear, "epsilon", None) is not None:  # The exact one follows from the site's size.
@@ -81,8 +91,10 @@ def _check_policy(
     policy.check_values(sum(array.size for array in arrays.values()))
     if Disclosure.FEATURE_SUMS in disclosed:
         policy.check_feature_sums(query.study)
-    if disclosed & {Disclosure.HISTOGRAMS, Disclosure.PROJECTED_FEATURES}:
+    if disclosed & _FROM_HISTOGRAMS:
         policy.check_histograms()
+    if Disclosure.HISTOGRAMS in disclosed and not (query.masking or admitted.gives_exact_counts):
+        raise DeclinedError(Rule.MIN_COUNT, "histograms without masks would hold small counts")
     if Disclosure.PROJECTED_FEATURES in disclosed and not admitted.offers_projections():
         raise DeclinedError(Rule.FEATURE_SUMS, "the study asks for sums of projected features")
 

@@ -46,6 +46,12 @@ class Record(BaseModel):
     # Format 1 knew images by their names. A study that only the audit log knows may have had any.
     known_by: Literal["content", "names", "nothing"] = "content"
 
+    def holds(self, secret: Secret) -> bool:
+        """Sums of features are replies too. Before version 2, counts had no record of their own."""
+        if secret == "counts":
+            return self.secret == secret or self.known_by != "content"
+        return self.secret in (secret, "features")
+
 
 @dataclass(frozen=True)
 class Release:
@@ -70,12 +76,13 @@ class Release:
             found.append(_DAMAGED)
         return list(dict.fromkeys(found))
 
-    def exposed(self) -> tuple[Secret, ...]:
-        """What has left of these images in the clear, or in a total that lacked a present peer."""
+    def is_exposed(self) -> bool:
+        """Whether its like has left in the clear, or in a total that lacked a present peer."""
         peers, own = {*(self.query.roster or ())}, roster_digest(self.query.roster or {})
-        known = [e for e in self._overlapping if e and e.roster != own and not peers <= {*e.sites}]
-        has_features = any(each.secret == "features" for each in known)
-        return ("replies", "features") if has_features else ("replies",) if known else ()
+        return any(
+            each.roster != own and not peers <= {*each.sites} and each.holds(self.secret)
+            for each in filter(None, self._overlapping)
+        )
 
     def record(self) -> None:
         """Before anything leaves."""
@@ -145,7 +152,7 @@ class Release:
             secret=self.secret,
             roster=roster_digest(query.roster) if query.roster else None,
             sites=tuple(sorted(query.roster or ())),
-            covers=is_needed and self.secret not in self.exposed(),
+            covers=is_needed and not self.is_exposed(),
             groups=_digest(sorted(groups)),
             shape={key: _digest(value) for key, value in self.shape.items()},
         )

@@ -44,7 +44,9 @@ def offer_key(
         signature="",
     )
     text = unsigned.signed_text(query.study_id, query.roster or {}, query.attempt)
-    return unsigned.model_copy(update={"signature": site.signing_key().sign(text, _SIGNING).hex()})
+    signing_key = site.signing_key()
+    assert signing_key, "the roster has the site's key"
+    return unsigned.model_copy(update={"signature": signing_key.sign(text, _SIGNING).hex()})
 
 
 def take_key(site: Site, memory: RecordDict, query: Query, attempt: Attempt) -> X25519PrivateKey:

@@ -6,7 +6,6 @@ from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError
 from fedprompt.common.files import storage
 from fedprompt.common.queries.base import Query
-from fedprompt.common.wire.kits import ssh_text
 from fedprompt.common.wire.masking import roster_digest
 from fedprompt.common.wire.messages import Failure, Rule
 
@@ -18,10 +17,12 @@ def check(site: Site, query: Query) -> None:
     digest = roster_digest(roster)
     if len({*roster.values()}) < max(len(roster), policy.min_roster):
         raise DeclinedError(Rule.MIN_ROSTER, f"the roster has {len({*roster.values()})} keys")
-    if roster.get(site.name) != ssh_text(site.signing_key().public_key()):
+    if site.public_key is None or roster.get(site.name) != site.public_key:
         raise DeclinedError(Rule.ROSTER, "the roster does not have this site's own key")
     if policy.roster not in (None, digest):
         raise DeclinedError(Rule.ROSTER, f"the roster's digest is {digest}")
+    if not query.study.secure_aggregation:  # For counts, a changed roster asks for a decision.
+        return
     keys, studies = _known(site)
     if studies.get(query.study_id, digest) != digest:
         raise DeclinedError(Rule.ROSTER, "the study began with another roster")

@@ -34,6 +34,8 @@ class Disclosure(Enum):
     PROJECTED_FEATURES = auto()
     CONFUSION_COUNTS = auto()
     HISTOGRAMS = auto()
+    # Those in which no bin has fewer patients than the policy's `min_count`.
+    COARSE_HISTOGRAMS = auto()
     OWN_SCORES = auto()
 
 
@@ -54,7 +56,7 @@ class Query(Body):
     study_id: str = Field(pattern=r"^[0-9a-f]{32}$")
     study: Study
     codebook: Codebook | None = None
-    # Only in a masked study.
+    # In a masked study, and in a plain one where only the counts of held-out images are masked.
     roster: Roster | None = None
     masking: Attempt | None = None
 

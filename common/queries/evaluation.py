@@ -1,6 +1,7 @@
 """The queries that score a model: confusion counts, and what clinical scores need."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from statistics import fmean
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -16,11 +17,14 @@ from fedprompt.common.queries.base import (
     Tensors,
     all_disclosing,
 )
+from fedprompt.common.statistics.calibration import Calibration
 from fedprompt.common.statistics.evidence.assessing import Table
 from fedprompt.common.statistics.evidence.questions import MOST_EDGES, SCORES, Kind, Question
+from fedprompt.common.statistics.evidence.subgroups import MOST_SUBGROUPS, Subgroup
 from fedprompt.common.statistics.fixed_point import Real
-from fedprompt.common.tasks.scores import Confusion
-from fedprompt.common.wire.messages import Body, Count, Score, Scores, Summed
+from fedprompt.common.tasks.base import Task
+from fedprompt.common.tasks.scores import HEADLINE, Confusion
+from fedprompt.common.wire.messages import Body, Count, HeldOut, Score, Scores, Summed
 
 ModelKind = Literal["global", "personal", "zero_shot"]
 MODEL_KINDS: tuple[ModelKind, ...] = ("global", "personal", "zero_shot")
@@ -28,20 +32,30 @@ MODEL_KINDS: tuple[ModelKind, ...] = ("global", "personal", "zero_shot")
 
 class EvaluateReply(Body):
     round: Count
-    # Where the counts may not leave, or leave only under a mask, there may be scores.
+    # Where the counts may not leave, or only under a mask, there are scores and a rounded size.
     confusions: dict[ModelKind, list[tuple[Count, Count, Count]]] | None = None
     scores: dict[ModelKind, Scores] = Field(default_factory=dict)
+    images: Count | None = None
 
     @property
     def is_withheld(self) -> bool:
         return self.confusions is None
+
+    def own_scores(self, kind: ModelKind, task: Task) -> dict[str, Any]:
+        """The number of images and the headline scores, each `None` if it is not known."""
+        scores = task.scores(self.confusion(kind))
+        if self.is_withheld:
+            scores = self.scores.get(kind, {}) | {
+                "images": self.images if kind in self.scores else None
+            }
+        return {name: scores.get(name) for name in ("images", *HEADLINE)}
 
     def confusion(self, kind: ModelKind) -> Confusion:
         return Confusion((self.confusions or {}).get(kind, []))
 
 
 class EvaluateQuery(RoundQuery):
-    part: Literal["validation", "test"]
+    part: HeldOut
     models: tuple[ModelKind, ...]
 
     reply_type = EvaluateReply
@@ -51,7 +65,7 @@ class EvaluateQuery(RoundQuery):
         return {
             "round": Disclosure.METADATA,
             "confusions": Disclosure.CONFUSION_COUNTS,
-            "scores": Disclosure.OWN_SCORES,
+            **dict.fromkeys(("scores", "images"), Disclosure.OWN_SCORES),
         }
 
     def summands(self, site: str, reply: EvaluateReply, arrays: Arrays) -> dict[str, Real]:
@@ -76,6 +90,30 @@ def pool_confusions(
     dense = totals.get(kind, np.zeros((0, 0))).round().astype(int)
     cells = [(true, guess, int(dense[true, guess])) for true, guess in np.argwhere(dense).tolist()]
     return Confusion.total([Confusion(cells), *(reply.confusion(kind) for reply in replies)])
+
+
+def is_pooled(replies: Iterable[EvaluateReply], totals: Mapping[str, Real]) -> bool:
+    """Whether the scores follow from added counts, and not from the sites' finished scores."""
+    has_total = any(total.any() for total in totals.values())
+    return has_total or not any(reply.is_withheld and reply.scores for reply in replies)
+
+
+def pooled_scores(
+    kind: ModelKind,
+    replies: Collection[EvaluateReply],
+    totals: Mapping[str, Real],
+    task: Task,
+    train_counts: Sequence[int] | None = None,
+) -> dict[str, Any]:
+    """Without counts to add, they are the mean of the sites' scores, weighted by their images."""
+    if is_pooled(replies, totals):
+        return task.scores(pool_confusions(kind, replies, totals), train_counts)
+    own = [each for reply in replies if (each := reply.own_scores(kind, task))["images"]]
+    found = task.scores(Confusion([])) | {"images": sum(each["images"] for each in own)}
+    for name in HEADLINE:
+        if told := [each for each in own if each[name] is not None]:
+            found[name] = fmean([each[name] for each in told], [each["images"] for each in told])
+    return found
 
 
 class OwnScores(Body):
@@ -105,28 +143,28 @@ class ScoreReply(Summed):
     kind: Kind
     # Whether its policy would let it send sums of projected features.
     offers_features: bool
-    own: OwnScores | None = None
 
 
 class ScoreQuery(Query):
     """One `Question`. The first brings the model, and the later ones are about its outputs."""
 
     round: Count
-    part: Literal["validation", "test"]
+    part: HeldOut
     question: Question
+    # Asks only for what a calibration needs, in a form that may leave without masks.
+    is_coarse: bool = False
 
     reply_type = ScoreReply
 
     def reply_fields(self) -> Mapping[str, Disclosure]:
-        metadata = dict.fromkeys(("kind", "offers_features"), Disclosure.METADATA)
-        return metadata | {"own": Disclosure.OWN_SCORES}
+        return dict.fromkeys(("kind", "offers_features"), Disclosure.METADATA)
 
     def reply_tensors(self, layout: Layout) -> Tensors:
         shapes = self.question.sent_shapes(len(self.study.classes), _edges(layout))
-        has_features = self.question.kind == "signals"
-        return all_disclosing(
-            shapes, Disclosure.PROJECTED_FEATURES if has_features else Disclosure.HISTOGRAMS
-        )
+        if self.question.kind == "signals":
+            return all_disclosing(shapes, Disclosure.PROJECTED_FEATURES)
+        counts = Disclosure.COARSE_HISTOGRAMS if self.is_coarse else Disclosure.HISTOGRAMS
+        return all_disclosing(shapes, counts)
 
     def given_shapes(self, layout: Layout) -> Shapes:
         if self.question.kind == "cases":
@@ -135,6 +173,27 @@ class ScoreQuery(Query):
 
     def echo(self) -> dict[str, Any]:
         return {"kind": self.question.kind}
+
+
+class SiteScoresReply(Body):
+    # Of all test images, and then of each subgroup. `None` where the site withholds one.
+    tables: list[OwnScores | None] = Field(default_factory=list, max_length=1 + MOST_SUBGROUPS)
+
+
+class SiteScoresQuery(RoundQuery):
+    """A site's own clinical scores on its test images, which it works out by itself."""
+
+    calibration: Calibration | None
+    subgroups: tuple[Subgroup, ...] = Field(default=(), max_length=MOST_SUBGROUPS)
+
+    reply_type = SiteScoresReply
+    is_maskable = False
+
+    def reply_fields(self) -> Mapping[str, Disclosure]:
+        return {"tables": Disclosure.OWN_SCORES}
+
+    def echo(self) -> dict[str, Any]:
+        return {}
 
 
 def _edges(layout: Layout) -> int:

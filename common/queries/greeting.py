@@ -8,8 +8,8 @@ from pydantic import Field
 from fedprompt.common.files.storage import Arrays, Shapes
 from fedprompt.common.queries.base import Disclosure, Layout, Query, Tensors, all_disclosing
 from fedprompt.common.statistics.fixed_point import Real
-from fedprompt.common.wire.masking import AttemptId, Offer, SiteName
-from fedprompt.common.wire.messages import Body, Count, Digest, Spent
+from fedprompt.common.wire.masking import AttemptId, Offer, PublicKey, SiteName
+from fedprompt.common.wire.messages import Body, Count, Digest, HeldOut, Spent
 
 
 class Hello(Body):
@@ -22,6 +22,9 @@ class Hello(Body):
     # The rounds of this study that the site has a snapshot of.
     rounds_kept: tuple[Count, ...] = ()
     epsilon: Spent | None = None
+    # Whether it gives exact counts of held-out images without masks, and its key for masking them.
+    exact_counts: bool = True
+    public_key: PublicKey | None = None
 
 
 class HelloQuery(Query):
@@ -36,6 +39,7 @@ class HelloQuery(Query):
     def reply_fields(self) -> Mapping[str, Disclosure]:
         return {
             **dict.fromkeys(("site", "fingerprint", "classes", "rounds_kept"), Disclosure.METADATA),
+            **dict.fromkeys(("exact_counts", "public_key"), Disclosure.METADATA),
             **dict.fromkeys(("train_images", "label_counts"), Disclosure.COUNTS),
             "epsilon": Disclosure.EPSILON,
         }
@@ -67,6 +71,8 @@ class KeyReply(Body):
 
 class KeyQuery(Query):
     attempt: AttemptId
+    # Whose counts are to be masked, if any.
+    part: HeldOut | None = None
 
     reply_type = KeyReply
     is_maskable = False

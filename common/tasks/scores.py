@@ -37,9 +37,6 @@ class Confusion:
                 counts[true, guess] += count
         return cls([(*pair, count) for pair, count in sorted(counts.items())])
 
-    def disclosed(self) -> Iterable[int]:
-        return (count for _, _, count in self.cells)
-
     def margins(self, groups: int) -> list[NDArray[Any]]:
         """Three arrays of (groups,): the true, the predicted and the correct count of each."""
         true, guess, count = np.array(self.cells, dtype=np.int64).reshape(-1, 3).T

@@ -12,14 +12,14 @@ FEWEST_SITES, MOST_SITES = 3, 100
 CHECK = "check"
 
 SiteName = Annotated[str, Field(min_length=1, max_length=80)]
-# Each site's public key, as OpenSSH writes it.
-Roster = Annotated[
-    dict[SiteName, Annotated[str, Field(max_length=400)]], Field(max_length=MOST_SITES)
-]
+# As OpenSSH writes it.
+PublicKey = Annotated[str, Field(max_length=400)]
+Roster = Annotated[dict[SiteName, PublicKey], Field(max_length=MOST_SITES)]
 AttemptId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Topic = Literal["counts", "histograms"]
-# What masks can hide of a site: its replies as such, and the sums of features among them.
-Secret = Literal["replies", "features"]
+# What masks can hide of a site: its replies as such, its sums of features, and its exact counts of
+# held-out images.
+Secret = Literal["replies", "features", "counts"]
 
 
 class Offer(BaseModel):
@@ -31,9 +31,9 @@ class Offer(BaseModel):
     # What its policy keeps out of any sum, so that the others know how many they would hide among.
     withholds: tuple[Topic, ...] = Field(max_length=2)
     # What its policy lets out only under masks, which the others then must not lift.
-    needs_cover: tuple[Secret, ...] = Field(default=(), max_length=2)
+    needs_cover: tuple[Secret, ...] = Field(default=(), max_length=3)
     # What the coordinator already has of these images, and so could subtract from a total.
-    exposed: tuple[Secret, ...] = Field(default=(), max_length=2)
+    exposed: tuple[Secret, ...] = Field(default=(), max_length=3)
     signature: str = Field(pattern=r"^([0-9a-f]{2}){0,200}$")
 
     def signed_text(self, study_id: str, roster: Mapping[str, str], attempt: str) -> bytes:

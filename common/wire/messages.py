@@ -19,6 +19,8 @@ MOST_BYTES = 128 * 2**20
 MOST_TENSORS = 16
 
 Part = Literal["train", "validation", "test"]
+HeldOut = Literal["validation", "test"]
+HELD_OUT: tuple[HeldOut, ...] = ("validation", "test")
 PARTS: tuple[Part, ...] = ("train", "validation", "test")
 
 Count = Annotated[int, Field(ge=0, le=10**9)]

@@ -24,7 +24,8 @@ def validate(
         return None
     # The same sites every round, so that one round's score compares with the next.
     panel = session.roster.shuffled(study.seed, "validation")[: study.validation_sites]
-    result = evaluate(session, number, {*panel} - {*skipped}, models)
+    sites = {*panel, *(session.count_roster("validation") or ())} & session.roster.nodes.keys()
+    result = evaluate(session, number, sites - {*skipped}, models)
     metrics = strategy.aggregate_evaluate(number, result.found.messages.values())
     first = 0 if study.validation_period == 1 else min(study.validation_period, study.rounds)
     scores = {"balanced_accuracy": metrics.get("balanced_accuracy") if metrics else None}
@@ -40,11 +41,12 @@ def test(session: Session) -> None:
     session.handshake.greet_new_nodes()
     models: Sequence[ModelKind] = ("global", "zero_shot") if study.given_model else MODEL_KINDS
     result = evaluate(session, study.rounds, session.roster.members, models, is_test=True)
-    if not result.pooled("global").cells and not result.withheld:
+    is_withheld = any(reply.is_withheld for reply in result.found.replies.values())
+    if not result.pooled("global").cells and not is_withheld:
         raise TooFewSitesError("No site scored the model.", session.left_out(result.found.refused))
     summary, earlier = records.summary(session, result), folder.summary()
     if not earlier or len(summary["missing"]) < len(earlier["missing"]) + lacks_evidence(earlier):
-        found = gather_evidence(session, result.found.replies)
+        found = gather_evidence(session, result.found.replies, bool(result.found.attempt))
         folder.write_evidence(found)
         folder.write_summary(records.with_evidence(summary, found) | {"notes": session.info.notes})
 
@@ -65,11 +67,13 @@ def evaluate(
         config = ConfigRecord({"sites": some, "test": is_test, "models": list[str](models)})
         return strategy.configure_evaluate(number, model, config, session.exchange.grid)
 
+    roster = session.count_roster(query.part)
     found = collect(
         *(session, f"scoring {query.part} images", query, strategy.model),
         sites=list(sites),
         needed=min(session.study.min_sites, len(sites)),
         configure=configure,
         check=strategy.check_evaluation,
+        mask_among=roster if roster and roster.keys() <= {*sites} else None,
     )
     return Evaluation(found)

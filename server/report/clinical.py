@@ -19,7 +19,10 @@ _MOST_NAMED_CURVES, _MOST_SITES = 10, 16
 def sections(study: Study, scores: Record) -> dict[str, Any]:
     """What `clinical.html` is filled with."""
     with drawing.style():
-        drawn = {"curves": _curves(scores), "forest": _forest(scores)}
+        drawn = {
+            "curves": _curves(scores) if scores["reliability"] else None,
+            "forest": _forest(scores),
+        }
         svgs = {name: figure and drawing.svg(figure, study) for name, figure in drawn.items()}
     rows = list(scores["per_class"].items())
     return svgs | {

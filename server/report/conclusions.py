@@ -13,6 +13,12 @@ from fedprompt.strategies.screening import DECLINED
 
 FEW_IMAGES = 20
 
+MEAN_OF_SITES = (
+    "The sites' counts were not added up: that takes three sites which can mask them. The overall "
+    "scores are the mean of each site's own rounded scores, weighted by its rounded number of "
+    "images."
+)
+
 
 def conclusions(results: Results, sites: Sequence[SiteRow], study: Study) -> Iterator[str]:
     scores = results.models.get("global", {})
@@ -66,6 +72,7 @@ def _by_site(results: Results, sites: Sequence[SiteRow]) -> Iterator[str]:
 def _pooled(results: Results, trained: Proportion) -> Iterator[str]:
     untrained, lacking = results.accuracy("zero_shot"), len(results.without_counts)
     images = counted(trained.images, f"{results.part} image") if trained.images else "the images"
+    images = f"about {images}" if results.get("mean_of_sites") else images
     yield (
         f"The global model named the right class for {percent(trained.value)} of {images} "
         "that were held back from training."
@@ -133,6 +140,8 @@ def cautions(history: History, results: Results) -> Iterator[str]:
             "Those images are missing from every pooled figure, and count only in the sites' own "
             "scores, which were rounded to whole percent."
         )
+    if results.get("mean_of_sites"):
+        yield MEAN_OF_SITES
     if lacking := (history.summary or {}).get("without_histograms"):
         yield (
             f"AUROC and the other clinical scores lack {listing(sorted(lacking))}, which sent no "

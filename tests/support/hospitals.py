@@ -1,6 +1,7 @@
 """Real sites, each with its own files, policy and state, and a coordinator, all in this process."""
 
 import csv
+import hashlib
 import threading
 from functools import cache
 
@@ -72,16 +73,18 @@ class Study:
         values = flatten({"name": out.name, "rounds": 1} | (settings or {}))
         chosen = study(method, drop_unused(values, method))
         info = new_info(chosen, [])
+        info = info.model_copy(update={"id": hashlib.md5(out.name.encode()).hexdigest()})
         if chosen.secure_aggregation:
             roster = {each.name: ssh_text(each.key.public_key()) for each in hospitals}
             info = info.model_copy(update={"roster": roster})
         out.mkdir(parents=True)
         self.folder.write_info(info)
 
-    def run(self):
+    def run(self, tamper=None):
         site = cache(lambda number: self.hospitals[number].started())
         app = client_app(lambda context: site(context.node_config["partition-id"]))
         self.grid = LocalGrid(app, len(self.hospitals))
+        self.grid.tamper = tamper or self.grid.tamper
         self.grid.serve(server_app(self.folder, Observer(), threading.Event()))
         return self
 

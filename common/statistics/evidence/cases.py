@@ -25,6 +25,7 @@ from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.tasks.base import Mask, Targets, Task
 
 Indices = NDArray[np.int64]
+Pair = tuple[Indices, Indices]
 # One mislabelled image must not set the temperature.
 _MOST_LOSS = 15.0
 
@@ -62,14 +63,24 @@ class Cases:
             found = [own._moments(calibration, given["edges"], *rest) for own, *rest in pooled]
             return dict(zip(("squares", "units"), np.swapaxes(found, 0, 1), strict=True))
         tallies = [own._tally(calibration, given["edges"]) for own in strata]
-        detector = calibration.familiarity
-        distances = detector.log_distances(self.projections) if detector else np.zeros(0)
-        places = np.searchsorted(DISTANCE_EDGES, distances, side="right")
+        places = self.distance_bins(calibration)[0]
         return {
             **{name: np.array([each[name] for each in tallies]) for name in tallies[0]},
             "withheld": np.append(0.0, withheld),
             "distances": np.bincount(places, minlength=len(DISTANCE_EDGES) + 1) + 0.0,
         }
+
+    def positive_bins(self, calibration: Calibration, edges: np.ndarray) -> Iterator[Pair]:
+        """For each class, the bin and the patient of each of its images."""
+        for bins, is_own in zip(self._bins(calibration, edges).T, self._truth.T, strict=True):
+            yield bins[is_own], self.patients[is_own]
+
+    def distance_bins(self, calibration: Calibration) -> Pair:
+        """The same for the distance that makes an image unfamiliar."""
+        if not (detector := calibration.familiarity):
+            return self.patients[:0], self.patients[:0]
+        distances = detector.log_distances(self.projections)
+        return np.searchsorted(DISTANCE_EDGES, distances, side="right"), self.patients
 
     def only(self, chosen: Mask) -> "Cases":
         """The cases where (images,) `chosen` is true, without their traits."""

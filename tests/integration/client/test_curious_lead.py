@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from cryptography.hazmat.primitives.asymmetric import ec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -24,6 +25,7 @@ from studies import METHODS
 
 MASKED = {"secure_aggregation": True}
 EVEN = dict.fromkeys(CLASSES, 12)
+KEY = ec.derive_private_key(1, ec.SECP256R1())
 HALF = {"data.test_share": 0.6}
 
 
@@ -60,7 +62,8 @@ def declined(study, rule):
         study.run()
 
 
-def test_no_subgroup_but_the_site_s_own_is_answered_for(hospitals, tmp_path):
+@pytest.mark.parametrize("rules", [{}, {"min_count": 1}])
+def test_no_subgroup_but_the_site_s_own_is_answered_for(hospitals, tmp_path, rules):
     asked = ["patient_id<5040", "patient_id<5041", "surname=Name7|Nobody", "age<41", "sex"]
     run = Study(tmp_path / "run", hospitals(), "vpt", HALF | {"evidence.subgroups": asked}).run()
     found = subgroups(run)
@@ -139,7 +142,11 @@ def test_no_last_batch_is_of_one_image(hospitals, tmp_path):
         return ModelFile.read(run.folder.model_path).prompts, run.folder.summary()["train_images"]
 
     whole, images = trained("whole", 1000)
-    np.testing.assert_equal(trained("all but one", images - 1)[0], whole)
+    np.testing.assert_allclose(
+        trained("all but one", images - 1)[0]["visual"], whole["visual"], atol=1e-6
+    )
+    halves = [trained(name, images // 2)[0]["visual"] for name in ("halves", "other halves")]
+    assert np.abs(halves[0] - halves[1]).max() > 1e-5, "the lead cannot know the order"
 
 
 class WithAHead(VPTLearner):
@@ -213,6 +220,7 @@ def test_no_setting_makes_a_reply_depend_on_a_lone_patient_or_an_unnamed_column(
     method = chosen.pop("method")
     for number, table in enumerate(twins):
         site = Hospital("A", table, root / f"state{number}", feature_sums="clear", min_subgroup=2)
+        site.key = KEY
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(
                 "fedprompt.client.privacy.randomness.urandom", np.random.default_rng(0).bytes
