@@ -3,9 +3,12 @@
 import struct
 import zlib
 
+import imagecodecs
 import numpy as np
 from pydicom import uid
 from pydicom.dataset import Dataset, FileMetaDataset
+from pydicom.encaps import encapsulate
+from pydicom.pixels import pixel_array
 
 from pictures import picture
 
@@ -16,6 +19,23 @@ def dicom(pixels, photometric="MONOCHROME2", bits=None, **tags):
     file.SOPClassUID = uid.SecondaryCaptureImageStorage
     file.set_pixel_data(pixels, photometric, bits or 8 * pixels.itemsize)
     file.update(tags)
+    return file
+
+
+def as_lossless_jpeg(file, predictor=1):
+    stored = pixel_array(file, raw=True)
+    colours = {"RGB": "RGB", "YBR_FULL": "YCbCr"}.get(file.PhotometricInterpretation)
+    frame = imagecodecs.jpeg8_encode(
+        stored.view(f"u{stored.itemsize}") & (2**file.BitsStored - 1),
+        lossless=True,
+        predictor=predictor,
+        bitspersample=file.BitsStored,
+        colorspace=colours,
+        outcolorspace=colours,
+    )
+    file.PixelData = encapsulate([frame])
+    file["PixelData"].VR = "OB"
+    file.file_meta.TransferSyntaxUID = uid.JPEGLosslessSV1 if predictor == 1 else uid.JPEGLossless
     return file
 
 

@@ -5,7 +5,6 @@ It also recognises files that are not scans: reports, segmentations, localizers 
 
 import hashlib
 import re
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +18,10 @@ from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
 from pydicom.pixels.utils import pixel_array
 
 from fedprompt.client.data.dataset import NoImageError
+from fedprompt.client.data.images import jpeg
 from fedprompt.client.data.images.pixels import full_scale, normalize, size_problem, to_8_bit
 from fedprompt.common.settings.data import Window
 
-_NEED_LIBJPEG = (uid.JPEGExtended12Bit, uid.JPEGLossless, uid.JPEGLosslessSV1)
 _PIXEL_DATA = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _OTHER_MODALITIES = ("SEG", "RTDOSE", "SR", "KO", "PR", "DOC")
 _TYPES = re.compile(r"LOCALI[SZ]ER|SCOUT|SCREEN ?(SAVE|SHOT)|DOSE|\bPROT(OCOL)?\b")
@@ -70,14 +69,11 @@ def _stored_values(file: Dataset, frame: int) -> NDArray[Any]:
             uid.ImplicitVRLittleEndian if is_implicit else uid.ExplicitVRLittleEndian
         )
     syntax = file.file_meta.TransferSyntaxUID
-    # Lossy decoders round differently, and a picture must not depend on the optional one.
+    # Lossy decoders round differently, and a picture should not depend on what else is installed.
+    # 12-bit JPEG is left to pydicom's choice: stored runs began with pylibjpeg-libjpeg's pixels.
     is_plain_jpeg = syntax in (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit) and file.BitsStored == 8
-    if syntax in _NEED_LIBJPEG and not is_plain_jpeg and find_spec("libjpeg") is None:
-        raise ValueError(
-            "its kind of JPEG needs the decoder pylibjpeg-libjpeg, which is under the GPL: "
-            "pip install pylibjpeg-libjpeg"
-        )
-    return pixel_array(file, index=frame, decoding_plugin="pillow" if is_plain_jpeg else "")
+    plugin = "pillow" if is_plain_jpeg else jpeg.PLUGIN if syntax in jpeg.LOSSLESS else ""
+    return pixel_array(file, index=frame, decoding_plugin=plugin)
 
 
 def _grey_levels(

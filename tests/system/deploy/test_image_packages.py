@@ -18,7 +18,7 @@ from image_environment import ImageEnvironment
 from packages import build_the_wheel
 from pictures import CLASSES, COLOURS, picture
 from ports import free_port
-from scans import dicom
+from scans import as_lossless_jpeg, dicom
 
 IMAGES = 48
 IMPORT_ALL = """
@@ -55,7 +55,10 @@ def table(tmp_path_factory):
     for index in range(IMAGES):
         label = CLASSES[index % len(CLASSES)]
         file = dicom(np.array(picture(COLOURS[label], random)), "RGB")
-        file.compress(uid.JPEGLSLossless if index % 2 else uid.JPEG2000Lossless)
+        if index % 5:
+            file.compress(uid.JPEGLSLossless if index % 2 else uid.JPEG2000Lossless)
+        else:
+            as_lossless_jpeg(file)
         file.save_as(folder / f"{index}.dcm", enforce_file_format=True)
         book.active.append([f"{index}.dcm", label])
     book.save(folder / "labels.xlsx")
@@ -123,6 +126,14 @@ def test_a_site_prepares_its_data(site, table):
     assert len(list(site.folder.glob("sites/site-*"))) == 2
     found = json.loads(site.run("check", table, "--json", "--sheet=sheet.png"))
     assert (found["images"], found["skipped"]) == (IMAGES, [])
+
+
+def test_a_site_reads_ten_real_dicom_files(site, real_data):
+    code = (
+        "import pathlib, sys; from fedprompt.client.data.images.decoding import read_image; "
+        "print(len([read_image(path) for path in pathlib.Path(sys.argv[1]).iterdir()]))"
+    )
+    assert site.run("-c", code, real_data("formats") / "dicom", program="python").strip() == "10"
 
 
 def test_a_site_carries_in_a_backbone_with_its_tokenizer(site, tmp_path):

@@ -9,14 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from pydicom import uid
-from pydicom.pixels import convert_color_space
+from pydicom.encaps import encapsulate, generate_frames
+from pydicom.pixels import convert_color_space, pixel_array
 
 from fedprompt.client.data import dataset
 from fedprompt.client.data.dataset import Sample, UnreadableImageError
-from fedprompt.client.data.images import dicom as reader
+from fedprompt.client.data.images import jpeg
 from fedprompt.client.data.images.decoding import Files, read_image
 from fedprompt.client.data.images.files import is_image
-from scans import dicom, item, write_deep_png, write_dicom
+from scans import as_lossless_jpeg, dicom, item, write_deep_png, write_dicom
 
 GREY = np.random.default_rng(0).integers(20, 230, (32, 48), dtype=np.uint8)
 DEEP = GREY.astype(np.uint16) * 257
@@ -195,12 +196,41 @@ def test_dicom_with_no_preamble(tmp_path):
     assert_shows(tmp_path / "x", GREY)
 
 
-def test_ten_real_dicom_files_and_a_missing_decoder(real_data, monkeypatch):
+def test_ten_real_dicom_files(real_data):
     files = sorted((real_data("formats") / "dicom").iterdir())
     assert [np.asarray(read_image(file)).std() > 5 for file in files] == [True] * 10
-    monkeypatch.setattr(reader, "find_spec", lambda name: None)
-    with pytest.raises(UnreadableImageError, match="pip install pylibjpeg-libjpeg"):
-        read_image(files[0].with_name("JPEG-LL.dcm"))
+    for name, within in (("JPEG-LL.dcm", 0), ("JPGExtended.dcm", 2)):
+        path = files[0].with_name(name)
+        ours, other = (pixel_array(path, decoding_plugin=p) for p in (jpeg.PLUGIN, "pylibjpeg"))
+        np.testing.assert_allclose(ours.astype(int), other, atol=within)
+
+
+@pytest.mark.parametrize("predictor", [1, 6])
+@pytest.mark.parametrize(
+    ("pixels", "photometric", "bits"),
+    [
+        (GREY, "MONOCHROME2", 8),
+        (DEEP >> 4, "MONOCHROME1", 12),
+        (DEEP, "MONOCHROME2", 16),
+        ((DEEP >> 4).astype(np.int16) - 2000, "MONOCHROME2", 16),
+        ((DEEP >> 4).astype(np.int16) - 2000, "MONOCHROME2", 12),
+        (COLOUR, "RGB", 8),
+        (COLOUR, "YBR_FULL", 8),
+    ],
+)
+def test_lossless_jpeg(tmp_path, pixels, photometric, bits, predictor):
+    file = as_lossless_jpeg(dicom(pixels, photometric, bits), predictor)
+    file.save_as(tmp_path / "x", enforce_file_format=True)
+    plain = write_dicom(tmp_path / "plain", pixels, photometric, bits)
+    assert_shows(tmp_path / "x", read_image(plain))
+
+
+def test_lossless_jpeg_that_was_cut_short_is_refused(tmp_path):
+    file = as_lossless_jpeg(dicom(DEEP))
+    file.PixelData = encapsulate([next(generate_frames(file.PixelData))[:900]])
+    file.save_as(tmp_path / "x", enforce_file_format=True)
+    with pytest.raises(UnreadableImageError, match="cut short"):
+        read_image(tmp_path / "x")
 
 
 @pytest.mark.filterwarnings("ignore")
