@@ -25,7 +25,8 @@ def seconds(encoder, values, samples, charge):
     study = resolve(drop_unused(tuned(values | ({"privacy.epsilon": 8} if charge else {}))))
     learner = new_learner(study, encoder, Codebook.from_templates(study.classes))
     count = len(study.classes)
-    received = Received(learner.first_prompts(), [3] * count, 1, {"prior": [1 / count] * count})
+    vectors = {"prior": [1 / count] * count}
+    received = Received(learner.first_prompts(), [3] * count, 1, vectors, (), len(samples))
     start = time.process_time()
     train(learner, learner.begin(None, received), received, samples, "site", charge)
     return time.process_time() - start

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from fedprompt.cli import api
-from fedprompt.cli.display import echo, print_json, print_summary
+from fedprompt.cli.display import echo, print_json, print_summary, privacy_unit_line
 from fedprompt.cli.options import (
     JsonOption,
     KitOption,
@@ -132,6 +132,7 @@ def status(
             lines.append(f"To decide on {', '.join(waiting)}: fedprompt studies {state}")
         if found["epsilon"] is not None:
             lines.append(f"Its private studies have spent epsilon {found['epsilon']:.3g} in all.")
+            lines.append(privacy_unit_line(found["privacy_unit"]))
     else:
         raise InputError("Give --kit KITS/server at the coordinator, or --state DIR at a site.")
     if as_json:

@@ -80,6 +80,10 @@ def print_summary(summary: dict[str, Any] | None, run: Path) -> None:
     if summary.get("epsilon") is not None:
         delta = "" if summary.get("delta") is None else f" at delta {summary['delta']:g}"
         lines.append(f"The largest epsilon of any site is {summary['epsilon']:.3f}{delta}.")
+        if noise := summary.get("score_noise"):
+            lines.append(f"The scores are noised: each count of patients by about {noise:.1f}.")
+        else:
+            lines.append("The scores are exact, and epsilon does not cover them.")
     lines += [f"Warning: {warning}" for warning in summary.get("warnings", ())]
     lines.append(f"The run is in {run}")
     if (report := run / "report.html").exists():
@@ -87,6 +91,16 @@ def print_summary(summary: dict[str, Any] | None, run: Path) -> None:
     echo(heading)
     console().print(table)
     echo(*lines)
+
+
+def privacy_unit_line(unit: str | None) -> str:
+    """Whom a site's total epsilon is for."""
+    if unit == "patient":
+        return "That is for one patient, with all of their images."
+    return (
+        "That is for a patient with one image, since a study that began under release 0.2.0 "
+        "charged by the image. It also sent exact sizes and scores."
+    )
 
 
 def clinical_lines(scores: dict[str, Any]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fedprompt.cli import api
-from fedprompt.cli.display import echo, print_json
+from fedprompt.cli.display import echo, print_json, privacy_unit_line
 from fedprompt.cli.options import JsonOption, parse_settings
 from fedprompt.cli.progress import as_a_service
 
@@ -134,9 +134,11 @@ def _audit_lines(found: "api.Audit") -> Iterator[str]:
             rules = (f"{count} by the rule {rule}" for rule, count in study.declined.items())
             yield f"  declined: {', '.join(rules)}"
         if study.epsilon:
-            yield f"  epsilon {bound(study.epsilon)} at delta {study.delta:g}"
+            spent = f"epsilon {bound(study.epsilon)} at delta {study.delta:g}"
+            yield f"  {spent}, for one {study.privacy_unit}"
     if found.epsilon is not None:
         total = bound(found.epsilon)
         yield f"All private studies together: epsilon {total} at delta {found.delta:g}"
+        yield privacy_unit_line(found.privacy_unit)
         if exact := [s.name for s in found.studies if any(map(_UNCOVERED.search, s.contents))]:
             yield f"That does not cover what was trained without privacy: {', '.join(exact)}"

@@ -77,6 +77,15 @@ class Snapshots:
         return self.folder / f"reply-{query_digest}.safetensors"
 
 
+def sent_size(state_folder: Path, study_id: str) -> int | None:
+    """The size that a study's latest stored reply with noise has stated, if there is one."""
+    snapshots = Snapshots(state_folder, study_id)
+    replies = [snapshots.read(number).reply.model_dump() for number in snapshots.rounds()[::-1]]
+    for path in sorted(snapshots.folder.glob("sums-*.safetensors")):
+        replies.append(storage.read_tensors(path, migrations.SENT_SUMS)[1]["reply"])
+    return next((reply["examples"] for reply in replies if reply["epsilon"] is not None), None)
+
+
 def _if_sound(path: Path) -> Snapshot | None:
     """A damaged one is set aside. Its round is trained again, or the site starts as a new one."""
     try:

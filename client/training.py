@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedprompt.client.data.dataset import Sample
+from fedprompt.client.data.splitting import split_unit
 from fedprompt.client.learners.base import Batch, Learner, LocalState, Received, Tensors
 from fedprompt.client.privacy import randomness
 from fedprompt.client.privacy.accounting import Charge
@@ -45,9 +46,7 @@ def train(
         s for _, s in sorted(zip(targets, samples, strict=True), key=lambda p: (p[0], p[1].name))
     ]
     if charge:
-        batches = [
-            _poisson_batch(samples, settings, charge.sample_rate) for _ in range(charge.steps)
-        ]
+        batches = _poisson_batches(samples, settings, charge)
     else:
         random = generator(study.seed, "batches", site, received.round)
         batches = _shuffled_batches(samples, settings, random, smallest_batch)
@@ -57,7 +56,7 @@ def train(
         batch = Batch(chosen, device.put(learner.task.target_tensor(chosen)))
         optimizer.zero_grad()
         if charge:
-            expected = charge.sample_rate * len(samples)
+            expected = charge.sample_rate * received.train_images
             noised_backward(learner, state, batch, received, charge.noise_multiplier, expected)
         else:
             total += backward(learner, state, batch, received).sum()
@@ -89,14 +88,22 @@ def _shuffled_batches(
     return batches
 
 
-def _poisson_batch(
-    samples: Sequence[Sample], settings: TrainingSettings, rate: float
-) -> list[Sample]:
-    chosen = [samples[index] for index in randomness.poisson_sample(len(samples), rate)]
-    if settings.views == 1:
-        return chosen
-    views = randomness.uniform(len(chosen)) * settings.views
-    return [_with_view(s, int(view), settings) for s, view in zip(chosen, views, strict=True)]
+def _poisson_batches(
+    samples: Sequence[Sample], settings: TrainingSettings, charge: Charge
+) -> list[list[Sample]]:
+    """A step takes each patient by chance, with all of their images."""
+    by_patient: dict[str, list[Sample]] = {}
+    for sample in samples:
+        by_patient.setdefault(split_unit(sample), []).append(sample)
+    patients, batches = list(by_patient.values()), []
+    for _ in range(charge.steps):
+        drawn = randomness.poisson_sample(len(patients), charge.sample_rate)
+        chosen = [sample for index in drawn for sample in patients[index]]
+        if settings.views > 1:
+            views = (randomness.uniform(len(chosen)) * settings.views).astype(int).tolist()
+            chosen = [_with_view(s, v, settings) for s, v in zip(chosen, views, strict=True)]
+        batches.append(chosen)
+    return batches
 
 
 def _with_view(sample: Sample, view: int, settings: TrainingSettings) -> Sample:

@@ -150,6 +150,19 @@ def message_kind(logged: str) -> str:
     return logged.replace("Request", "Query")
 
 
+def is_query_of_0_2(logged: str) -> bool:
+    """Whether release 0.2.0 or an earlier one logged this kind, and so answered it."""
+    return logged.endswith("Request")
+
+
+def _ledger_2(ledger: Content) -> Content:
+    """Version 1 charged for one image. A damaged ledger is left for validation to report."""
+    with suppress(AttributeError, KeyError, TypeError):
+        studies = {key: each | {"unit": "image"} for key, each in ledger["studies"].items()}
+        return ledger | {"studies": studies}
+    return ledger
+
+
 def _release_record_2(header: Content) -> Content:
     """Version 1 knew images by name. It did not note the class weights, so any may differ."""
     fingerprint = header["fingerprint"] or ""
@@ -183,12 +196,13 @@ SITE_STATE = Format()
 HEALTH = Format()
 APPROVAL = Format()
 AUDIT_LOG = Format()
-LEDGER = Format()
+LEDGER = Format((_ledger_2,))
 ROSTER = Format()
 RELEASE_RECORD = Format((_release_record_2,))
 SNAPSHOT = Format((lambda header: header | {"query_digest": ANY_QUERY},))
 SENT_SUMS = Format((lambda header: {"reply": header, "query_digest": ANY_QUERY},))
 SENT_SCORES = Format()
+SENT_COUNTS = Format()
 
 # Everything else
 KIT = Format()

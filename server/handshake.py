@@ -149,6 +149,7 @@ class Handshake:
         member = self.roster.members[site]
         if self.info.study.is_private:
             member.has_spent(hello.epsilon)
+            self.roster.has_epsilon_by_image |= hello.privacy_unit == "image"
         if member.accepted_round not in (0, *hello.rounds_kept):
             member.accepted_round = 0
             self.exchange.observer.note(f"{site} has lost its state, and starts as a new site.")

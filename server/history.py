@@ -147,6 +147,17 @@ class History:
         spent = (record.get("epsilon") for record in [*self.rounds, self.summary or {}])
         return max((value for value in spent if value is not None), default=None)
 
+    @property
+    def privacy_unit(self) -> str | None:
+        """Whom that epsilon is for: a patient, or an image if the study began under 0.2.0."""
+        stated = [*self.rounds, *filter(None, [self.summary])]
+        return None if self.epsilon is None else records.privacy_unit(stated)
+
+    @property
+    def score_noise(self) -> float | None:
+        """The deviation of the noise on each count behind the latest scores, if they have any."""
+        return (self.summary or self.last_validated).get("score_noise")
+
     def total(self, key: str) -> float:
         return float(sum(record.get(key, 0) for record in self.rounds))
 

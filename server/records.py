@@ -1,5 +1,6 @@
 """What a round's line and the summary say."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -44,6 +45,12 @@ class Evaluation:
     def is_pooled(self) -> bool:
         return is_pooled(self.found.replies.values(), self.found.masked_totals)
 
+    @property
+    def noise_multiplier(self) -> float | None:
+        """Of all sites' noise on their counts together, or `None` if those are exact."""
+        each = [reply.noise.multiplier for reply in self.found.replies.values() if reply.noise]
+        return math.hypot(*each) if each else None
+
     def pooled(self, kind: ModelKind) -> Confusion:
         replies = self.found.replies.values() if self.is_pooled else ()
         return pool_confusions(kind, replies, self.found.masked_totals)
@@ -84,6 +91,7 @@ def round_record(
         "refused": dict(sorted(found.refused.items())),
         "clipped": training.clipped,
         "epsilon": session.roster.epsilon(),
+        **_privacy(session, evaluation, ()),
         "loss": training.loss,
         "upload_values": training.upload_values,
         "validated": validation is not None,
@@ -135,6 +143,7 @@ def summary(session: Session, evaluation: Evaluation) -> dict[str, Any]:
         "declined": declined(rounds) | _rules({**not_admitted, **evaluation.found.refused}),
         "epsilon": roster.epsilon(),
         "delta": study.privacy.delta if study.is_private else None,
+        **_privacy(session, evaluation, rounds),
         "sites": {
             site: {
                 "train_images": None if study.secure_aggregation else member.train_images,
@@ -187,6 +196,22 @@ def declined(rounds: list[dict[str, Any]]) -> dict[str, str]:
             record["not_admitted"] | record["validation"]["missing"] | record["refused"]
         )
     return rules
+
+
+def privacy_unit(rounds: Sequence[Mapping[str, Any]]) -> str:
+    """Of a private study. Release 0.2.0 recorded none, and its unit was the image."""
+    return "patient" if all(each.get("privacy_unit") == "patient" for each in rounds) else "image"
+
+
+def _privacy(
+    session: Session, evaluation: Evaluation, rounds: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
+    """Whom the epsilon is for, and the deviation of the noise on each pooled confusion count."""
+    if session.roster.epsilon() is None:
+        return {"privacy_unit": None, "score_noise": None}
+    unit = "image" if session.roster.has_epsilon_by_image else privacy_unit(rounds)
+    noise, groups = evaluation.noise_multiplier, session.study.prediction_task.groups_per_image
+    return {"privacy_unit": unit, "score_noise": noise and noise * groups**0.5}
 
 
 def _rules(reasons: dict[str, str]) -> dict[str, str]:

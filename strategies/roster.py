@@ -29,6 +29,8 @@ class Roster:
     # Of the connected members: those that give no exact counts without masks, and each one's key.
     guarded: set[str] = field(default_factory=set)
     keys: dict[str, str | None] = field(default_factory=dict)
+    # Whether a site has said that its epsilon is for one image, as under release 0.2.0.
+    has_epsilon_by_image: bool = False
     # All that a masked study knows of its members' training images.
     total_images: int | None = None
     total_counts: list[int] | None = None

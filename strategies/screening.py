@@ -11,6 +11,7 @@ from flwr.app import Message, RecordDict
 from fedprompt.common.errors import InputError
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.queries.base import Contribution, Query
+from fedprompt.common.queries.evaluation import EvaluateReply
 from fedprompt.common.queries.training import TrainReply
 from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.wire.messages import (
@@ -116,6 +117,8 @@ def check_reply(query: Query, site: str, reply: Body, roster: Roster) -> None:
         if reply.epsilon is None:
             raise RefusedError(Refusal.NOT_PRIVATE)
         roster.members[site].has_spent(reply.epsilon)  # Whether or not the reply is of use.
+    if isinstance(reply, EvaluateReply) and query.study.is_private:
+        roster.members[site].has_spent(reply.epsilon)
     if any(getattr(reply, name) != value for name, value in query.echo().items()):
         raise RefusedError(Refusal.STALE)
     if isinstance(reply, Contribution) and reply.fingerprint != roster.fingerprint:

@@ -94,3 +94,14 @@ def strict_run(tmp_path_factory, pictures):
 def large_run(runs, tmp_path_factory):
     target = tmp_path_factory.mktemp("large") / "large"
     return edited(runs / "capt", target, enlarged(site_count=500, class_count=100, round_count=60))
+
+
+@pytest.fixture
+def true_size(monkeypatch):
+    """The noise on a private site's size comes out as 0, so that no small site declines by it."""
+    from fedprompt.client.privacy import randomness
+
+    gaussian = randomness.gaussian
+    monkeypatch.setattr(
+        randomness, "gaussian", lambda scale, *shape: gaussian(scale, *shape) * (shape != (1,))
+    )

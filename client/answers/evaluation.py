@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from fedprompt.client import inference
+from fedprompt.client.answers.noised_scores import noised_reply
 from fedprompt.client.answers.training import local_state, received
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.gate.admission import Admitted
@@ -55,6 +56,9 @@ def evaluate(admitted: Admitted, query: EvaluateQuery, model: Arrays) -> Answer:
             _keep_models(admitted, query, model, to_arrays(prompts))
         else:
             classifiers.append(learner.classifier(got.prompts, classes))
+    if admitted.budget and site.has_policy:
+        by_kind = dict(zip(kinds, classifiers, strict=True))
+        return Answer(noised_reply(admitted, admitted.budget, query, model, by_kind), {})
     advanced = partial(site.observer.advanced, f"round {query.round}, scoring")
     found = inference.confusions(learner, classifiers, samples, classes, advanced)
     confusions = dict(zip(kinds, found, strict=True))

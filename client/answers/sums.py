@@ -16,6 +16,7 @@ from fedprompt.client.gate.release import Answer
 from fedprompt.client.inference import BATCH_SIZE
 from fedprompt.client.learners.base import Learner, Tensors
 from fedprompt.client.privacy import randomness
+from fedprompt.client.privacy.counts import patient_weights
 from fedprompt.client.site import bad_request, failing_as
 from fedprompt.common import migrations
 from fedprompt.common.files import storage
@@ -75,7 +76,7 @@ def sums(admitted: Admitted, query: SumQuery, given: Arrays) -> Answer:
     reply = SumReply(
         kind=kind,
         fingerprint=learner.backbone.fingerprint,
-        examples=0 if kind == "losses" else len(samples),
+        examples=0 if kind == "losses" else admitted.told_size if budget else len(samples),
         widths=learner.summed_widths,
         noise_multiplier=charge.noise_multiplier if charge else None,
         epsilon=spent,
@@ -131,7 +132,10 @@ def leave_out(admitted: Admitted, query: LeaveOutQuery, totals: Arrays) -> Answe
 def sum_features(
     kind: SumKind, learner: Learner, samples: Sequence[Sample], given: Tensors, advanced: Advanced
 ) -> dict[str, Real]:
-    """The tensors of `sum_shapes`, without noise. Under privacy the features are clipped first."""
+    """The tensors of `sum_shapes`, without noise.
+
+    Under privacy the features are clipped first, and a patient's images together weigh 1.
+    """
     given = {name: value.double() for name, value in given.items()}
     chunks = _features(learner, samples, advanced)
     if kind == "losses":
@@ -140,15 +144,17 @@ def sum_features(
     groups, width = learner.task.groups, learner.summed_width
     counts, total, by_group = zeros(groups), zeros(width), zeros(groups, width)
     gram = zeros(width, width) if kind == "moments" else None
+    later = patient_weights(samples) if learner.study.is_private else np.ones(len(samples))
     for features, targets in chunks:
+        shares, later = np.split(later, [len(features)])
         if learner.study.is_private:
             features = _clip((features - given.get("centre", 0)) / given.get("radius", 1))
         members = learner.task.members(targets.cpu().numpy())
-        counts += features.new_tensor(members.sum(0))
-        total += features.sum(0)
-        by_group += features.new_tensor(members.T) @ features
+        counts += features.new_tensor(shares @ members)
+        total += (features * features.new_tensor(shares[:, None])).sum(0)
+        by_group += features.new_tensor(shares * members.T) @ features
         if gram is not None:
-            weights = _image_weights(members, given["class_weights"].cpu().numpy())
+            weights = shares * _image_weights(members, given["class_weights"].cpu().numpy())
             gram.addmm_(features.T * features.new_tensor(weights), features)
     found = {"counts": counts} | ({"sum": total} if kind == "mean" else {"sums": by_group})
     arrays = {name: value.cpu().numpy() for name, value in found.items()}

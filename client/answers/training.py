@@ -35,6 +35,7 @@ def hello(admitted: Admitted, query: HelloQuery, given: Arrays) -> Answer:
         label_counts=counts,
         rounds_kept=Snapshots(site.state_folder, query.study_id).rounds(),
         epsilon=budget.account.epsilon if budget else None,
+        privacy_unit=budget.account.unit if budget else None,
         exact_counts=admitted.gives_exact_counts,
         public_key=site.public_key if site.policy.label_counts else None,
     )
@@ -71,7 +72,7 @@ def _train(admitted: Admitted, query: TrainQuery, model: Arrays, digest: str) ->
     if budget and (noised := admitted.told_counts()):
         vectors["counts"] = list(map(float, noised))
     got = replace(received(admitted, query, model), vectors=vectors)
-    charge = budget.plan(query.round, len(samples)) if budget else None
+    charge = budget.plan(query.round, admitted.told_size) if budget else None
     state = learner.begin(local_state(admitted, query), got)
     advanced = partial(site.observer.advanced, f"round {query.round}, training")
     smallest = site.policy.smallest_batch(query.study, len(samples))
@@ -96,14 +97,13 @@ def _train(admitted: Admitted, query: TrainQuery, model: Arrays, digest: str) ->
 
 
 def received(admitted: Admitted, query: RoundQuery, model: Arrays) -> Received:
-    """Under privacy it has no counts, so that none can shape the model."""
+    """Under privacy it has no exact counts, so that none can shape the model."""
     if query.study.anchors == "measured" and not (query.codebook and query.codebook.measured):
         raise bad_request("the query lacks the anchors")
-    learner, samples = admitted.learner, admitted.parts["train"]
-    counts, absent = admitted.label_counts, admitted.absent_counts
+    prompts, size = admitted.learner.tensors(model), len(admitted.parts["train"])
     if query.study.is_private:
-        counts = absent = ()
-    return Received(learner.tensors(model), counts, query.round, {}, absent, len(samples))
+        return Received(prompts, (), query.round, train_images=admitted.told_size)
+    return Received(prompts, admitted.label_counts, query.round, {}, admitted.absent_counts, size)
 
 
 def local_state(admitted: Admitted, query: RoundQuery) -> LocalState | None:

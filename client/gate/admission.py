@@ -16,7 +16,9 @@ from fedprompt.client.gate.approval_text import describe_study
 from fedprompt.client.gate.overlap import Overlap
 from fedprompt.client.gate.policy import DeclinedError
 from fedprompt.client.learners.base import Learner
+from fedprompt.client.privacy import enforcement
 from fedprompt.client.privacy.budget import Budget
+from fedprompt.client.privacy.counts import patient_label_counts
 from fedprompt.client.secagg import keys, roster
 from fedprompt.client.site import Parts, Site, SiteError, bad_request, failing_as
 from fedprompt.common.files.storage import Arrays
@@ -66,13 +68,21 @@ class Admitted:
         if not study.needs_label_counts:
             return None
         with failing_as(Failure.STATE):
-            noised = self.budget.histogram(self.label_counts)
+            noised = self.budget.histogram(
+                patient_label_counts(self.parts["train"], self.learner.task)
+            )
         return tuple(count if count >= policy.min_count else 0 for count in noised)
 
     @property
     def told_size(self) -> int:
-        """The number of training images. The exact one would give the coarsened counts away."""
-        added = 0 if self.budget else sum(self._coarse_counts) - sum(self.label_counts)
+        """The number of training images. The exact one would give the coarsened counts away.
+
+        Under privacy it is the noised number of training patients.
+        """
+        if self.budget:
+            with failing_as(Failure.STATE):
+                return self.budget.draw_size(disclosure.count_patients(self.parts["train"]))
+        added = sum(self._coarse_counts) - sum(self.label_counts)
         return len(self.parts["train"]) + added
 
     @cached_property
@@ -129,7 +139,22 @@ def admit(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Admitt
         raise bad_request("the coordinator's tensors are not those of this query")
     if not all(np.isfinite(array).all() for array in given.values()):
         raise bad_request("the coordinator's tensors are not finite")
+    if admitted.budget:
+        enforcement.require_payable(query, admitted.layout, site.has_policy)
+        _check_private_size(admitted)
     return replace(admitted, key=key)
+
+
+def _check_private_size(admitted: Admitted) -> None:
+    """It comes last, since drawing the size costs privacy. Slight noise leaves the exact rules."""
+    policy, size, summed = admitted.site.policy, admitted.told_size, admitted.summed
+    if admitted.is_noised:
+        enforcement.check_noised_size(size, policy, summed is not None)
+        return
+    train = admitted.parts["train"]
+    if summed is not None:
+        disclosure.check_summed(summed, policy)
+    policy.check_sizes(0, len(train), disclosure.count_patients(train))
 
 
 def _prepare(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Admitted:
@@ -145,6 +170,8 @@ def _prepare(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Adm
     elif study.is_private:
         with failing_as(Failure.STATE):
             budget = Budget(site.state_folder, policy, query)
+        if site.has_policy:
+            parts = dict(enforcement.disjoint_parts(parts))
     is_noised = budget is not None and policy.trusts_noise(study, budget.spent_elsewhere)
     offered = len(parts["train"])
     if study.spec.trains and not study.given_model and site.has_policy and not is_noised:
@@ -160,12 +187,16 @@ def _prepare(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Adm
     train, counts = parts["train"], learner.task.label_counts(parts["train"])
     values = 0 if study.given_model else sum(map(math.prod, learner.shapes.values()))
     used = every if study.given_model else train
-    policy.check_sizes(values, len(used), disclosure.count_patients(used))
+    if budget:
+        policy.check_values(values)
+    else:
+        policy.check_sizes(values, len(used), disclosure.count_patients(used))
     for kind in needed_sums(study)[:1]:  # So that it declines now, not after its frozen pass.
         shapes = sum_shapes(kind, study, learner.summed_width)
         policy.check_values(sum(map(math.prod, shapes.values())))
     if budget and not budget.account.charges:  # A site that cannot afford one round stays out.
-        _ = budget.plan(1, len(train)) if study.spec.trains else budget.plan_release(1)
+        size = study.training.batch_size  # Any size costs about the same, and its own is secret.
+        _ = budget.plan(1, size) if study.spec.trains else budget.plan_release(1)
     layout = Layout(learner.shapes, learner.summed_width, given)
     overlap = Overlap(site, learner, query, given, every, parts, None if is_noised else summed)
     untrained = offered - len(train)

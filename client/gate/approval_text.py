@@ -61,7 +61,8 @@ def _leaving(
     trains = study.spec.trains and not study.given_model
     if not study.given_model:
         by_class = policy.label_counts and (study.needs_label_counts or not study.is_private)
-        yield f"The number of training images{', and that of each class' * by_class}."
+        what = "patients" if study.is_private else "images"
+        yield f"The number of training {what}{', and that of each class' * by_class}."
     if study.sums_features:
         is_whole = study.spec.sums_features
         shapes = sum_shapes(needed_sums(study)[0], study, learner.summed_width) if learner else None
@@ -92,7 +93,7 @@ def _leaving(
         )
     if not policy.allows_exact_counts and (policy.own_scores or not study.secure_aggregation):
         yield f"{when} the end: this site's own scores, rounded."
-    if "histograms" not in policy.withheld_topics:
+    if "histograms" not in policy.withheld_topics and (study.given_model or not study.is_private):
         yield from _evidence(study, policy)
 
 
@@ -128,7 +129,7 @@ def _evidence(study: Study, policy: Policy) -> Iterator[str]:
             f"The same by {columns}, and by no other column, for each of these groups that has "
             f"{fewest} patients or more: {'; '.join(group.name for group in groups)}."
         )
-    if policy.offers_features(study) and not study.given_model and not study.is_private:
+    if policy.offers_features(study) and not study.given_model:
         yield (
             "At the end: the mean and the spread of the validation images' features, cut down to "
             "32 numbers. With them the model can tell when an image is unlike the study's."
@@ -145,8 +146,8 @@ def _protection(study: Study, policy: Policy, is_noised: bool) -> Iterator[str]:
             yield "This site's own scores are not masked, since its policy has own_scores = true."
     if study.is_private and not study.given_model:
         yield (
-            f"Prompts, sums and class counts get noise, at epsilon {study.privacy.epsilon:g}. The "
-            "number of training images, and all that is said of other images, stay exact."
+            f"All of this gets noise, also the sizes and the scores, at epsilon "
+            f"{study.privacy.epsilon:g} for each patient with all of their images."
         )
         if not is_noised:
             yield "That is too little noise to rely on, with what this site has sent before."

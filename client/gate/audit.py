@@ -11,11 +11,17 @@ from fedprompt.client.gate.audit_log import AuditLog
 from fedprompt.client.gate.releases import recorded_studies
 from fedprompt.client.privacy.ledger import Ledger
 from fedprompt.client.privacy.reconciling import release_counts, studies_lacking_charges
+from fedprompt.common import migrations
 from fedprompt.common.errors import InputError, RunError, listing
 from fedprompt.common.wire.masking import CHECK
 
 # In a masked study these are withheld, or else sent in the clear.
-_NEVER_MASKED = {"group scores", "scores without counts", "the site's own clinical scores"}
+_NEVER_MASKED = {
+    "group scores",
+    "scores without counts",
+    "noised scores without counts",
+    "the site's own clinical scores",
+}
 
 
 @dataclass
@@ -32,6 +38,8 @@ class StudyAudit:
     declined: Counter[str] = field(default_factory=Counter)
     epsilon: float | None = None
     delta: float | None = None
+    # "patient", or "image" for a study that began under release 0.2.0.
+    privacy_unit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,7 @@ class Audit:
     # Of all private studies together.
     epsilon: float | None
     delta: float | None
+    privacy_unit: str | None
     # What has been mended in the log or the ledger, and when.
     repairs: list[str] = field(default_factory=list)
     decisions: list[str] = field(default_factory=list)
@@ -68,6 +77,7 @@ def audit(state: str | Path, *, expect: str | None = None) -> Audit:
         raise InputError(f"{expect!r} is not a hash. Give all 64 characters that an audit printed.")
     studies: dict[str, StudyAudit] = {}
     repairs, decisions = [], []
+    older: set[str] = set()  # The studies that began under release 0.2.0, whose sizes are exact.
     gaps = log.gaps()
     is_gap_known = awaited is not None
     for entry in log.verified():
@@ -75,9 +85,11 @@ def audit(state: str | Path, *, expect: str | None = None) -> Audit:
         if awaited is None and entry in gaps:
             is_gap_known = False
         awaited = None if awaited == last_hash else awaited
+        if migrations.is_query_of_0_2(entry["kind"]):
+            older.add(entry["study_id"])
         if entry["direction"] == "out":
             key, name = entry["study_id"] or "", entry["study"] or "(unreadable requests)"
-            _add(studies.setdefault(key, StudyAudit(name, key, entry["time"])), entry)
+            _add(studies.setdefault(key, StudyAudit(name, key, entry["time"])), entry, key in older)
         elif entry["kind"] == "Decision":
             text = "{study} ({code}) {decision} by {by}".format(**entry["scalars"])
             decisions.append(f"{entry['time'][:19]} UTC: {text}")
@@ -110,6 +122,7 @@ def audit(state: str | Path, *, expect: str | None = None) -> Audit:
     for key, study in studies.items():
         if account := ledger.studies.get(key):
             study.epsilon, study.delta = account.epsilon, account.delta
+            study.privacy_unit = account.unit
     return Audit(
         lines,
         last_hash,
@@ -130,7 +143,7 @@ def unlogged_studies(state_folder: Path) -> list[str]:
     return sorted({name for key, name in known.items() if key not in logged})
 
 
-def _add(study: StudyAudit, entry: dict[str, Any]) -> None:
+def _add(study: StudyAudit, entry: dict[str, Any], is_older: bool) -> None:
     kind, scalars = entry["kind"], entry["scalars"]
     study.last = entry["time"]
     study.messages[kind] += 1
@@ -138,22 +151,25 @@ def _add(study: StudyAudit, entry: dict[str, Any]) -> None:
     if kind == "Declined":
         study.declined[scalars["rule"]] += 1
     if CHECK in entry["tensors"]:
-        masked = _held(entry | entry["unmasked"]) - _NEVER_MASKED
+        masked = _held(entry | entry["unmasked"], is_older) - _NEVER_MASKED
         study.contents.update(f"masked {what}" for what in sorted(masked))
         entry = entry | {"tensors": {}}
-    study.contents.update(sorted(_held(entry)))
+    study.contents.update(sorted(_held(entry, is_older)))
 
 
-def _held(entry: dict[str, Any]) -> set[str]:
+def _held(entry: dict[str, Any], is_older: bool) -> set[str]:
     kind, scalars = entry["kind"], entry["scalars"]
     how = "exact" if scalars.get("epsilon") is None else "noised"
+    size = "number of training images"
+    size = size if how == "exact" or is_older else "noised number of training patients"
+    noised = "noised " * bool(scalars.get("noise"))
     summed = {*entry["tensors"]} if kind == "SumReply" else set()
     scored = {*entry["tensors"]} if kind == "ScoreReply" else set()
     held = {
         "a key for masking": kind == "KeyReply",
         "first prompts": kind == "Hello" and entry["tensors"],
         f"{how} trained prompts": kind == "TrainReply" and entry["tensors"],
-        "number of training images": scalars.get("train_images") or scalars.get("examples"),
+        size: scalars.get("train_images") or scalars.get("examples"),
         f"{how} label counts": scalars.get("label_counts") or "counts" in summed,
         f"{how} sums of features": {"sum", "sums"} & summed,
         f"{how} sums of products of features": "gram" in summed,
@@ -161,8 +177,8 @@ def _held(entry: dict[str, Any]) -> set[str]:
         "training loss": scalars.get("loss") is not None,
         "diagnostics": scalars.get("report", {}).get("scores"),
         "group scores": scalars.get("report", {}).get("vectors"),
-        "confusion counts": scalars.get("confusions"),
-        "scores without counts": scalars.get("scores"),
+        f"{noised}confusion counts": scalars.get("confusions"),
+        f"{noised}scores without counts": scalars.get("scores"),
         "scores of models without this site and of it alone": "alone" in scalars,
         "class counts of held-out images": "images" in scored,
         "losses for calibration": "losses" in scored,

@@ -70,9 +70,14 @@ def summable(
     """
     fewest = 1 if is_noised else policy.fewest_in_a_sum
     kept = without_small_classes(samples, study.prediction_task, fewest)
-    if len(kept) < policy.min_summed_images:
-        raise DeclinedError(Rule.MIN_SUMMED_IMAGES, f"the sums would hold {len(kept)} images")
+    if not study.is_private:  # Its size is checked once it has been paid for.
+        check_summed(kept, policy)
     return kept
+
+
+def check_summed(samples: Sequence[Sample], policy: Policy) -> None:
+    if len(samples) < policy.min_summed_images:
+        raise DeclinedError(Rule.MIN_SUMMED_IMAGES, f"the sums would hold {len(samples)} images")
 
 
 def without_small_classes(samples: Sequence[Sample], task: Task, fewest: int) -> list[Sample]:

@@ -29,7 +29,7 @@ from fedprompt.common.wire.messages import Rule
 
 POLICY_NAME = "policy.toml"
 _DIGEST = "^[0-9a-f]{64}$"
-# With more, the noise is too slight to hide an image, unless the site has set a higher limit.
+# With more, the noise is too slight to hide a patient, unless the site has set a higher limit.
 _MOST_EPSILON, _MOST_TOTAL_EPSILON = 10, 20
 
 _MEANINGS = {

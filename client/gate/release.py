@@ -7,10 +7,11 @@ import numpy as np
 
 from fedprompt.client.gate.admission import Admitted
 from fedprompt.client.gate.policy import DeclinedError
+from fedprompt.client.privacy.enforcement import require_noised
 from fedprompt.client.secagg import keys
 from fedprompt.client.site import SiteError, failing_as
 from fedprompt.common.files.storage import Arrays, Shapes
-from fedprompt.common.queries.base import Contribution, Disclosure, Query
+from fedprompt.common.queries.base import Disclosure, Query
 from fedprompt.common.statistics import fixed_point
 from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.wire.masking import CHECK
@@ -36,8 +37,6 @@ def release(admitted: Admitted, query: Query, answer: Answer) -> tuple[Answer, A
     declared = query.reply_tensors(admitted.layout)
     _require_declared(answer.arrays, {name: shape for name, (shape, _) in declared.items()})
     if study.is_private:
-        if isinstance(answer.reply, Contribution) and answer.reply.epsilon is None:
-            raise SiteError(Failure.INTERNAL) from ValueError("the reply was not paid for")
         fields = {k: v for k, v in fields.items() if v != Disclosure.TRAINING_METRICS}
     has_counts = Disclosure.CONFUSION_COUNTS in fields.values()
     if has_counts and not query.masking and not admitted.gives_exact_counts:
@@ -46,6 +45,8 @@ def release(admitted: Admitted, query: Query, answer: Answer) -> tuple[Answer, A
     # A site that withholds something from a masked sum adds zeros, which disclose nothing.
     disclosed = {declared[n][1] for n, v in plain.arrays.items() if v.any() or not query.masking}
     disclosed |= {*fields.values()}
+    if admitted.budget:
+        require_noised(disclosed, plain.reply, admitted.budget.account, site.has_policy)
     _check_policy(admitted, query, plain.arrays, disclosed)
     admitted.require_approval()  # It may have been withdrawn during the work.
     with failing_as(Failure.STATE):
@@ -57,7 +58,8 @@ def release(admitted: Admitted, query: Query, answer: Answer) -> tuple[Answer, A
     if site.policy.own_scores or not study.secure_aggregation:
         in_the_clear.add(Disclosure.OWN_SCORES)
     clear = _only(query, plain.reply, [name for name in fields if fields[name] in in_the_clear])
-    if getattr(clear, "epsilon", None) is not None:  # The exact one follows from the site's size.
+    # The exact one follows from the site's size, which a masked study hides.
+    if study.secure_aggregation and getattr(clear, "epsilon", None) is not None:
         clear = clear.model_copy(update={"epsilon": study.privacy.epsilon})
     if not query.masking:
         arrays = {n: v for n, v in plain.arrays.items() if declared[n][1] in in_the_clear}

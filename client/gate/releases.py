@@ -88,9 +88,17 @@ class Release:
         """Before anything leaves."""
         _write(self.state_folder, self._record, self._contents)
 
+    @property
+    def _is_blind(self) -> bool:
+        """A private study overlaps every earlier one, or a refusal would tell of its patients."""
+        study = self.query.study
+        return study.is_private and not study.given_model and self.secret != "features"
+
     def _repeats(self, earlier: Record) -> bool:
         """Then it tells nothing new, whatever has been released in between."""
         own = self._record
+        if self._is_blind:
+            return (earlier.study_id, earlier.roster) == (own.study_id, own.roster)
         if earlier.known_by == "names":
             is_same = earlier.study_id == own.study_id and self._has_groups_of(earlier)
             return is_same and earlier.roster == own.roster
@@ -135,7 +143,7 @@ class Release:
         for record, images in _stored(self.state_folder):
             known_by = record.known_by if record else "nothing"
             own = self._names if known_by == "names" else self._contents
-            if known_by == "nothing" or np.isin(own, images).any():
+            if known_by == "nothing" or self._is_blind or np.isin(own, images).any():
                 found.append(record)
         return found
 

@@ -70,7 +70,7 @@ class Received:
     vectors: dict[str, list[float]] = field(default_factory=dict)
     # How many images are known not to have each class.
     absent_counts: Sequence[int] = ()
-    # The site's number of training images. It is public, also under privacy.
+    # The site's number of training images. Under privacy, its noised number of patients.
     train_images: int = 0
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -27,26 +27,51 @@ class Charge(NamedTuple):
 
 
 def epsilon(charges: Sequence[Charge], delta: float) -> float:
-    if not charges:
-        return 0.0
-    from opacus.accountants.analysis.rdp import get_privacy_spent  # It takes seconds to import.
+    """What the charges cost a patient who is in all of them."""
+    return _to_epsilon(_compose(charges), delta)
 
-    divergences = sum(steps * _divergences(noise, rate) for noise, rate, steps in charges)
-    with warnings.catch_warnings(action="ignore"):  # At the last order, the bound is only looser.
-        spent, _ = get_privacy_spent(orders=ORDERS, rdp=divergences, delta=delta)
-    return max(0.0, float(spent))
+
+def total_epsilon(studies: Sequence[Sequence[Sequence[Charge]]], delta: float) -> float:
+    """What some studies cost together. Each is given as the charges of each of its parts.
+
+    In one study a patient is in one part. That may be another one in the next study, so each study
+    counts with its costliest part at each Rényi order.
+    """
+    if len(studies) == 1:
+        return max(epsilon(part, delta) for part in studies[0])
+    costliest = [np.max([_compose(part) for part in parts], axis=0) for parts in studies]
+    return _to_epsilon(np.sum(costliest, axis=0), delta)
 
 
 def least_noise(
     spent: Sequence[Charge], sample_rate: float, steps: int, budget: float, delta: float
 ) -> float | None:
     """The multiplier with which `steps` more stay within `budget`, if there is one."""
+    return first_noise(
+        lambda noise: epsilon([*spent, Charge(noise, sample_rate, steps)], delta) <= budget
+    )
 
-    def fits(noise: float) -> bool:
-        return epsilon([*spent, Charge(noise, sample_rate, steps)], delta) <= budget
 
+def first_noise(fits: Callable[[float], bool]) -> float | None:
+    """The least multiplier that fits, where all larger ones fit too."""
     index = bisect_left(_NOISES, True, key=fits)
     return _NOISES[index] if index < len(_NOISES) else None
+
+
+def _compose(charges: Sequence[Charge]) -> NDArray[np.float64]:
+    """(orders,): the Rényi divergences of all of them together."""
+    each = (steps * _divergences(noise, rate) for noise, rate, steps in charges)
+    return sum(each, np.zeros(len(ORDERS)))
+
+
+def _to_epsilon(divergences: NDArray[np.float64], delta: float) -> float:
+    if not divergences.any():
+        return 0.0
+    from opacus.accountants.analysis.rdp import get_privacy_spent  # It takes seconds to import.
+
+    with warnings.catch_warnings(action="ignore"):  # At the last order, the bound is only looser.
+        spent, _ = get_privacy_spent(orders=ORDERS, rdp=divergences, delta=delta)
+    return max(0.0, float(spent))
 
 
 @lru_cache(maxsize=8192)

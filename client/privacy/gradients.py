@@ -1,11 +1,13 @@
-"""DP-SGD's gradient: each image's own, clipped, summed and noised."""
+"""DP-SGD's gradient: each patient's own, clipped, summed and noised."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from fedprompt.client.data.splitting import split_unit
 from fedprompt.client.learners.base import Batch, Learner, LocalState, Received, Tensors
 from fedprompt.client.privacy import randomness
 
@@ -21,33 +23,56 @@ def noised_backward(
     batch: Batch,
     received: Received,
     noise_multiplier: float,
-    expected_images: float,
+    expected_patients: float,
 ) -> None:
     """Sets every prompt's gradient, also for an empty batch: its real size must not show."""
     deviation = noise_multiplier * learner.study.privacy.clip_norm
     for name, total in clipped_sum(learner, state, batch, received).items():
         noise = torch.from_numpy(randomness.gaussian(deviation, *total.shape))
         noised = total + learner.backbone.device.put(noise)  # In float64, rounded only afterwards.
-        state.prompts[name].grad = (noised / expected_images).float()
+        state.prompts[name].grad = (noised / expected_patients).float()
 
 
 def clipped_sum(learner: Learner, state: LocalState, batch: Batch, received: Received) -> Tensors:
+    """One patient, with any number of images, moves it by at most `privacy.clip_norm`."""
     sums = {name: torch.zeros_like(prompt) for name, prompt in state.prompts.items()}
-    for gradients in per_image(learner, state, batch, received):
+    for gradients in per_patient(learner, state, batch, received):
         for name, each in _clipped(gradients, learner.study.privacy.clip_norm).items():
             sums[name] += each.sum(0)
     return sums
 
 
 def _clipped(gradients: Tensors, clip_norm: float) -> Tensors:
-    """Scales each image's gradient, over all prompts together, to at most `clip_norm`."""
+    """Scales each patient's gradient, over all prompts together, to at most `clip_norm`."""
     squares = torch.stack([each.flatten(1).square().sum(1) for each in gradients.values()])
     factors = (clip_norm / squares.sum(0).sqrt()).clamp(max=1)
-    # What is not finite counts for nothing, or one image would mark the whole sum.
+    # What is not finite counts for nothing, or one patient would mark the whole sum.
     return {
         name: (each * factors.view(-1, *[1] * (each.ndim - 1))).nan_to_num(0, 0, 0)
         for name, each in gradients.items()
     }
+
+
+def per_patient(
+    learner: Learner, state: LocalState, batch: Batch, received: Received
+) -> Iterator[Tensors]:
+    """The mean of each patient's images' gradients, as (patients, *the prompt's shape)."""
+    patients = [split_unit(sample) for sample in batch.samples]
+    images, seen, order = Counter(patients), Counter[str](), iter(patients)
+    unfinished: dict[str, list[Tensor]] = {}
+    for gradients in per_image(learner, state, batch, received):
+        means = []
+        for row in zip(*gradients.values(), strict=True):
+            patient, total = next(order), list(row)
+            if patient in unfinished:
+                total = [a + b for a, b in zip(unfinished.pop(patient), row, strict=True)]
+            seen[patient] += 1
+            if seen[patient] < images[patient]:
+                unfinished[patient] = total
+            else:
+                means.append([each / images[patient] for each in total])
+        if means:
+            yield dict(zip(gradients, map(torch.stack, zip(*means, strict=True)), strict=True))
 
 
 def per_image(

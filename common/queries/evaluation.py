@@ -24,10 +24,20 @@ from fedprompt.common.statistics.evidence.subgroups import MOST_SUBGROUPS, Subgr
 from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.tasks.base import Task
 from fedprompt.common.tasks.scores import HEADLINE, Confusion
-from fedprompt.common.wire.messages import Body, Count, HeldOut, Score, Scores, Summed
+from fedprompt.common.wire.messages import Body, Count, HeldOut, Score, Scores, Spent, Summed
 
 ModelKind = Literal["global", "personal", "zero_shot"]
 MODEL_KINDS: tuple[ModelKind, ...] = ("global", "personal", "zero_shot")
+
+
+class Noise(Body):
+    """How a private study's confusion counts were noised. None of it depends on the data."""
+
+    part: HeldOut
+    multiplier: Spent
+    models: Count
+    # What the patients of that part have paid, with these counts.
+    epsilon: Spent
 
 
 class EvaluateReply(Body):
@@ -36,6 +46,9 @@ class EvaluateReply(Body):
     confusions: dict[ModelKind, list[tuple[Count, Count, Count]]] | None = None
     scores: dict[ModelKind, Scores] = Field(default_factory=dict)
     images: Count | None = None
+    # With noise, all of the above counts patients. `epsilon` is what the whole study has spent.
+    noise: Noise | None = None
+    epsilon: Spent | None = None
 
     @property
     def is_withheld(self) -> bool:
@@ -66,6 +79,7 @@ class EvaluateQuery(RoundQuery):
             "round": Disclosure.METADATA,
             "confusions": Disclosure.CONFUSION_COUNTS,
             **dict.fromkeys(("scores", "images"), Disclosure.OWN_SCORES),
+            **dict.fromkeys(("noise", "epsilon"), Disclosure.EPSILON),
         }
 
     def summands(self, site: str, reply: EvaluateReply, arrays: Arrays) -> dict[str, Real]:

@@ -9,19 +9,21 @@ from fedprompt.common.files.storage import Arrays, Shapes
 from fedprompt.common.queries.base import Disclosure, Layout, Query, Tensors, all_disclosing
 from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.wire.masking import AttemptId, Offer, PublicKey, SiteName
-from fedprompt.common.wire.messages import Body, Count, Digest, HeldOut, Spent
+from fedprompt.common.wire.messages import Body, Count, Digest, HeldOut, PrivacyUnit, Spent
 
 
 class Hello(Body):
     site: SiteName
     fingerprint: Digest
     classes: tuple[str, ...]
+    # Under privacy this and a reply's `examples` are the noised number of training patients.
     train_images: Count = 0
     # Noised under privacy, and `None` where they are withheld.
     label_counts: tuple[Count, ...] | None = None
     # The rounds of this study that the site has a snapshot of.
     rounds_kept: tuple[Count, ...] = ()
     epsilon: Spent | None = None
+    privacy_unit: PrivacyUnit | None = None
     # Whether it gives exact counts of held-out images without masks, and its key for masking them.
     exact_counts: bool = True
     public_key: PublicKey | None = None
@@ -41,7 +43,7 @@ class HelloQuery(Query):
             **dict.fromkeys(("site", "fingerprint", "classes", "rounds_kept"), Disclosure.METADATA),
             **dict.fromkeys(("exact_counts", "public_key"), Disclosure.METADATA),
             **dict.fromkeys(("train_images", "label_counts"), Disclosure.COUNTS),
-            "epsilon": Disclosure.EPSILON,
+            **dict.fromkeys(("epsilon", "privacy_unit"), Disclosure.EPSILON),
         }
 
     def reply_tensors(self, layout: Layout) -> Tensors:

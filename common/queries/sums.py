@@ -78,6 +78,7 @@ class SumQuery(Query):
         Divided by these, all that one image adds has a length of at most 1. An image of features
         z, no longer than 1, and of weight w adds 1 to the count and z to the sum of each of its
         groups, and w z z' to the Gram matrix. `triangle_sensitivity` goes with the latter.
+        A patient adds the mean of what their images would, which is no longer.
         """
         groups = self.study.prediction_task.groups_per_image**0.5
         weights = given["class_weights"].astype(float) if self.kind == "moments" else np.zeros(1)
@@ -125,7 +126,7 @@ def sum_shapes(kind: SumKind, study: Study, width: int, candidates: int = 0) -> 
 
 
 def needed_sums(study: Study) -> list[SumKind]:
-    """Validation images get no noise, so a private study may choose nothing on them."""
+    """Losses get no noise, so a private study may not ask for them."""
     if not study.sums_features:
         return []
     if study.spec.sums_features:

@@ -88,6 +88,13 @@ class Task(ABC):
         """The confusion counts over the groups, which a site reports and which add over sites."""
 
     @abstractmethod
+    def confusion_blocks(self) -> list[Mask]:
+        """The cells of a confusion matrix that can hold a count, as masks of (groups, groups).
+
+        Noised counts keep the sum of each block, so that the scores stay unbiased.
+        """
+
+    @abstractmethod
     def image_count(self, sizes: NDArray[Any]) -> int:
         """How many images there are, given the (groups,) sizes."""
 

@@ -77,6 +77,14 @@ class MultiLabel(Task):
         every = [2 * count] * len(true)
         return Confusion.of(*(groups[true != UNKNOWN].tolist() + every for groups in own))
 
+    def confusion_blocks(self) -> list[Mask]:
+        """The right answers, the wrong ones, and the number of images."""
+        count = len(self.classes)
+        right, wrong, images = np.zeros((3, self.groups, self.groups), bool)
+        groups = np.arange(2 * count)
+        right[groups, groups] = wrong[groups, np.roll(groups, count)] = images[-1, -1] = True
+        return [right, wrong, images]
+
     def image_count(self, sizes: NDArray[Any]) -> int:
         return int(sizes[-1])
 

@@ -56,6 +56,11 @@ class SingleLabel(Task):
     def confusion(self, targets: Iterable[Any], decisions: Iterable[Any]) -> Confusion:
         return Confusion.of(map(int, targets), map(int, decisions))
 
+    def confusion_blocks(self) -> list[Mask]:
+        """The right answers, and the wrong ones."""
+        right = np.eye(self.groups, dtype=bool)
+        return [right, ~right]
+
     def image_count(self, sizes: NDArray[Any]) -> int:
         return int(sizes.sum())
 

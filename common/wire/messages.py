@@ -29,6 +29,8 @@ Label = Annotated[str, Field(pattern=r"^[a-z0-9_]{1,40}$")]
 Score = Annotated[float, Field(ge=0, le=1)]
 Scores = Annotated[dict[Label, Score], Field(max_length=16)]
 Spent = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+# Whose presence or absence an epsilon hides.
+PrivacyUnit = Literal["patient", "image"]
 
 
 class Failure(StrEnum):

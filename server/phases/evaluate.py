@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from flwr.app import ConfigRecord, Message
 
 from fedprompt.common.queries.evaluation import MODEL_KINDS, ModelKind
+from fedprompt.common.statistics.evidence.assessing import Record
 from fedprompt.common.wire.messages import to_record
 from fedprompt.server import records, warnings
 from fedprompt.server.collect import collect
@@ -42,11 +43,14 @@ def test(session: Session) -> None:
     models: Sequence[ModelKind] = ("global", "zero_shot") if study.given_model else MODEL_KINDS
     result = evaluate(session, study.rounds, session.roster.members, models, is_test=True)
     is_withheld = any(reply.is_withheld for reply in result.found.replies.values())
-    if not result.pooled("global").cells and not is_withheld:
+    is_noised = result.noise_multiplier is not None
+    if not result.pooled("global").cells and not is_withheld and not is_noised:
         raise TooFewSitesError("No site scored the model.", session.left_out(result.found.refused))
     summary, earlier = records.summary(session, result), folder.summary()
     if not earlier or len(summary["missing"]) < len(earlier["missing"]) + lacks_evidence(earlier):
-        found = gather_evidence(session, result.found.replies, bool(result.found.attempt))
+        found: Record = {"pooled": None, "sites": {}, "missing": {}, "calibration": None}
+        if not is_noised:  # Clinical scores get no noise, so such sites do not give them.
+            found = gather_evidence(session, result.found.replies, bool(result.found.attempt))
         folder.write_evidence(found)
         folder.write_summary(records.with_evidence(summary, found) | {"notes": session.info.notes})
 

@@ -18,7 +18,7 @@ from fedprompt.server.records import Training
 from fedprompt.server.session import Session
 
 SHRINKAGES = (30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)
-# Where validation images cannot choose. Under privacy they may not, since they get no noise.
+# Where validation images cannot choose. Under privacy they do not: losses get no noise.
 _USUAL_SHRINKAGE, _USUAL_TEMPERATURE = 1.0, 2.0
 # A few hundred images choose badly by chance. So a shrinkage ten times off the usual one must lower
 # the loss by this share, and one a hundred times off by four times that.

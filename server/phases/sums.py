@@ -108,10 +108,10 @@ def private_frame(session: Session) -> Frame:
     path = session.folder.path / "mean.safetensors"
     if not path.exists():
         mean = collect_sums(session, "mean", {})
-        images = sum(r.examples for r in mean.found.replies.values()) or session.roster.images()
-        centre = mean.totals["sum"] / images
+        patients = sum(r.examples for r in mean.found.replies.values()) or session.roster.images()
+        centre = mean.totals["sum"] / patients
         # Features have unit length, and noise has both lengthened the centre and moved it off.
-        error = len(centre) * (mean.noise["sum"] / images) ** 2
+        error = len(centre) * (mean.noise["sum"] / patients) ** 2
         radius = _CLIPPING * np.sqrt(np.maximum(1 - centre @ centre + 2 * error, 1e-3))
         arrays = {"centre": centre.astype("f"), "counts": mean.totals["counts"].astype("f")}
         header = {"radius": float(np.float32(radius))}

@@ -112,6 +112,30 @@ def _verdict(trained: Proportion, untrained: Proportion) -> str:
     return "The two 95% intervals overlap, so this does not show a clear difference."
 
 
+def _privacy(history: History) -> Iterator[str]:
+    if (epsilon := history.epsilon) is None:
+        return
+    yield (
+        f"The sites trained with differential privacy, at ε ≤ {formatting.bound(epsilon)} for each "
+        f"{history.privacy_unit}. Its noise usually costs some accuracy."
+    )
+    if history.privacy_unit == "patient":
+        yield "Every number of training images here is a number of patients, with noise."
+    if (noise := history.score_noise) is not None:
+        yield (
+            "The scores are noised too. They count patients where this report says images, and "
+            f"each count is off by about {noise:.1f}, which the intervals do not allow for. There "
+            "is no AUROC or other clinical score, since those would need histograms without noise."
+        )
+    elif history.study.data.path and not history.study.partition.policy:
+        yield (
+            "The scores are exact, and ε does not cover them: this simulation has no policy. Real "
+            "sites would send noised scores, and no clinical ones."
+        )
+    else:
+        yield "These scores carry no noise, and ε does not cover them."
+
+
 def cautions(history: History, results: Results) -> Iterator[str]:
     study = history.study
     if history.backbone == "tiny":
@@ -151,11 +175,7 @@ def cautions(history: History, results: Results) -> Iterator[str]:
         yield f"Updates left out of training: {refused:,}. The table of sites says why."
     if clipped := history.clipped_updates:
         yield f"Updates that were unusually large and so were scaled down (clipped): {clipped:,}."
-    if (epsilon := history.epsilon) is not None:
-        yield (
-            f"The sites trained with differential privacy, at ε ≤ {formatting.bound(epsilon)}. "
-            "Its noise usually costs some accuracy."
-        )
+    yield from _privacy(history)
     classes = results.get("per_class")
     if few := [name for name in classes if classes[name]["images"] < FEW_IMAGES]:
         yield (

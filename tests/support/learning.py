@@ -34,7 +34,8 @@ def first_round(learner, samples, number=1, **vectors):
     counts, classes = Counter(s.label for s in samples), learner.study.classes
     usual = {"prior": [1 / len(classes)] * len(classes), "text": [0.0] * 5, "visual": [0.0] * 5}
     usual["counts"] = [float(counts[name]) for name in classes]
-    return Received(learner.first_prompts(), [counts[c] for c in classes], number, usual | vectors)
+    sizes = [counts[name] for name in classes]
+    return Received(learner.first_prompts(), sizes, number, usual | vectors, (), len(samples))
 
 
 def trained(learner, samples):

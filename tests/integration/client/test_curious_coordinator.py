@@ -178,6 +178,7 @@ def test_sums_of_features_are_repeated_but_not_for_one_image_less(tiny, pictures
     assert summed("e", samples[2::2], {"privacy.epsilon": 8})[0].examples == 59
 
 
+@pytest.mark.usefixtures("true_size")
 def test_a_repeated_attempt_spends_no_more_privacy(sites):
     for site in sites:
         site.study = study("hybrid", {"secure_aggregation": True, "privacy.epsilon": 4})
@@ -189,5 +190,5 @@ def test_a_repeated_attempt_spends_no_more_privacy(sites):
         keyed(sites, attempt * 32)
         spent.append(sites[0].train()[0].epsilon)
     ledger = Ledger.read(sites[0].folder)
-    assert (spent[0], len(ledger.charges())) == (spent[1], 2)
+    assert (spent[0], len(ledger.charges())) == (spent[1], 3)
     assert rebuilt(AuditLog(sites[0].folder).surviving(), Policy(), Ledger()) == ledger

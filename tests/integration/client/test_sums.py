@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from fedprompt import api
 from fedprompt.client.answers.sums import add_gaussian_noise, sum_features
@@ -18,6 +20,7 @@ from fedprompt.common.statistics.discriminant import triangle
 from fedprompt.common.statistics.fixed_point import decode
 from fedprompt.common.wire.messages import pack
 from learning import make_learner, samples_of
+from pictures import CLASSES
 from sites import Visit
 from studies import study
 
@@ -114,6 +117,34 @@ def test_one_image_moves_private_sums_by_no_more_than_the_noise_allows_for(
         assert length <= 1 + 1e-9
 
 
+@pytest.mark.parametrize("task", ["single-label", "multi-label"])
+@pytest.mark.parametrize("kind", ["mean", "classes", "moments"])
+@settings(max_examples=12, deadline=None, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_one_patient_moves_private_sums_by_no_more_than_the_noise_allows_for(
+    tiny, pictures, monkeypatch, kind, task, data
+):
+    learner = make_learner(tiny, study("oneshot", {"privacy.epsilon": 8, "task": task}))
+    query = SumQuery(study_id="a" * 32, study=learner.study, kind=kind)
+    groups, some = learner.task.groups, st.sampled_from(samples_of(pictures, every=15))
+    weights = st.lists(st.floats(0, 0.9), min_size=groups, max_size=groups)
+    asked = {"centre": np.zeros(learner.summed_width, "f"), "radius": np.float32([0.1])}
+    asked["class_weights"] = np.float32(data.draw(weights))
+    rows = st.lists(st.tuples(some, st.sampled_from("ab"), st.sets(st.sampled_from(CLASSES))))
+    samples = [replace(s, group=g, findings=tuple(f)) for s, g, f in data.draw(rows)]
+    monkeypatch.setattr(randomness, "gaussian", lambda deviation, *shape: np.full(shape, deviation))
+    monkeypatch.setattr("fedprompt.client.answers.sums._CHUNK", 3)
+    monkeypatch.setattr("fedprompt.client.answers.sums.BATCH_SIZE", 3)
+    whole, others = (
+        sum_features(kind, learner, each, learner.tensors(asked), lambda *_: None)
+        for each in (samples, [sample for sample in samples if sample.group != "a"])
+    )
+    noised = add_gaussian_noise(whole, query, asked, 1.0)
+    moves = [(whole[k] - others[k]) / (noised[k] - whole[k]) for k in whole]
+    assert sum((move**2).sum() for move in moves) ** 0.5 <= 1 + 1e-4
+    assert learner.task.image_count(whole["counts"] + 1e-6) == len({s.group for s in samples})
+
+
 def test_private_sums_are_drawn_once_paid_for_and_found_again_in_the_log(tiny, pictures, tmp_path):
     site = visit(tiny, tmp_path, samples_of(pictures), {"privacy.epsilon": 4})
     reply, mean = site.sums("mean")
@@ -125,7 +156,7 @@ def test_private_sums_are_drawn_once_paid_for_and_found_again_in_the_log(tiny, p
     candidate = {"weights": np.zeros((1, 4, sum(reply.widths)), "f"), "bias": np.zeros((1, 4), "f")}
     assert site.sums("losses", candidate | {"class_weights": np.zeros(4, "f")}) == "bad-request"
     ledger = Ledger.read(tmp_path)
-    assert len(ledger.charges()) == 2
+    assert len(ledger.charges()) == 3
     assert rebuilt(AuditLog(tmp_path).surviving(), Policy(), Ledger()) == ledger
 
 

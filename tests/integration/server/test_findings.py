@@ -120,5 +120,6 @@ def test_what_cannot_have_them_says_why(method, settings, message):
 def test_they_go_with_privacy(table, tmp_path, monkeypatch, method, more):
     seed_the_noise(monkeypatch)
     summary = played(tmp_path / "run", table, method, {"privacy.epsilon": 100} | more).summary
-    assert 90 < summary["epsilon"] <= 100
+    # At the least noise multiplier, a single release cannot spend so much.
+    assert (45 if method == "oneshot" else 90) < summary["epsilon"] <= 100
     assert summary["auroc"] > 0.65

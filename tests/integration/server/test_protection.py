@@ -45,16 +45,16 @@ def test_a_strict_site_sends_no_loss_diagnostics_or_small_count(tmp_path, pictur
     settings = PRIVATE | {"partition.policy": "strict"}
     folder = Federation(tmp_path / "run", pictures, method, settings).run().folder
     (first, last), summary = folder.rounds(), folder.summary()
-    assert 0 < first["epsilon"] < last["epsilon"] == summary["epsilon"] <= 8
+    assert 0 < first["epsilon"] < last["epsilon"] <= summary["epsilon"] <= 8
     assert (summary["epsilon"], summary["delta"]) == (pytest.approx(8, rel=0.015), 1e-5)
     assert (last["loss"], summary["declined"], summary["missing"]) == (None, {}, {})
     assert (summary["train_counts"] is None) == (method not in ("capt", "hybrid"))
-    assert last["validation"]["without_counts"] == ["site-1", "site-2"]
+    assert (last["validation"]["mean_of_sites"], summary["confusion"]) == (True, [])
     for site, line in last["sites"].items():
         assert (line["loss"], line.get("diagnostics")) == (None, None)
         assert summary["sites"][site]["global"]["accuracy"] is not None
         (sent,) = audit(folder.path / "sites" / site).studies
-        assert sent.epsilon == line["epsilon"] == summary["sites"][site]["epsilon"]
+        assert line["epsilon"] <= sent.epsilon == summary["sites"][site]["epsilon"]
         assert not {"training loss", "diagnostics", "exact label counts"} & set(sent.contents)
 
 
@@ -75,6 +75,7 @@ class KilledError(BaseException):
     pass
 
 
+@pytest.mark.usefixtures("true_size")
 def test_epsilon_is_the_accountants_across_kills_at_every_write(tmp_path, pictures, monkeypatch):
     settings = PRIVATE | {"rounds": 4, "partition.clients": 1, "training.batch_size": 40}
     federation = Federation(tmp_path / "run", pictures, "fedmap", settings)
@@ -106,10 +107,12 @@ def test_epsilon_is_the_accountants_across_kills_at_every_write(tmp_path, pictur
         except KilledError:
             continue
     assert seen == {"privac", "reply-", "round-", "checkp", "model.", "rounds"}
+    size = Ledger.read(tmp_path / "run/sites/site-1").charges()[0]
+    accountant.step(noise_multiplier=size.noise_multiplier, sample_rate=1)
     assert summary["epsilon"] == pytest.approx(accountant.get_epsilon(1e-5, alphas=ORDERS))
     assert 7.9 < summary["epsilon"] <= 8
     # The round whose reply was lost after its charge was trained twice, and paid for twice.
-    assert len(Ledger.read(tmp_path / "run/sites/site-1").charges()) == 5
+    assert len(Ledger.read(tmp_path / "run/sites/site-1").charges()) == 1 + 5
 
 
 def test_more_rounds_need_more_epsilon(tmp_path, pictures):

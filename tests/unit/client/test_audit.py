@@ -108,6 +108,7 @@ def test_a_log_that_was_replaced_whole_lacks_the_hash_noted_earlier(tmp_path):
         audit(tmp_path, expect=noted[:12])
 
 
+@pytest.mark.usefixtures("true_size")
 @pytest.mark.parametrize("loss", ["deleted", "restored from a backup"])
 def test_a_ledger_that_lost_charges_is_reported_even_after_the_site_has_gone_on(site, loss):
     site.study, ledger = study("capt", {"privacy.epsilon": 8}), site.folder / "privacy.json"

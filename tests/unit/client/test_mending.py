@@ -28,10 +28,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:Optimal order")
 
 @pytest.fixture(scope="module")
 def used(tiny, pictures, tmp_path_factory):
-    """After a histogram, a repeated reply and a repeated round."""
+    """After a size, a histogram, a repeated reply and a repeated round."""
     folder = tmp_path_factory.mktemp("used")
     api.provision(folder / "kits", hosts=["localhost"], port=9092, sites=["north"])
-    site = Visit(tiny, folder / "state", samples_of(pictures, every=10), study("capt", PRIVATE))
+    samples, rules = samples_of(pictures, every=10), {"min_train_images": 1, "min_count": 1}
+    site = Visit(tiny, folder / "state", samples, study("capt", PRIVATE), **rules)
     site.hello(), site.hello()
     SiteState(site.folder).claim("north", Observer())
     shutil.copy(site.folder / "privacy.json", folder / "backup.json")
@@ -60,7 +61,7 @@ def audited_after_a_loss(state):
 @pytest.mark.parametrize("damage", [*DAMAGES, "restored"])
 def test_the_ledger_is_rebuilt_exactly_and_the_log_says_so(used, state, damage):
     running, ledger = mended(state), Ledger.read(state)
-    assert (running.repairs, len(ledger.charges())) == ([], 4)
+    assert (running.repairs, len(ledger.charges())) == ([], 5)
     DAMAGES.get(damage, lambda path: shutil.copy(used / "backup.json", path))(
         state / "privacy.json"
     )
@@ -116,13 +117,13 @@ def test_a_log_that_is_gone_does_not_begin_anew_in_silence(state):
     assert Ledger.read(state) == ledger
 
 
-@pytest.mark.parametrize("kind", [b"HelloQuery", b"TrainQuery", b"Request"])
+@pytest.mark.parametrize("kind", [b"HelloQuery", b"TrainQuery", b"Query"])
 def test_repair_charges_what_it_can_price_without_the_requests(state, kind):
     ledger, log = Ledger.read(state), state / "audit.jsonl"
     log.write_bytes(log.read_bytes().replace(kind, b"lost"))
     (state / "privacy.json").write_text("{")
     api.repair(state)
-    assert Ledger.read(state).charges() == ([] if kind == b"Request" else ledger.charges())
+    assert Ledger.read(state).charges() == ([] if kind == b"Query" else ledger.charges())
     assert mended(state).repairs == []
 
 
@@ -136,7 +137,7 @@ def test_repair_keeps_the_charges_that_only_the_ledger_still_has(state):
 
 
 def test_a_ledger_of_a_later_release_is_left_alone(state):
-    (state / "privacy.json").write_text('{"format": 2}')
+    (state / "privacy.json").write_text('{"format": 3}')
     with pytest.raises(api.InputError, match="Upgrade fedprompt"):
         api.repair(state)
     assert not list(state.glob("*.damaged-*"))

@@ -38,6 +38,7 @@ def visit(tiny, pictures, tmp_path):
     return lambda chosen, **rules: Visit(tiny, tmp_path, samples, chosen, **rules)
 
 
+@pytest.mark.usefixtures("true_size")
 @pytest.mark.parametrize(("rule", "declining", "agreeing", "settings"), RULES)
 def test_each_rule_declines_every_kind_of_request(visit, rule, declining, agreeing, settings):
     chosen, demand = study("capt", settings), {"max_epsilon": 8} if rule == "max_delta" else {}

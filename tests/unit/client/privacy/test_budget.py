@@ -5,7 +5,8 @@ from opacus.accountants import RDPAccountant
 from fedprompt.api import audit
 from fedprompt.client import training
 from fedprompt.client.gate.policy import Policy
-from fedprompt.client.privacy.accounting import ORDERS
+from fedprompt.client.privacy import randomness
+from fedprompt.client.privacy.accounting import ORDERS, epsilon
 from fedprompt.client.privacy.budget import Budget
 from fedprompt.client.privacy.ledger import Ledger
 from fedprompt.common.errors import RunError
@@ -16,7 +17,10 @@ from studies import assert_same_prompts, study
 
 USUAL = {"privacy.epsilon": 4, "rounds": 3, "training.batch_size": 6}
 
-pytestmark = pytest.mark.filterwarnings("ignore:Optimal order")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Optimal order"),
+    pytest.mark.usefixtures("true_size"),
+]
 
 
 @pytest.fixture
@@ -32,14 +36,21 @@ def visit(tiny, pictures, tmp_path):
 
 @pytest.fixture
 def accountant(monkeypatch):
-    """Opacus's own, stepped by each noisy step that is really taken."""
+    """Opacus's own, stepped by each noisy step that is really taken, and each size drawn."""
     accountant, backward = RDPAccountant(), training.noised_backward
+    gaussian = randomness.gaussian
+
+    def drawn(deviation, *shape):
+        if shape == (1,):
+            accountant.step(noise_multiplier=deviation, sample_rate=1)
+        return gaussian(deviation, *shape)
 
     def counted(learner, state, batch, received, noise, expected):
         accountant.step(noise_multiplier=noise, sample_rate=expected / 12)
         backward(learner, state, batch, received, noise, expected)
 
     monkeypatch.setattr(training, "noised_backward", counted)
+    monkeypatch.setattr(randomness, "gaussian", drawn)
     return lambda: pytest.approx(accountant.get_epsilon(1e-5, alphas=ORDERS), rel=1e-9)
 
 
@@ -98,7 +109,7 @@ def test_no_reply_leaves_or_is_kept_unless_its_charge_is_on_disk(visit, monkeypa
     assert not list(site.folder.rglob("*.safetensors"))
 
 
-@pytest.mark.parametrize("content", ["", '{"format": 1, "studies": 3}', '{"format": 2}'])
+@pytest.mark.parametrize("content", ["", '{"format": 1, "studies": 3}', '{"format": 3}'])
 def test_a_damaged_ledger_is_no_fresh_budget(visit, content):
     site = visit()
     site.train()
@@ -114,14 +125,14 @@ def test_a_private_round_cannot_grow_from_one_without_privacy(visit):
 def test_no_study_can_score_the_training_images(visit):
     with pytest.raises(ValueError, match="'validation' or 'test'"):
         visit().evaluate("train")
-    assert visit().evaluate("test")[0].confusion("global").cells
+    assert visit().evaluate("test")[0].noise.part == "test"
 
 
 def test_fedmgps_number_of_groups_does_not_follow_from_the_labels(visit):
-    sent = []
-    for epsilon in (None, 4):
-        settings = {"fedmgp.groups": "auto", "privacy.epsilon": epsilon}
-        site = visit("fedmgp", settings, folder=str(epsilon), min_train_images=1)
+    sent, rules = [], dict.fromkeys(("min_train_images", "min_count", "min_summed_class"), 1)
+    for budget in (None, 4):
+        settings = {"fedmgp.groups": "auto", "privacy.epsilon": budget}
+        site = visit("fedmgp", settings, folder=str(budget), **rules)
         site.samples = site.samples[::3]
         sent.append(len(site.train()[0].report.vectors["text_scores"]))
     assert sent == [2, 5]
@@ -131,7 +142,9 @@ def test_capts_histogram_is_noised_once_and_paid_for(visit, monkeypatch):
     seed_the_noise(monkeypatch)
     hello = visit("capt").hello()[0]
     assert hello.label_counts != (3, 3, 3, 3)
-    assert hello.epsilon == pytest.approx(0.25 * 4, rel=0.015)
+    size, histogram = Ledger.read(visit().folder).charges()
+    assert epsilon([histogram], 1e-5) == pytest.approx(0.25 * 4, rel=0.015)
+    assert hello.epsilon == epsilon([size, histogram], 1e-5)
     assert visit("capt").hello()[0] == hello
     small = visit("capt", min_count=5).hello()[0].label_counts
     assert (

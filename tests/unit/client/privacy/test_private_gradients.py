@@ -3,6 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from fedprompt.client import training
 from fedprompt.client.privacy import gradients, randomness
@@ -80,6 +82,31 @@ def test_removing_one_image_moves_the_clipped_sum_by_its_own_clipped_gradient(be
         assert (moved - own * BOUND / own.norm()).norm() < BOUND * 1e-3
 
 
+@pytest.mark.parametrize(
+    ("method", "task"),
+    [("capt", "single-label"), ("hybrid", "single-label"), ("vpt", "multi-label")],
+)
+@settings(max_examples=8, deadline=None, suppress_health_check=list(HealthCheck))
+@given(patients=st.lists(st.sampled_from("abc"), min_size=8, max_size=8))
+def test_removing_a_patient_moves_the_clipped_sum_by_their_clipped_mean_gradient(
+    begin, monkeypatch, method, task, patients
+):
+    monkeypatch.setattr(gradients, "_IMAGES_AT_ONCE", 3)
+    learner, state, samples, received = begin(method, {"task": task})
+    samples = [
+        replace(sample, group=patient, findings=(sample.label, "blue"))
+        for sample, patient in zip(samples, patients, strict=True)
+    ]
+
+    def total(some):
+        return flat(gradients.clipped_sum(learner, state, batch_of(learner, some), received))
+
+    moved = total(samples) - total([s for s in samples if s.group != patients[0]])
+    own = sum(flat(alone(learner, state, s, received)) for s in samples if s.group == patients[0])
+    assert moved.norm() <= BOUND * 1.0001
+    assert (moved - own * BOUND / own.norm()).norm() < BOUND * 1e-3
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_an_image_that_gives_nan_spoils_no_other(begin, monkeypatch, method):
     learner, state, samples, received = begin(method)
@@ -97,7 +124,7 @@ def test_the_noise_has_the_stated_deviation_whatever_the_size_of_the_batch(begin
     batch = batch_of(learner, samples[:images])
     exact, draws = flat(gradients.clipped_sum(learner, state, batch, received)), []
     for _ in range(10):
-        gradients.noised_backward(learner, state, batch, received, 1.5, expected_images=20)
+        gradients.noised_backward(learner, state, batch, received, 1.5, expected_patients=20)
         draws.append(20 * flat({name: value.grad for name, value in state.prompts.items()}) - exact)
     noise = torch.stack(draws) / (1.5 * BOUND)
     assert (noise != 0).all()
@@ -115,6 +142,20 @@ def test_a_round_takes_the_charged_steps_on_poisson_samples(begin, monkeypatch):
     sizes = [len(step[2].samples) for step in steps]
     assert (np.mean(sizes), np.var(sizes)) == pytest.approx((2, 8 * 0.25 * 0.75), rel=0.12)
     assert {sample.view for step in steps for sample in step[2].samples} == {0, 1, 2}
+
+
+def test_a_step_takes_whole_patients_and_divides_by_the_noised_size(begin, monkeypatch):
+    learner, state, samples, received = begin("promptfl")
+    samples = [replace(s, group=patient) for s, patient in zip(samples, "abaacaba", strict=True)]
+    steps = []
+    monkeypatch.setattr(training, "noised_backward", lambda *given: steps.append(given))
+    received = replace(received, train_images=6)
+    training.train(learner, state, received, samples, "a", Charge(1, 0.25, 600))
+    assert {step[5] for step in steps} == {0.25 * 6}
+    for patient, images in (("a", 5), ("b", 2), ("c", 1)):
+        taken = [sum(s.group == patient for s in step[2].samples) for step in steps]
+        assert {*taken} == {0, images}
+        assert np.mean(taken) / images == pytest.approx(0.25, abs=0.05)
 
 
 def test_capt_moves_the_tokens_of_absent_classes_too(begin):
