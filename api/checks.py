@@ -2,16 +2,25 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedprompt.common.errors import InputError
 from fedprompt.common.language.vocabulary import settle_vocabulary
-from fedprompt.common.observer import Observer
+from fedprompt.common.observer import Advanced, Observer
+from fedprompt.common.settings.data import SHARE_KEYS
+from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import amend, given_values, resolve
+from fedprompt.common.settings.study import Study
 from fedprompt.common.wire.messages import PARTS
+
+# The coordinator's image has no readers of images.
+if TYPE_CHECKING:
+    from fedprompt.client.data.dataset import Dataset
+    from fedprompt.client.data.site_cohort import Split
 
 FORMAT = 1
 
@@ -42,21 +51,27 @@ def check(
     *,
     study: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
+    state: str | Path | None = None,
     preview: str | Path | None = None,
     sheet: str | Path | None = None,
     observer: Observer | None = None,
 ) -> DataReport:
     """Reads and splits `data` as a site would for `study`, decoding every image once.
 
+    With a site's `state` folder it shows the split that is stored there. Without one, a study that
+    sets a seed, shares, `data.path` or `partition.*` is split as its simulation would be.
     The folder `preview` gets every decoded image and a contact sheet; the file `sheet`, the sheet.
     """
     from fedprompt.client.data import checking
     from fedprompt.client.data.images import previews
     from fedprompt.client.data.loading import open_dataset
-    from fedprompt.client.data.splitting import split_samples, why_part_is_empty
+    from fedprompt.client.data.splitting import why_part_is_empty
+    from fedprompt.client.deployment.state import SiteState
 
     values = given_values(None if study is None else Path(study), settings or {})
     chosen = resolve(values | given_values(None, {"data.path": data}))
+    if state is not None:
+        SiteState(Path(state)).name()
     if sheet is not None and Path(sheet).suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise InputError(f"The contact sheet {sheet} must be named .png or .jpg.")
     dataset = open_dataset(chosen.data.path, chosen.classes, chosen.data, chosen.task)
@@ -66,8 +81,15 @@ def check(
                 Path(out), Path(chosen.data.path or ""), dataset.samples
             )
     advanced = partial((observer or Observer()).advanced, "checking")
-    dataset = checking.decode_dataset(dataset, chosen.data, advanced)
-    samples = split_samples(dataset.samples, chosen.data, chosen.split_seed)
+    flags = given_values(None, settings or {})
+    if state is None and _is_simulation(values, flags):
+        dataset = checking.decode_dataset(dataset, chosen.data, advanced)
+        (samples, left_out), split_notes = _split_as_simulation(dataset, chosen)
+    else:
+        folder = None if state is None else Path(state)
+        dataset, (samples, left_out), split_notes = _split_as_site(
+            dataset, chosen, flags, folder, advanced
+        )
     if samples and preview is not None:
         previews.write_previews(samples, Path(preview))
         previews.contact_sheet(samples).save(Path(preview, previews.CONTACT_SHEET_NAME), quality=90)
@@ -75,9 +97,9 @@ def check(
         Path(sheet).parent.mkdir(parents=True, exist_ok=True)
         previews.contact_sheet(samples).save(sheet, quality=90)
 
-    leaks = checking.find_leaks(samples, dataset.duplicates)
+    leaks = checking.find_leaks(samples, dataset.duplicates, left_out)
     counts = Counter((s.part, name) for s in samples for name in dataset.classes_of(s))
-    words, notes = None, dataset.notes + leaks.notes()
+    words, notes = None, dataset.notes + leaks.notes() + split_notes
     try:
         if len(dataset.classes) > 1:
             words = settle_vocabulary(amend(chosen, {"classes": dataset.classes}))
@@ -88,7 +110,8 @@ def check(
         classes={name: sum(counts[part, name] for part in PARTS) for name in dataset.classes},
         splits={part: {name: counts[part, name] for name in dataset.classes} for part in PARTS},
         sites=dict(sorted(Counter(sample.site for sample in samples if sample.site).items())),
-        skipped=[{"file": entry.file, "reason": entry.reason} for entry in dataset.skipped],
+        skipped=[{"file": entry.file, "reason": entry.reason} for entry in dataset.skipped]
+        + [{"file": name, "reason": "its patient is held out"} for name in leaks.left_out],
         duplicates=[asdict(entry) for entry in leaks.duplicates],
         straddling=leaks.straddling,
         notes=notes + (words.notes if words else []),
@@ -97,3 +120,46 @@ def check(
         prompts=words.texts() if words else {},
         sentences={name: words.study.wording.text(name) for name in words.texts()} if words else {},
     )
+
+
+def _is_simulation(values: Values, flags: Values) -> bool:
+    """Shares count only in a study file: as flags they may be a site's own."""
+    keys = ("seed", "data.path", *(key for key in SHARE_KEYS if key not in flags))
+    return any(key in keys or key.startswith("partition.") for key in values)
+
+
+def _split_as_simulation(dataset: "Dataset", study: Study) -> tuple["Split", list[str]]:
+    from fedprompt.client.data.site_cohort import Split
+    from fedprompt.client.data.splitting import drop_overlap, split_samples
+    from fedprompt.simulation.partitioning.assignment import simulated_split
+
+    note = (
+        "This is the split of the study's simulation. A real site has its own, whatever a study's "
+        "seed and shares: add --state with its state folder, or leave those settings out."
+    )
+    try:
+        return simulated_split(study, dataset), [note]
+    except InputError as error:
+        kept, left_out = drop_overlap(dataset.samples)
+        split = Split(split_samples(kept, study.data, study.split_seed), left_out)
+        return split, [note, f"The simulation would not start: {error}"]
+
+
+def _split_as_site(
+    listed: "Dataset", study: Study, flags: Values, state: Path | None, advanced: Advanced
+) -> tuple["Dataset", "Split", list[str]]:
+    """The decoded data, its split and notes. Of aliases and shares, `flags` has the site's own."""
+    from fedprompt.client.data.checking import decode_dataset
+    from fedprompt.client.deployment.site_data import SiteData, list_own_data, overruled_notes
+
+    chosen = {key: flags[key] for key in ("data.aliases", *SHARE_KEYS) if key in flags}
+    data = resolve(chosen).data.at_site(study.data.model_copy(update={"aliases": ()}))
+    site = SiteData(data, state, Observer())
+    if state is None and not study.classes and study.task == "single-label" and study.data == data:
+        dataset = own = decode_dataset(listed, data, advanced)
+    else:
+        dataset = own = decode_dataset(listed, study.data, advanced, site.summaries.summarize)
+        with suppress(InputError):  # It can be read only under the study's classes or task.
+            own = decode_dataset(list_own_data(data), data, summarize=site.summaries.summarize)
+    split = site.split(own, dataset)
+    return dataset, split, overruled_notes(dataset, split.samples) if state else []

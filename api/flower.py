@@ -26,7 +26,11 @@ from fedprompt.common.settings.loading import given_values, parse_assignment, re
 from fedprompt.common.settings.rules import drop_unused
 from fedprompt.common.wire.messages import Failure, FailureReply, pack
 from fedprompt.server.app import run_study
-from fedprompt.server.deployment.submission import require_deployable, without_local_settings
+from fedprompt.server.deployment.submission import (
+    require_deployable,
+    split_notes,
+    without_local_settings,
+)
 from fedprompt.server.exchange import Exchange
 from fedprompt.server.report.writing import reporting
 from fedprompt.server.run_folder import RunFolder
@@ -82,7 +86,7 @@ def _prepare_deployment(folder: RunFolder, values: Values, grid: Grid, supernode
     require_deployable(study)
     if study.secure_aggregation or study.sites:
         raise InputError("secure_aggregation and `sites` need kits. Use `fedprompt server`.")
-    info = new_info(study, [])
+    info = new_info(study, split_notes(values))
     with folder.locked():
         folder.write_info(info)
     deadline = time.monotonic() + study.join_timeout

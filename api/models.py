@@ -8,7 +8,7 @@ from typing import Any
 from fedprompt.common import migrations
 from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.files import storage
-from fedprompt.common.files.model_file import ModelFile
+from fedprompt.common.files.model_file import ModelFile, model_folder
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import amend, backbone_name
 from fedprompt.common.settings.study import Study
@@ -89,7 +89,11 @@ class Model:
         precision: str = "fp32",
         observer: Observer | None = None,
     ) -> Evaluation:
-        """Scores it on all of some labelled data. `settings` take `data.*` and subgroups."""
+        """Scores it on labelled data. `settings` take `data.*` and subgroups.
+
+        A model from a simulation's run folder or a site's state leaves out the patients whom its
+        study trained or calibrated on.
+        """
         from fedprompt.simulation.evaluating import LabelledData
 
         held = LabelledData(self._in(precision), self._personal, data, settings or {}, observer)
@@ -103,7 +107,7 @@ class Model:
         precision: str = "fp32",
         observer: Observer | None = None,
     ) -> "Model":
-        """The model with a calibration on all of `data`. `settings` take `evidence.flag` too."""
+        """The model with a calibration on `data`. `settings` take `evidence.flag` too."""
         from fedprompt.simulation.evaluating import LabelledData
 
         held = LabelledData(self._in(precision), self._personal, data, settings or {}, observer)
@@ -147,5 +151,4 @@ def load_model(path: str | Path) -> Model:
     """An exported model, or a run's `model.safetensors`."""
     if not Path(path).is_file():
         raise InputError(f"{path} is not a file. `fedprompt export` writes a model as one.")
-    run = Path(path).parent if Path(path).name == "model.safetensors" else None
-    return Model(ModelFile.read(Path(path)), run=run)
+    return Model(ModelFile.read(Path(path)), run=model_folder(Path(path)))

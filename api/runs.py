@@ -87,7 +87,8 @@ class SiteModels(_ModelSource):
         """As `Run.model`. The only personal prompts here are this site's own."""
         if site not in (None, self.site):
             raise InputError(f"This is the state of the site {self.site!r}, not of {site!r}.")
-        return Model(replace(ModelFile.read(model_path(self.path, site is not None)), site=site))
+        file = ModelFile.read(model_path(self.path, site is not None))
+        return Model(replace(file, site=site), run=self.path)
 
 
 def load_site_models(state: str | Path, study: str | None = None) -> SiteModels:

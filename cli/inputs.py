@@ -29,13 +29,22 @@ def check(
         Path | None, typer.Option(help="Use this study file's classes, seed and data settings.")
     ] = None,
     assignments: SetOption = None,
+    state: Annotated[
+        Path | None, typer.Option(help="A site's state folder, to show the split stored there.")
+    ] = None,
 ) -> None:
     """Show what a site would train on. Exits with 2 if a study would refuse the data."""
     settings = parse_settings(assignments)
     with LiveProgress() as progress:
         progress.working("checking the images")
         report = api.check(
-            data, study=study, settings=settings, preview=preview, sheet=sheet, observer=progress
+            data,
+            study=study,
+            settings=settings,
+            state=state,
+            preview=preview,
+            sheet=sheet,
+            observer=progress,
         )
     if as_json:
         print_json(report)

@@ -114,7 +114,7 @@ def evaluate(
     precision: PrecisionOption = "fp32",
     assignments: SetOption = None,
 ) -> None:
-    """Score a model on all of some labelled data."""
+    """Score a model on labelled data, but for the patients whom its study is known to have used."""
     from fedprompt.api.models import require_unused
 
     if out:

@@ -83,13 +83,17 @@ class Site:
 
     name: str
     state_folder: Path
-    parts_for: Callable[[Study], Parts]
+    parts_for: Callable[[Query], Parts]
     encoder_for: Callable[[Study], ImageEncoder]
     observer: Observer = field(default_factory=Observer)
     # Whether to keep the latest global and personal model, for `predict` at the site.
     keeps_models: bool = False
     # Called when an image that was listed turns out to be unreadable.
     forget_data: Callable[[], None] = lambda: None
+    # Called once a query is admitted, so that its study keeps the images that `parts_for` gave.
+    keep_cohort: Callable[[], None] = lambda: None
+    # Whether the site took part in the study that made a study's given model.
+    made_model: Callable[[Study], bool] = lambda study: False
     policy: Policy = NO_RULES
     audit: AuditLog | None = None
     # Gives its key in a roster. A site without one takes part in no masked sum.

@@ -113,6 +113,7 @@ def study_as_approved_in_0_2(study: Content, section: str) -> Content:
         "anchors": ("text", True),
         "secure_aggregation": (False, True),
         "given_model": (None, True),
+        "given_study": (None, True),
         "wording.sentence": ("a photo of a {}.", True),
         "wording.names": ([], True),
         "training.prior_weight": (0, section != "hybrid"),
@@ -193,6 +194,9 @@ COHORT = Format((_cohort_2,))
 
 # A site's state
 SITE_STATE = Format()
+SITE_SPLIT = Format()
+STUDY_COHORT = Format()
+IMAGE_SUMMARIES = Format()
 HEALTH = Format()
 APPROVAL = Format()
 AUDIT_LOG = Format()

@@ -7,6 +7,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+from fedprompt.common.files.model_file import is_study_id
 from fedprompt.common.settings.study import Study
 from fedprompt.common.tasks.scores import HEADLINE
 from fedprompt.server import records
@@ -49,6 +50,18 @@ class History:
     @property
     def study(self) -> Study:
         return self.info.study
+
+    @property
+    def model_makers(self) -> list[str]:
+        """The sites that took part in the study which made the given model."""
+        sites = self.summary["sites"] if self.summary else {}
+        return [site for site, own in sites.items() if own.get("made_model")]
+
+    @property
+    def is_external(self) -> bool:
+        """Whether a given model names its study, and nobody here is known to have been in that."""
+        is_shared = self.model_makers or self.info.images.get("used_by_model")
+        return bool(self.summary) and is_study_id(self.study.given_study) and not is_shared
 
     @property
     def backbone(self) -> str:

@@ -148,6 +148,7 @@ def summary(session: Session, evaluation: Evaluation) -> dict[str, Any]:
             site: {
                 "train_images": None if study.secure_aggregation else member.train_images,
                 **({} if member.epsilon is None else {"epsilon": member.epsilon}),
+                **({"made_model": member.made_model} if study.given_model else {}),
                 **site_scores.get(site, {}),
                 **session.strategy.state()[1].get("joining", {}).get(site, {}),
             }

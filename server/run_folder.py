@@ -171,7 +171,7 @@ class RunFolder:
             return
         study = amend(info.study, {"backbone.fingerprint": checkpoint.roster["fingerprint"]})
         model = ModelFile(checkpoint.model, study, info.codebook, checkpoint.round)
-        replace(model, calibration=checkpoint.calibration).write(self.model_path)
+        replace(model, calibration=checkpoint.calibration, study_id=info.id).write(self.model_path)
         lines = self._lines()[: checkpoint.round - 1]
         lines.append(json.dumps(checkpoint.record, allow_nan=False).encode())
         storage.write_atomically(self.rounds_path, b"\n".join(lines) + b"\n")

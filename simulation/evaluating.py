@@ -1,6 +1,6 @@
 """Scores or calibrates a stored model on labelled data that lies on this machine."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 
 from fedprompt.client.data.checking import check_dataset
-from fedprompt.client.data.cohort import Cohort, open_sites, pixel_digest
-from fedprompt.client.data.dataset import in_threads
 from fedprompt.client.data.loading import open_dataset
 from fedprompt.client.inference import build_cases, model_outputs
 from fedprompt.client.learners.base import Learner, Tensors
@@ -26,7 +24,8 @@ from fedprompt.common.statistics.evidence.assessing import Record, assess
 from fedprompt.common.statistics.evidence.calibrating import FEWEST_IMAGES, calibrate
 from fedprompt.common.statistics.evidence.cases import Cases
 from fedprompt.common.statistics.evidence.questions import Question
-from fedprompt.server.run_folder import RunFolder
+from fedprompt.common.wire.messages import Part
+from fedprompt.simulation.used_patients import Unused, leave_out_used
 
 _OWN = ("data.", "evidence.", "compute.device")
 
@@ -69,12 +68,13 @@ class LabelledData:
             self._observer.note(note)
 
     def evidence(self, run: Path | None) -> Record:
-        """The scores. With the model's `run` folder, it warns of images that were trained on."""
+        """The scores, without the patients whom the study in the folder `run` used."""
         if self._has_own_point:
             raise InputError(
                 "An operating point is chosen on other images than it is scored on: use "
                 "`fedprompt calibrate --flag` first."
             )
+        unused = self._leave_out_used(run, ("train", "validation"))
         task, calibration = self.study.prediction_task, self._model.calibration
         groups, cases, sites = self.study.evidence.groups, self._cases, {}
         for site in sorted({sample.site for sample in self._samples} - {""}):
@@ -88,14 +88,16 @@ class LabelledData:
             "sites": {site: table.record(task, False) for site, table in sites.items()},
             "calibration": calibration and calibration.record(task.classes),
             "left_out": len(self._dataset.skipped),
-            "warnings": list(self._overlap(run)),
+            "used_by_model": unused.left_out,
+            "warnings": unused.warnings,
         }
 
     def calibration(self, run: Path | None) -> Calibration:
+        """Fitted without the patients whom the study in the folder `run` trained on."""
+        for warning in self._leave_out_used(run, ("train",)).warnings:
+            self._observer.note(warning)
         if len(self._samples) < FEWEST_IMAGES:
             raise InputError(f"A calibration needs {FEWEST_IMAGES} images or more.")
-        for warning in self._overlap(run):
-            self._observer.note(warning)
         ask = self._cases.answer
         counts = ask(Question(kind="cases"), {})
         return calibrate(ask, counts, self.study.prediction_task, 1, True, self.study.flag)
@@ -108,30 +110,12 @@ class LabelledData:
         )
         return build_cases(found, self._samples, learner.task)
 
-    def _overlap(self, run: Path | None) -> Iterator[str]:
-        """Only a simulation's run folder knows its training images."""
-        if (
-            run is None
-            or not Cohort.exists(run)
-            or (study := RunFolder(run).info().study).given_model
-        ):
-            return
-        try:
-            sites = open_sites(run, study).values()
-            trained = [sample for parts in sites for sample in parts["train"]]
-            seen = {*in_threads(pixel_digest, trained)}
-            digests = zip(self._samples, in_threads(pixel_digest, self._samples), strict=True)
-            same = [sample for sample, digest in digests if digest in seen]
-            how = "were trained on"
-        except InputError:  # Its data has moved.
-            trained, names = [], Cohort.read(run).training_names()
-            same = [sample for sample in self._samples if sample.name in names]
-            how = "have the names of training images"
-        if same:
-            yield (
-                f"{len(same)} of these {len(self._samples)} images {how}, "
-                "so the scores flatter the model."
+    def _leave_out_used(self, run: Path | None, parts: tuple[Part, ...]) -> Unused:
+        found = leave_out_used(self._dataset.samples, self.study, run, parts)
+        self._samples = found.samples
+        if images := found.left_out["images"]:
+            self._observer.note(
+                f"Left out {images} images of {found.left_out['patients']} patients, whom the "
+                "model's own study used."
             )
-        patients = {sample.group for sample in trained} - {""} - {sample.group for sample in same}
-        if shared := patients & {sample.group for sample in self._samples}:
-            yield f"{len(shared)} patients or lesions have the id of one that was trained on."
+        return found

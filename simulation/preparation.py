@@ -1,6 +1,6 @@
 """Everything that can be checked before a simulation trains, and the run folder that results."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -16,6 +16,7 @@ from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.model.pull import pull
 from fedprompt.client.snapshots import Snapshots
 from fedprompt.common.errors import InputError
+from fedprompt.common.files.model_file import model_folder
 from fedprompt.common.language.codebook import AUTO
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.defaults import Values
@@ -30,6 +31,7 @@ from fedprompt.server.run_info import amended_info, new_info
 from fedprompt.simulation.partitioning.assignment import Assignment, assign_sites, load_data
 from fedprompt.simulation.partitioning.novel_classes import resolve_novel_classes
 from fedprompt.simulation.sites import state_folder, write_key
+from fedprompt.simulation.used_patients import leave_out_used
 from fedprompt.strategies.roster import Roster
 
 _MOST_WARNINGS = 3
@@ -79,7 +81,13 @@ class Planner:
             require_capabilities(study, self._backbone(study.backbone).capabilities)
         self._observer.working("checking the data")
         self._dataset = self._dataset or load_data(study)
-        assigned = assign_sites(study, self._dataset)
+        unused = self._dataset
+        if study.given_model:
+            found = leave_out_used(unused.samples, study, model_folder(Path(study.given_model)))
+            # All parts are scored alike, and the data's training part may be gone now.
+            samples = [replace(sample, part=None) for sample in found.samples]
+            unused = replace(unused, samples=samples, notes=unused.notes + found.warnings)
+        assigned = assign_sites(study, unused)
         require_roster(study, len(assigned.sites))
         if study.min_sites > len(assigned.sites):
             raise InputError(
@@ -91,7 +99,7 @@ class Planner:
             assigned.settings | _resolve_auto_settings(study, self._dataset, assigned, policy),
         )
         info = new_info(study, assigned.notes, reads_text=backbone.has_text)
-        info = info.model_copy(update={"images": _image_counts(self._dataset, assigned)})
+        info = info.model_copy(update={"images": _image_counts(self._dataset, unused, assigned)})
         info, notes = self._fit_to_backbone(info)
         if study.codebook and info.codebook and backbone.has_text and study.anchors == "text":
             notes += find_close_anchors(backbone, info.codebook)[:_MOST_WARNINGS]
@@ -174,10 +182,15 @@ def _resolve_auto_settings(
     return values
 
 
-def _image_counts(dataset: Dataset, assigned: Assignment) -> dict[str, int]:
+def _image_counts(dataset: Dataset, unused: Dataset, assigned: Assignment) -> dict[str, int]:
     used: dict[str, int] = {
         part: sum(len(parts[part]) for parts in assigned.sites.values()) for part in PARTS
     }
+    aside = {
+        "overlap": len(assigned.left_out),
+        "used_by_model": len(dataset.samples) - len(unused.samples),
+    }
+    used |= {reason: count for reason, count in aside.items() if count}
     return {"read": len(dataset.samples), "left_out": len(dataset.skipped), **used}
 
 

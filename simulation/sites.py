@@ -109,7 +109,7 @@ class SimulatedSites:
         return Site(
             name,
             folder,
-            parts_for=lambda study: _parts(self)[name],
+            parts_for=lambda query: _parts(self)[name],
             encoder_for=lambda study: _encoder(self, study.backbone),
             observer=SiteProgress(self.run, name),
             policy=policy or NO_RULES,

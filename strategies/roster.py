@@ -13,6 +13,8 @@ class Member:
     train_images: int
     accepted_round: int = 0
     epsilon: float | None = None
+    # Whether it took part in the study that made the given model.
+    made_model: bool = False
 
     def has_spent(self, epsilon: float | None) -> None:
         """A stored reply may tell of less than the site has spent since."""
@@ -73,6 +75,7 @@ class Roster:
                 member.get("train_images", sum(member["label_counts"])),
                 member["accepted_round"],
                 member.get("epsilon"),
+                member.get("made_model", False),
             )
             for site, member in state["members"].items()
         }

@@ -83,7 +83,7 @@ def _keep_models(admitted: Admitted, query: EvaluateQuery, shared: Arrays, own: 
     with failing_as(Failure.STATE):
         folder.mkdir(mode=0o700, exist_ok=True)
         for is_personal, prompts in ((True, own), (False, shared)):
-            model = ModelFile(prompts, study, query.codebook, query.round)
+            model = ModelFile(prompts, study, query.codebook, query.round, study_id=query.study_id)
             model.write(model_path(folder, is_personal))
 
 

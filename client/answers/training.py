@@ -33,6 +33,7 @@ def hello(admitted: Admitted, query: HelloQuery, given: Arrays) -> Answer:
         classes=query.study.classes,
         train_images=admitted.told_size,
         label_counts=counts,
+        made_model=site.made_model(query.study),
         rounds_kept=Snapshots(site.state_folder, query.study_id).rounds(),
         epsilon=budget.account.epsilon if budget else None,
         privacy_unit=budget.account.unit if budget else None,

@@ -1,7 +1,7 @@
 """The check that `check`, `site` and `simulate` all run before anything is trained."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,12 +10,14 @@ from fedprompt.client.data import masks
 from fedprompt.client.data.dataset import Dataset, Sample, Skipped, in_threads
 from fedprompt.client.data.images.summary import ImageSummary, summarize_image
 from fedprompt.client.data.paths import FEWEST_PATIENTS, infer_patients
+from fedprompt.client.data.patients import join_copies, separate_sites
 from fedprompt.client.data.tables.cells import placeholder_ids
 from fedprompt.common.errors import InputError, listing
 from fedprompt.common.observer import Advanced
 from fedprompt.common.settings.data import DataSettings
 
 _Seen = list[tuple[Sample, ImageSummary]]
+_Summarize = Callable[[Sample], ImageSummary | Skipped]
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,11 @@ class Duplicates:
 class Leaks:
     duplicates: list[Duplicates]  # those across splits or labels come first
     straddling: dict[str, list[str]]  # the groups that lie in several splits
+    left_out: list[str]  # the training images of held-out patients
 
     def notes(self) -> list[str]:
         kinds = {
-            " in different splits, which flatters the scores": [
-                d for d in self.duplicates if len(d.splits) > 1
-            ],
+            " in different splits": [d for d in self.duplicates if len(d.splits) > 1],
             " under different labels": [d for d in self.duplicates if len(d.labels) > 1],
             "": [d for d in self.duplicates if len(d.splits) == len(d.labels) == 1],
         }
@@ -46,19 +47,29 @@ class Leaks:
             for where, found in kinds.items()
             if found
         ]
-        if self.straddling:
+        if self.left_out:
             notes.append(
-                f"The data's own split puts {len(self.straddling)} patients or lesions on both "
-                f"sides, which flatters the scores: {listing(list(self.straddling), 3)}."
+                f"{len(self.left_out)} training images are left out, since their patient or a copy "
+                f"of them is held out: {listing(self.left_out, 3)}."
+            )
+        if twice := [
+            g for g, parts in self.straddling.items() if {"validation", "test"} <= {*parts}
+        ]:
+            notes.append(
+                f"{len(twice)} patients or lesions have both validation and test images, which "
+                f"flatters the calibration: {listing(twice, 3)}."
             )
         return notes
 
 
 def check_dataset(
-    dataset: Dataset, settings: DataSettings, advanced: Advanced | None = None
+    dataset: Dataset,
+    settings: DataSettings,
+    advanced: Advanced | None = None,
+    summarize: _Summarize = summarize_image,
 ) -> Dataset:
     """The data without its bad images. A few get a note, and too many raise `InputError`."""
-    dataset = decode_dataset(dataset, settings, advanced)
+    dataset = decode_dataset(dataset, settings, advanced, summarize)
     if problem := why_unusable(dataset, settings):
         raise InputError(" ".join([problem, *(n for n in dataset.notes if "set " in n)]))
     others = [entry for entry in dataset.skipped if not entry.is_no_case]
@@ -69,11 +80,14 @@ def check_dataset(
 
 
 def decode_dataset(
-    dataset: Dataset, settings: DataSettings, advanced: Advanced | None = None
+    dataset: Dataset,
+    settings: DataSettings,
+    advanced: Advanced | None = None,
+    summarize: _Summarize = summarize_image,
 ) -> Dataset:
-    """Decodes every image once, and keeps only a digest of it."""
+    """Decodes every image once, keeps only a digest of it, and settles who is one patient."""
     seen, skipped, notes = [], list(dataset.skipped), list(dataset.notes)
-    summaries = zip(dataset.samples, in_threads(summarize_image, dataset.samples), strict=True)
+    summaries = zip(dataset.samples, in_threads(summarize, dataset.samples), strict=True)
     for done, (sample, found) in enumerate(summaries, 1):
         if advanced:
             advanced(done, len(dataset.samples))
@@ -98,12 +112,11 @@ def decode_dataset(
         if dataset.is_export and not any(sample.group for sample in good):
             good, more = infer_patients(good)
             notes += more
-    digests = np.frombuffer(b"".join(found.digest for _, found in seen), "V16")
-    _, kinds, counts = np.unique(digests, return_inverse=True, return_counts=True)
-    copies = defaultdict(list)
-    for index in np.flatnonzero(counts[kinds] > 1):
-        copies[kinds[index]].append(good[index].name)
-    duplicates = list(copies.values())
+    good, more = separate_sites(good)
+    notes += more
+    equal = _equal_digests([found.digest for _, found in seen])
+    duplicates = [[good[index].name for index in indices] for indices in equal]
+    good = join_copies(good, _copies(good, seen, equal))
     # A folder of masks beside the classes' folders is no class.
     emptied = {sample.label for sample in dataset.samples} - {sample.label for sample in good}
     classes = (c for c in dataset.classes if not (c in emptied and masks.is_mask_name(c)))
@@ -115,6 +128,27 @@ def decode_dataset(
         skipped=skipped,
         duplicates=duplicates,
     )
+
+
+def _equal_digests(digests: list[bytes]) -> list[list[int]]:
+    """The positions of each digest that occurs several times."""
+    packed = np.frombuffer(b"".join(digests), "V16")
+    _, kinds, counts = np.unique(packed, return_inverse=True, return_counts=True)
+    copies = defaultdict(list)
+    for index in np.flatnonzero(counts[kinds] > 1).tolist():
+        copies[kinds[index]].append(index)
+    return list(copies.values())
+
+
+def _copies(samples: list[Sample], seen: _Seen, equal: list[list[int]]) -> Iterator[list[Sample]]:
+    """The sets of images that are of one patient, since they have the same pixels."""
+    if any(found.is_dicom for _, found in seen):  # Two files may show them in different windows.
+        equal = equal + _equal_digests([found.content for _, found in seen])
+    for indices in equal:
+        # Anyone may have a blank image, so it is no reason to doubt the data's ids.
+        same = [samples[i] for i in indices if seen[i][1].tone != "blank" or not samples[i].group]
+        if len(same) > 1:
+            yield same
 
 
 def _find_non_scans(seen: _Seen) -> dict[str, str]:
@@ -167,8 +201,11 @@ def why_unusable(dataset: Dataset, settings: DataSettings) -> str | None:
     )
 
 
-def find_leaks(samples: Sequence[Sample], duplicates: list[list[str]]) -> Leaks:
-    """What would let a model see its test images, among samples that have been split."""
+def find_leaks(
+    samples: Sequence[Sample], duplicates: list[list[str]], left_out: Sequence[Sample] = ()
+) -> Leaks:
+    """What lies on both sides of a split. `left_out` are the images that `drop_overlap` took."""
+    samples = [*left_out, *samples]
     wanted = {name for names in duplicates for name in names}
     named = {sample.name: sample for sample in samples if sample.name in wanted}
     found = []
@@ -182,7 +219,8 @@ def find_leaks(samples: Sequence[Sample], duplicates: list[list[str]]) -> Leaks:
     for sample in samples:
         if sample.group and sample.part != last[sample.group]:
             straddling[sample.group] |= {str(sample.part), str(last[sample.group])}
-    return Leaks(found, {group: sorted(parts) for group, parts in sorted(straddling.items())})
+    on_both_sides = {group: sorted(parts) for group, parts in sorted(straddling.items())}
+    return Leaks(found, on_both_sides, [sample.name for sample in left_out])
 
 
 def _describe_skipped(skipped: Sequence[Skipped], most: int) -> str:

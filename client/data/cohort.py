@@ -43,7 +43,7 @@ class Cohort:
     def from_samples(cls, sites: Mapping[str, SiteParts], novel: SiteParts) -> "Cohort":
         samples = _flatten(sites, novel)
         labels = {site: _labels(parts) for site, parts in sites.items()}
-        return cls(labels, _labels(novel), _patients(samples), _digest(samples))
+        return cls(labels, _labels(novel), _patients(samples), _total(_digests(samples)))
 
     @staticmethod
     def exists(folder: Path) -> bool:
@@ -93,10 +93,15 @@ class Cohort:
         names = (name for parts in held for labels in parts.values() for name in labels)
         return replace(self, patients=_patients(listed[name] for name in names if name in listed))
 
-    def require_same_pixels(self, sites: Mapping[str, SiteParts], novel: SiteParts) -> None:
-        """Decodes what `open` gave. Raises `InputError` if an image is gone or has changed."""
-        if _digest(_flatten(sites, novel)) == self.digest:
-            return
+    def require_same_pixels(
+        self, sites: Mapping[str, SiteParts], novel: SiteParts
+    ) -> dict[str, bytes]:
+        """Decodes what `open` gave, and returns each image's digest by its name.
+
+        Raises `InputError` if an image is gone or has changed.
+        """
+        if _total(digests := _digests(_flatten(sites, novel))) == self.digest:
+            return digests
         if not self.from_first_release:
             raise InputError(f"{_CHANGED}: the same names hold other images.")
         raise InputError(
@@ -144,7 +149,11 @@ def _patients(samples: Iterable[Sample]) -> dict[str, str]:
     return {sample.name: sample.group for sample in samples if sample.group}
 
 
-def _digest(samples: list[Sample]) -> str:
+def _total(digests: Mapping[str, bytes]) -> str:
+    return hashlib.sha256(b"".join(digests.values())).hexdigest()
+
+
+def _digests(samples: list[Sample]) -> dict[str, bytes]:
     def digest(sample: Sample) -> bytes:
         try:
             return pixel_digest(sample)
@@ -154,4 +163,4 @@ def _digest(samples: list[Sample]) -> str:
                 f"used ({error.reason})."
             ) from error
 
-    return hashlib.sha256(b"".join(in_threads(digest, samples))).hexdigest()
+    return dict(zip((s.name for s in samples), in_threads(digest, samples), strict=True))

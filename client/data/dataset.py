@@ -58,7 +58,7 @@ class Sample:
     name: str  # unique within the source, such as a file's relative path
     label: str = ""
     part: Part | None = None  # where the data itself assigns one
-    group: str = ""  # the patient or lesion
+    group: str = ""  # the patient or lesion; once the data is checked, copies share one
     site: str = ""
     view: int = 0  # above 0, the encoder takes that augmented view of the image
     augmentation: str = "crop"  # and which kind of view that is
@@ -72,6 +72,13 @@ class Sample:
     own_labels: tuple[str, ...] = field(default=(), compare=False, repr=False)
     # A digest of its pixels as the file stores them, once the data has been checked.
     content: bytes = field(default=b"", compare=False, repr=False)
+    # The data's own id, if `group` is another: it was joined with a copy's, or got its site.
+    renamed_from: str | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def listed_id(self) -> str:
+        """The patient or lesion as the data names it, or ""."""
+        return self.group if self.renamed_from is None else self.renamed_from
 
     def open(self) -> Image.Image:
         """The image, which may come from the cache and so must not be changed."""

@@ -9,12 +9,16 @@ have fewer units than `at_least`, takes some from the others.
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fedprompt.client.data.dataset import Sample
 from fedprompt.common.settings.data import DataSettings
 from fedprompt.common.wire.messages import PARTS, Part
+
+# Between an id and its site, where several sites use the id. The hash is of the id alone, so a
+# site's patients fall the same way with and without the other sites' data.
+AT_SITE = " @ "
 
 _Strata = frozenset[tuple[str, str]]  # the sites and classes that a unit has images of
 
@@ -36,11 +40,15 @@ def split_samples(
     seed: int,
     at_least: int = 1,
     by_site: bool = False,
+    earlier: Mapping[str, Part] | None = None,
 ) -> list[Sample]:
     """Honours the data's own parts, and takes those that it lacks out of the training images.
 
     With `by_site`, each site's classes are to be in every part, not only the whole data's.
+    `earlier` gives images, by name, a part that they keep whatever the data says. With an
+    `at_least` of 0 the hash alone decides.
     """
+    earlier = earlier or {}
     given = {sample.part for sample in samples}
     shares: dict[Part, float] = {
         "test": settings.test_share,
@@ -48,21 +56,32 @@ def split_samples(
     }
     shares = {part: share for part, share in shares.items() if part not in given}
     held_out = {s.group: s.part for s in samples if s.group and s.part not in (None, "train")}
-    fixed = [sample.part or held_out.get(sample.group) for sample in samples]
+    fixed = [earlier.get(s.name) or s.part or held_out.get(s.group) for s in samples]
+    placed = {split_unit(s): earlier[s.name] for s in samples if s.name in earlier}
 
     units: dict[str, _Strata] = {}
     shared: dict[_Strata, _Strata] = {}  # Few are distinct, so each is stored once.
     for sample, part in zip(samples, fixed, strict=True):
-        if part in (None, "train"):
+        if part in (None, "train") or sample.name in earlier:
             classes = sample.findings or ("" if sample.unknown else sample.label,)
             own = {(sample.site if by_site else "", name) for name in classes}
             strata = units.get(split_unit(sample), frozenset()) | own
             units[split_unit(sample)] = shared.setdefault(strata, strata)
-    parts = _assign(units, shares, seed, at_least)
+    parts = _assign(units, placed, shares, seed, at_least)
     return [
         replace(sample, part=parts[split_unit(sample)] if part in (None, "train") else part)
         for sample, part in zip(samples, fixed, strict=True)
     ]
+
+
+def drop_overlap(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
+    """The samples without the training images of held-out patients, and those images."""
+    held_out = {s.group for s in samples if s.group and s.part not in (None, "train")}
+    kept: list[Sample] = []
+    dropped: list[Sample] = []
+    for sample in samples:
+        (dropped if sample.part == "train" and sample.group in held_out else kept).append(sample)
+    return kept, dropped
 
 
 def why_part_is_empty(samples: Sequence[Sample]) -> str | None:
@@ -81,10 +100,18 @@ def why_part_is_empty(samples: Sequence[Sample]) -> str | None:
 
 
 def _assign(
-    units: dict[str, _Strata], shares: dict[Part, float], seed: int, at_least: int
+    units: dict[str, _Strata],
+    placed: dict[str, Part],
+    shares: dict[Part, float],
+    seed: int,
+    at_least: int,
 ) -> dict[str, Part]:
-    free = sorted(units, key=lambda name: hash_fraction(seed, name))
-    parts = {name: _part_at(hash_fraction(seed, name), shares) for name in free}
+    hashed = (name.partition(AT_SITE)[0] if name.startswith("\0") else name for name in units)
+    places = {name: hash_fraction(seed, text) for name, text in zip(units, hashed, strict=True)}
+    free = sorted((name for name in units if name not in placed), key=places.__getitem__)
+    parts = placed | {name: _part_at(places[name], shares) for name in free}
+    if not at_least:
+        return parts
     counts = Counter((stratum, part) for name, part in parts.items() for stratum in units[name])
     sizes = Counter(parts.values())
 

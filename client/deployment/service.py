@@ -24,12 +24,12 @@ from fedprompt.client.transport.reconnector import Reconnector
 from fedprompt.common.errors import InputError, RevokedError, first_line
 from fedprompt.common.files.user_files import require_outside
 from fedprompt.common.observer import Observer
-from fedprompt.common.settings.data import LOCAL_KEYS, DataSettings
+from fedprompt.common.settings.data import LOCAL_KEYS, SHARE_KEYS, DataSettings
 from fedprompt.common.settings.loading import backbone_name, given_values, resolve
 from fedprompt.common.settings.study import ComputeSettings
 from fedprompt.common.wire.kits import SiteKit, read_certificate
 
-_DATA_KEYS = [f"data.{key}" for key in (*LOCAL_KEYS, "aliases")]
+_DATA_KEYS = [*(f"data.{key}" for key in (*LOCAL_KEYS, "aliases")), *SHARE_KEYS]
 _WATCHDOG_SECONDS = 60
 # Checks are counted, and not seconds, so that time spent suspended is not held against the work.
 _MAX_IDLE_CHECKS = 30
@@ -134,7 +134,9 @@ def _build_app(
         resources.encoder_for,
         observer,
         keeps_models=True,
-        forget_data=resources.forget_data,
+        forget_data=resources.data.forget,
+        keep_cohort=resources.data.keep_cohort,
+        made_model=resources.data.made_model,
         policy=policy,
         audit=AuditLog(state.path),
     )

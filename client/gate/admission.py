@@ -139,6 +139,8 @@ def admit(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Admitt
         raise bad_request("the coordinator's tensors are not those of this query")
     if not all(np.isfinite(array).all() for array in given.values()):
         raise bad_request("the coordinator's tensors are not finite")
+    with failing_as(Failure.STATE):
+        site.keep_cohort()
     if admitted.budget:
         enforcement.require_payable(query, admitted.layout, site.has_policy)
         _check_private_size(admitted)
@@ -161,7 +163,7 @@ def _prepare(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Adm
     study, policy, budget, summed = query.study, site.policy, None, None
     learner = site.learner.serving(query, site.encoder_for)
     with failing_as(Failure.DATA):
-        parts = dict(site.parts_for(study))
+        parts = dict(site.parts_for(query))
     every = [sample for part in PARTS for sample in parts.get(part, ())]
     if study.given_model:
         if isinstance(query, TrainQuery):

@@ -14,6 +14,11 @@ from fedprompt.common.queries.sums import needed_sums, sum_shapes
 from fedprompt.common.settings.study import Study
 from fedprompt.common.wire.masking import roster_digest
 
+_LEFT_OUT = (
+    "If it names a study of this site as the model's own, the patients whom that one trained or "
+    "calibrated on are left out."
+)
+
 
 def describe_study(
     query: Query, learner: Learner | None, policy: Policy, is_noised: bool, warnings: Sequence[str]
@@ -28,7 +33,7 @@ def describe_study(
             f"{doing} this site's images of: {listing(study.classes, 30)}.",
             *([f"It counts these labels as classes: {listing(merged, 100)}."] if merged else []),
             f"The method is {study.spec.title}, on the backbone {study.backbone.model}.",
-            *([] if study.given_model else [study.spec.description]),
+            _LEFT_OUT if study.given_model else study.spec.description,
         ],
         "Who takes part": list(_parties(query)),
         "What would leave": list(_leaving(study, learner, policy, is_noised)),

@@ -117,9 +117,8 @@ class Release:
         if self.secret != "features" or is_past:
             return
         if not self._has_groups_of(earlier):
-            yield (
-                f"The study {study} got sums of features of partly the same images, for its "
-                "model or to tell unfamiliar images. The "
+            yield (  # A stored approval holds for these very words.
+                f"The study {study} got sums of features of partly the same images. The "
                 "difference of the two can show single images' features."
             )
         elif any(earlier.shape.get(key, value) != value for key, value in own.shape.items()):

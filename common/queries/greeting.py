@@ -27,6 +27,8 @@ class Hello(Body):
     # Whether it gives exact counts of held-out images without masks, and its key for masking them.
     exact_counts: bool = True
     public_key: PublicKey | None = None
+    # Whether it took part in the given model's study, and so leaves out the patients of that one.
+    made_model: bool = False
 
 
 class HelloQuery(Query):
@@ -43,6 +45,7 @@ class HelloQuery(Query):
             **dict.fromkeys(("site", "fingerprint", "classes", "rounds_kept"), Disclosure.METADATA),
             **dict.fromkeys(("exact_counts", "public_key"), Disclosure.METADATA),
             **dict.fromkeys(("train_images", "label_counts"), Disclosure.COUNTS),
+            "made_model": Disclosure.METADATA,
             **dict.fromkeys(("epsilon", "privacy_unit"), Disclosure.EPSILON),
         }
 

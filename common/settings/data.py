@@ -27,6 +27,8 @@ LOCAL_KEYS = (
     *("sheet", "image_folder", "max_skipped_share", "encoding"),
     *("blank_label", "held_out", "keep_all_images"),
 )
+# They draw a simulation's split. A real site has its own, and ignores a study's.
+SHARE_KEYS = ("data.validation_share", "data.test_share")
 
 # In an image's path: ("folder", 2) is the second folder, ("name", 2) the name's first two pieces.
 Place = tuple[str, int]

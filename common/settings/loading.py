@@ -130,8 +130,11 @@ def _unsets(key: str, text: str) -> bool:
 def resolve(values: Values, defaults: Values | None = None) -> Study:
     """The checked study that `values` make, on top of `defaults` or else those of their method."""
     if path := values.get("given_model"):
-        stored = flatten(read_given_model(path).study.model_dump())
+        model = read_given_model(path)
+        stored = flatten(model.study.model_dump()) | {"given_study": model.origin}
         return _validate(inherit_from_model(stored, values), STORED)
+    if values.get("given_study"):
+        raise InputError("given_study is read from the given model, and cannot be set.")
     used = rules.drop_unused(values)
     chosen = _validate({key: used[key] for key in DECIDING_KEYS if key in used})
     defaults = defaults or default_values(chosen, used)

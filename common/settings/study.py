@@ -148,6 +148,8 @@ class Study(Section):
     task: Literal["single-label", "multi-label"] = "single-label"
     anchors: Literal["text", "measured"] = "text"
     given_model: Text | None = None
+    # Read from the given model: the id of the study that made it, or for an older file its name.
+    given_study: Text | None = None
     rounds: Rounds = 10
     seed: Seed = 0
     classes: Annotated[tuple[TextOrEmpty, ...], ENTRIES] = ()

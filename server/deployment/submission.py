@@ -6,6 +6,7 @@ from typing import Any
 
 from fedprompt.common.errors import InputError, RunError, listing, suggestion
 from fedprompt.common.observer import Observer
+from fedprompt.common.settings.data import SHARE_KEYS
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import require_within_limits, resolve
 from fedprompt.common.settings.rules import drop_unused, require_roster
@@ -51,7 +52,7 @@ def submit(kit: ServerKit, values: Values, observer: Observer) -> RunFolder:
     else:
         if not folder.is_unused():
             raise InputError(f"{folder.path} is in the way. Give the study another name.")
-        info = new_info(study, [])
+        info = new_info(study, split_notes(values))
         if study.secure_aggregation:
             files = {site: kit.key_folder() / f"{site}.pub" for site in study.sites or kit.sites()}
             roster = {site: ssh_text(read_public_key(file)) for site, file in files.items()}
@@ -148,6 +149,13 @@ def without_local_settings(values: Values) -> Values:
     """A simulation's file may be submitted as it is: each site has its own data and machine."""
     local = ("data.path", "partition.", "compute.")
     return {key: value for key, value in values.items() if not key.startswith(local)}
+
+
+def split_notes(values: Values) -> list[str]:
+    """Tells a study that sets the shares of the split that they have no effect at real sites."""
+    keys = [key for key in SHARE_KEYS if key in values]
+    note = f"Real sites keep their own split, whatever the study's {' and '.join(keys)}."
+    return [f"{note} A site sets its shares with `site --set`."] if keys else []
 
 
 def require_deployable(study: Study) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from fedprompt.common.errors import counted, listing
+from fedprompt.common.files.model_file import is_study_id
 from fedprompt.common.settings.study import Study
 from fedprompt.server.history import History
 from fedprompt.server.report import formatting
@@ -136,6 +137,25 @@ def _privacy(history: History) -> Iterator[str]:
         yield "These scores carry no noise, and ε does not cover them."
 
 
+def _independence(history: History) -> Iterator[str]:
+    if sites := history.model_makers:
+        yield (
+            f"This is no external test: {listing(sites)} took part in the model's own study. The "
+            "patients whom that study trained or calibrated on are left out."
+        )
+    if count := history.info.images.get("used_by_model"):
+        yield (
+            f"This is no external test: {counted(count, 'image')} of this data belong to patients "
+            "whom the model's own study trained or calibrated on, and are left out."
+        )
+    if not is_study_id(history.study.given_study):
+        yield (
+            "The model's file is of an older release and lacks the id of its study, so its "
+            "training patients may be among those that were scored."
+        )
+    yield "This is an independent test only if the model was trained on none of these patients."
+
+
 def cautions(history: History, results: Results) -> Iterator[str]:
     study = history.study
     if history.backbone == "tiny":
@@ -143,7 +163,7 @@ def cautions(history: History, results: Results) -> Iterator[str]:
     if history.backbone == "vit-minilm":
         yield "The backbone “vit-minilm” is a stand-in for demonstrations, much weaker than CLIP."
     if study.given_model:
-        yield "This is an independent test only if the model was trained on none of these patients."
+        yield from _independence(history)
     elif study.spec.reference:
         yield f"This is a reference to compare with, and no federation. {study.spec.reference}"
     if study.data.path:

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from fedprompt.client.data.checking import check_dataset, find_leaks
 from fedprompt.client.data.cohort import SiteParts
-from fedprompt.client.data.dataset import Dataset
+from fedprompt.client.data.dataset import Dataset, Sample
 from fedprompt.client.data.labels import match_labels
 from fedprompt.client.data.loading import open_study_data
+from fedprompt.client.data.site_cohort import Split
+from fedprompt.client.data.splitting import drop_overlap, split_unit
 from fedprompt.common.errors import InputError, listing
-from fedprompt.common.settings.data import DataSettings
+from fedprompt.common.settings.data import DataSettings, PartitionSettings
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import amend
 from fedprompt.common.settings.study import Study
@@ -23,6 +25,11 @@ from fedprompt.simulation.partitioning.partition import partition
 from fedprompt.simulation.partitioning.schemes import choose_scheme, require_fit_for_findings
 
 _STAGING = ".partial"
+# The settings that take some of a part's images, and move none to another part.
+_CAPS = (
+    *("shots", "imbalance", "image_share", "max_train_images", "max_evaluation_images"),
+    *("max_class_train_images", "max_class_evaluation_images"),
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,8 @@ class Assignment:
     sites: dict[str, SiteParts]
     novel: SiteParts
     notes: list[str]
+    # The training images of patients whom the data's own split holds out.
+    left_out: list[Sample]
 
 
 def assign_sites(study: Study, dataset: Dataset | None = None) -> Assignment:
@@ -39,6 +48,9 @@ def assign_sites(study: Study, dataset: Dataset | None = None) -> Assignment:
     dataset = dataset or load_data(study)
     if study.partition.split_anew:
         dataset = replace(dataset, samples=[replace(s, part=None) for s in dataset.samples])
+    # A given model is scored on all parts alike.
+    kept, left_out = (dataset.samples, []) if study.given_model else drop_overlap(dataset.samples)
+    dataset = replace(dataset, samples=kept)
     if dataset.multi_label:
         require_fit_for_findings(study.partition)
     trainable = (sample for sample in dataset.samples if sample.part in (None, "train"))
@@ -55,10 +67,22 @@ def assign_sites(study: Study, dataset: Dataset | None = None) -> Assignment:
     base, novel = hold_out_novel(match_labels(dataset, study.all_classes, DataSettings()), study)
     sites = partition(base, study)
     assigned = [sample for parts in sites.values() for part in parts.values() for sample in part]
-    notes += find_leaks(assigned, dataset.duplicates).notes()
-    return Assignment(
-        settings, sites, novel, dataset.notes + notes + _shortage_notes(study, base, sites)
+    notes += find_leaks(assigned, dataset.duplicates, left_out).notes()
+    notes = dataset.notes + notes + _shortage_notes(study, base, sites)
+    return Assignment(settings, sites, novel, notes, left_out)
+
+
+def simulated_split(study: Study, dataset: Dataset) -> Split:
+    """Each image with the part that it has in the study's simulation, before any cap."""
+    usual = PartitionSettings()
+    assigned = assign_sites(
+        amend(study, {f"partition.{k}": getattr(usual, k) for k in _CAPS}), dataset
     )
+    held = (*assigned.sites.values(), assigned.novel)
+    parts = {s.name: part for each in held for part in PARTS for s in each[part]}
+    names = {sample.name for sample in assigned.left_out}
+    samples = [s for s in dataset.samples if s.name not in names]
+    return Split([replace(s, part=parts.get(s.name, "train")) for s in samples], assigned.left_out)
 
 
 def load_data(study: Study) -> Dataset:
@@ -91,12 +115,16 @@ def export_sites(sites: Mapping[str, SiteParts], out: Path, if_missing: bool) ->
     """Returns the sites written. Each holds PNG files under `train/`, `validation/` and `test/`.
 
     They lie in class folders, or with several findings an image, have rows in `labels.csv`.
+    Where a patient has several images, each file's name ends in a number for its patient.
     """
     every = [sample for parts in sites.values() for part in parts.values() for sample in part]
     findings = sorted({name for sample in every for name in sample.findings + sample.unknown})
     for label in set() if findings else {sample.label for sample in every}:
         if label.startswith(".") or "/" in label or "\\" in label:
             raise InputError(f"The class {label!r} cannot be the name of a folder.")
+    numbers: dict[str, int] = {}
+    for sample in every:
+        numbers.setdefault(split_unit(sample), len(numbers) + 1)
     taken = [name for name in sites if any((out / name).glob("[!.]*"))]
     if taken and not if_missing:
         raise InputError(f"{out / taken[0]} is not empty. Choose another --out.")
@@ -109,7 +137,8 @@ def export_sites(sites: Mapping[str, SiteParts], out: Path, if_missing: bool) ->
         for part, samples in sites[name].items():
             # Numbered in the order of their names, which the order of training follows from.
             for number, sample in enumerate(sorted(samples, key=lambda sample: sample.name)):
-                file = Path(part, "" if findings else sample.label, f"{number:07}.png")
+                patient = f"_patient{numbers[split_unit(sample)]}" * (len(numbers) < len(every))
+                file = Path(part, "" if findings else sample.label, f"{number:07}{patient}.png")
                 (staging / file).parent.mkdir(parents=True, exist_ok=True)
                 sample.decode().save(staging / file)
                 cells = (-1 if f in sample.unknown else int(f in sample.findings) for f in findings)

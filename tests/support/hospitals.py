@@ -45,13 +45,18 @@ def write_patients(folder, counts, seed, columns=lambda number: {}):
 
 
 class Hospital:
-    def __init__(self, name, data, state, **rules):
+    def __init__(self, name, data, state, own=None, **rules):
+        """`own` are the site's own data settings, such as its shares."""
+        self.own = own or {}
         self.name, self.data, self.state, self.policy = name, data, state, Policy(**rules)
         self.key = ec.generate_private_key(ec.SECP256R1())
 
     def started(self):
         self.state.mkdir(parents=True, exist_ok=True)
-        data, compute = DataSettings(path=str(self.data)), ComputeSettings(precision="fp32")
+        data, compute = (
+            DataSettings(path=str(self.data), **self.own),
+            ComputeSettings(precision="fp32"),
+        )
         resources = SiteResources(data, self.state, (), compute, Observer())
         return Site(
             self.name,
@@ -59,6 +64,9 @@ class Hospital:
             resources.parts_for,
             resources.encoder_for,
             keeps_models=True,
+            forget_data=resources.data.forget,
+            keep_cohort=resources.data.keep_cohort,
+            made_model=resources.data.made_model,
             policy=self.policy,
             audit=AuditLog(self.state),
             signing_key=lambda: self.key,

@@ -1,7 +1,11 @@
 """What the data check keeps of each image: its digests, its patient and its contrast."""
 
 import hashlib
+import os
+from contextlib import suppress
 from functools import lru_cache
+from importlib import metadata
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -14,12 +18,18 @@ from fedprompt.client.data.dataset import (
     Source,
     UnreadableImageError,
 )
+from fedprompt.client.data.images.decoding import Files
+from fedprompt.client.data.npz import Npz
+from fedprompt.common import migrations
+from fedprompt.common.errors import InputError
+from fedprompt.common.files import storage
 from fedprompt.common.language.names import normalize_label
 
 # Of 256 levels. 12-bit values that are taken for 16-bit ones span just as many.
 _NARROW = 16
 _OUTLIER_SHARE = 0.002
 _MASK_COLOURS = 8
+_DECODERS = ("fedprompt", "pillow", "pydicom")
 
 Tone = Literal["blank", "faint", "plain"]
 
@@ -46,6 +56,75 @@ def summarize_image(sample: Sample) -> ImageSummary | Skipped:
     is_flat, is_dicom = colours is not None and tone != "blank", "why_no_scan" in image.info
     content = image.info["stored_digest"] if is_dicom else digest
     return ImageSummary(digest, content, normalize_label(patient), aside, tone, is_flat, is_dicom)
+
+
+def file_stamp(sample: Sample) -> str | None:
+    """Changes whenever the image's file does. `None` if it is gone, or the image has no file."""
+    source = sample.source
+    if not isinstance(source, Files | Npz):
+        return None
+    try:
+        found = os.stat(source.path if isinstance(source, Npz) else f"{source.root}/{sample.name}")  # noqa: PTH116
+    except OSError:
+        return None
+    # A copy can be given the old file's time of modification, but not its time of change.
+    return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+
+
+class SummaryCache:
+    """Spares decoding a file again while its stamp is the same. A site keeps it in its state."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._path = folder / "checked-images.json" if folder else None
+        self._decoders = [d.version for n in _DECODERS for d in metadata.distributions(name=n)]
+        # By name, and for a DICOM file in a study's window, by that and its name.
+        self._entries: dict[str, tuple[str, ImageSummary]] = {}
+        self._window, self._is_saved = "", True
+        if self._path and self._path.exists():
+            with suppress(InputError, AttributeError, KeyError, TypeError, ValueError):
+                stored = storage.read_json(self._path, migrations.IMAGE_SUMMARIES)
+                if stored["decoders"] == self._decoders:
+                    self._entries = {
+                        key: (stamp, ImageSummary(bytes.fromhex(shown), bytes.fromhex(own), *rest))
+                        for key, (stamp, shown, own, *rest) in stored["images"].items()
+                    }
+
+    def summarize(self, sample: Sample) -> ImageSummary | Skipped:
+        """As `summarize_image`. A file that could not be read is tried again."""
+        stamp, window = file_stamp(sample), getattr(sample.source, "window", None)
+        prefix = f"{window}\0" if window else ""
+        self._window = prefix or self._window
+        for key in (prefix + sample.name, sample.name):
+            known_stamp, known = self._entries.get(key, (None, None))
+            if known and known_stamp == stamp and (key.startswith(prefix) or not known.is_dicom):
+                return known
+        found = summarize_image(sample)
+        if stamp and isinstance(found, ImageSummary):
+            key = prefix + sample.name if found.is_dicom else sample.name
+            self._entries[key], self._is_saved = (stamp, found), False
+        return found
+
+    def clear(self) -> None:
+        self._entries, self._is_saved = {}, False
+
+    def save(self) -> None:
+        """Of the studies' windows, only the latest is kept."""
+        if self._path is None or self._is_saved:
+            return
+        self._entries = {
+            key: entry
+            for key, entry in self._entries.items()
+            if "\0" not in key or key.startswith(self._window)
+        }
+        images = {
+            key: (stamp, found.digest.hex(), found.content.hex(), *found[2:])
+            for key, (stamp, found) in self._entries.items()
+        }
+        content = {"decoders": self._decoders, "images": images}
+        with suppress(OSError):  # It only saves time.
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            storage.write_json(self._path, content, migrations.IMAGE_SUMMARIES)
+            self._is_saved = True
 
 
 def content_digest(sample: Sample) -> bytes:

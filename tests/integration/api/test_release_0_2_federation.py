@@ -19,6 +19,7 @@ from release_0_2 import (
 
 FEDERATION = recorded()["federation"]
 STUDIES = FEDERATION["studies"]
+FEWER_CLASSES = {"classes": ["amber", "blue", "green"], "data.unknown_labels": "skip"}
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +125,7 @@ def test_a_site_keeps_its_policy(deployed):
 @pytest.mark.parametrize(
     ("name", "change", "earlier"),
     [
-        ("other-split", {"seed": 1}, "sums"),
+        ("other-classes", FEWER_CLASSES, "sums"),
         (
             "other-roster",
             {"method": "vpt", "secure_aggregation": True, "sites": ["east", "south", "west"]},

@@ -70,7 +70,8 @@ def test_duplicates_and_straddling_groups_are_found(tmp_path):
     assert report.duplicates == [
         {"files": ["1.png", "4.bmp"], "labels": ["a", "b"], "splits": ["test", "train"]}
     ]
-    assert report.straddling == {"q": ["test", "validation"]}
+    assert report.straddling == {"p": ["test", "train"], "q": ["test", "validation"]}
+    assert report.skipped == [{"file": "1.png", "reason": "its patient is held out"}]
     assert report.splits["test"] == {"a": 0, "b": 2}
 
 
@@ -82,9 +83,12 @@ def test_a_site_reads_its_own_columns_under_the_studys_classes(tmp_path):
     site = SiteResources(data, tmp_path / "state", [], ComputeSettings(), api.Observer())
     theirs = study("promptfl", {"data.label_column": "dx", "data.window": "40,400"}).shareable()
     assert theirs.data == DataSettings(window=(40, 400))
-    assert {sample.label for sample in site.parts_for(theirs)["test"]} == {"blue", "green"}
+    assert {sample.label for sample in site.data.parts_for("0" * 32, theirs)["test"]} == {
+        "blue",
+        "green",
+    }
     with pytest.raises(UnknownClassError):
-        site.parts_for(study("promptfl", {"classes": ["blue", "red"]}))
+        site.data.parts_for("0" * 32, study("promptfl", {"classes": ["blue", "red"]}))
     with pytest.raises(api.InputError, match=r"data\.window is the study's"):
         api.serve_site("kit", data="data", state="state", settings={"data.window": "1,2"})
 
@@ -168,7 +172,7 @@ def test_an_empty_part_is_a_refusal_everywhere(tmp_path):
     own = DataSettings(path=str(data))
     site = SiteResources(own, tmp_path, [], ComputeSettings(), api.Observer())
     with pytest.raises(api.InputError, match=r"data\.group_column=none"):
-        site.parts_for(study("promptfl"))
+        site.data.parts_for("0" * 32, study("promptfl"))
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from studies import METHODS
 MASKED = {"secure_aggregation": True}
 EVEN = dict.fromkeys(CLASSES, 12)
 KEY = ec.derive_private_key(1, ec.SECP256R1())
-HALF = {"data.test_share": 0.6}
+HALF = {"test_share": 0.6}
 
 
 def traits(number):
@@ -65,15 +65,15 @@ def declined(study, rule):
 @pytest.mark.parametrize("rules", [{}, {"min_count": 1}])
 def test_no_subgroup_but_the_site_s_own_is_answered_for(hospitals, tmp_path, rules):
     asked = ["patient_id<5040", "patient_id<5041", "surname=Name7|Nobody", "age<41", "sex"]
-    run = Study(tmp_path / "run", hospitals(), "vpt", HALF | {"evidence.subgroups": asked}).run()
+    run = Study(tmp_path / "run", hospitals(own=HALF), "vpt", {"evidence.subgroups": asked}).run()
     found = subgroups(run)
     assert found.pop("sex: female")[0] + found.pop("sex: male")[0] == run.folder.summary()["images"]
     assert (len(found), set(found.values())) == (8, {(0, 1)})
 
 
 def test_a_policy_names_further_columns_and_the_approval_shows_them(hospitals, tmp_path):
-    (site,) = hospitals(subgroups=["ward=A|B"], approval=True)
-    study = Study(tmp_path / "run", [site], "vpt", {"evidence.subgroups": ["Ward=a", "sex"]} | HALF)
+    (site,) = hospitals(own=HALF, subgroups=["ward=A|B"], approval=True)
+    study = Study(tmp_path / "run", [site], "vpt", {"evidence.subgroups": ["Ward=a", "sex"]})
     declined(study, "awaiting_approval")
     (proposal,) = api.proposals(site.state)
     assert "by ward, and by no other column" in " ".join(proposal.description["What would leave"])
@@ -102,8 +102,10 @@ def test_asking_for_one_age_group_at_a_time_does_not_isolate_the_rest(tmp_path):
 
 @pytest.mark.parametrize("rules", [{}, {"subgroups": ["ward=A|B|C", "sex"]}])
 def test_no_subgroup_gives_one_site_s_scores_in_a_masked_study(hospitals, tmp_path, rules):
-    asked = HALF | MASKED | {"evidence.subgroups": ["ward=C", "sex"]}
-    found = subgroups(Study(tmp_path / "run", hospitals("ABC", **rules), "vpt", asked).run())
+    asked = MASKED | {"evidence.subgroups": ["ward=C", "sex"]}
+    found = subgroups(
+        Study(tmp_path / "run", hospitals("ABC", own=HALF, **rules), "vpt", asked).run()
+    )
     assert found.get("ward: C", (0,))[0] == 0
     assert found["sex: male"][0] > 30
 
@@ -301,7 +303,8 @@ def test_a_renamed_copy_in_another_format_is_the_same_image(tmp_path):
         path.unlink()
     table.write_text(table.read_text().replace(".png", "-copy.bmp"))
     Study(tmp_path / "same", site, "oneshot").run()
-    declined(Study(tmp_path / "other", site, "oneshot", {"seed": 1}), "overlap")
+    table.write_text("".join(table.read_text().splitlines(keepends=True)[:-6]))
+    declined(Study(tmp_path / "other", site, "oneshot"), "overlap")
 
 
 @pytest.mark.parametrize("lines", [0, 1, 2])
@@ -336,8 +339,8 @@ def test_a_log_that_was_put_back_to_an_earlier_day_fails(hospitals, tmp_path):
 
 
 def test_unfamiliar_is_blank_where_no_site_gives_sums_of_features(hospitals, tmp_path):
-    (site,) = hospitals()
-    run = Study(tmp_path / "run", [site], "vpt", {"data.validation_share": 0.4}).run()
+    (site,) = hospitals(own={"validation_share": 0.4})
+    run = Study(tmp_path / "run", [site], "vpt").run()
     model = api.load_model(run.folder.model_path)
     (row,) = model.predict(site.data.with_name("5000.png"), uncertainty=True)
     assert (row.unfamiliar, run.folder.evidence()["pooled"]["unfamiliar"]) == (None, None)

@@ -124,14 +124,19 @@ def test_a_given_model_s_own_settings_cannot_be_changed(run):
         resolve(given_values(None, {"given_model": run.path, "seed": 3}))
 
 
-def test_evaluate_warns_of_training_images_and_writes_its_files(run, table, tmp_path, capsys):
+def test_evaluate_leaves_out_training_images_and_writes_its_files(run, table, tmp_path, capsys):
     shutil.copytree(table.parent, tmp_path / "copy")
     model_commands.evaluate(run.path, str(tmp_path / "copy/labels.csv"), True, tmp_path / "out")
     shown = capsys.readouterr()
-    trained = sum(site["train_images"] for site in run.summary["sites"].values())
-    assert f"Warning: {trained} of these" in shown.err
+    used = sum(
+        json.loads((run.path / "run.json").read_text())["images"][p]
+        for p in ("train", "validation")
+    )
+    assert f"Left out {used} images" in shown.out + shown.err
+    for name in HEADLINES:
+        assert json.loads(shown.out)[name] == pytest.approx(run.summary[name], abs=1e-4)
     assert json.loads(shown.out) == json.loads((tmp_path / "out/evaluation.json").read_text())
-    assert "no independent test" in (tmp_path / "out/report.html").read_text()
+    assert "trained or calibrated on those" in (tmp_path / "out/report.html").read_text()
     cells = list(csv.DictReader(io.StringIO((tmp_path / "out/scores.csv").read_text("utf-8-sig"))))
     assert {"'=benign", "mel", "(flagged)"} <= {row["class"] for row in cells}
     assert {row["name"] for row in cells if row["of"] == "site"} == {"north", "south", "west"}

@@ -77,7 +77,10 @@ def test_predict_evaluate_and_onnx_give_each_finding_its_own_probability(table, 
     assert sum(both.probabilities.values()) > 1.5
     assert {"blue", "red"} <= {*both.candidates}
     scores = run.model().evaluate(table).scores
-    assert (scores["images"], scores["auroc"] > 0.95) == (180, True)
+    assert (scores["images"] + scores["used_by_model"]["images"], scores["auroc"] > 0.95) == (
+        180,
+        True,
+    )
     session = onnxruntime.InferenceSession(run.model().export(tmp_path / "model.onnx"))
     pixels = np.float32([np.array(Image.open(path)).transpose(2, 0, 1) / 255 for path in images])
     probabilities, labels, _ = session.run(None, {"pixels": pixels})

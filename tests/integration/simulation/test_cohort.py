@@ -96,11 +96,14 @@ def test_evaluate_knows_the_training_images_from_the_cohort(tmp_path, labels):
     launch.in_this_process(folder, Observer(), threads=1)
     model, copy = api.load_run(folder.path).model(), labels.with_name("copy.csv")
     copy.write_bytes(labels.read_bytes())
-    trained = f"{sum(row[1] == 'train' for row in rows(plan))} of these 32 images"
+    tested = sum(row[1] == "test" for row in rows(plan))
     labels.write_text("no table at all")
-    assert f"{trained} were trained on" in model.evaluate(copy).scores["warnings"][0]
-    labels.unlink()
-    assert f"{trained} have the names" in model.evaluate(copy).scores["warnings"][0]
+    assert model.evaluate(copy).scores["images"] == tested
+    moved = labels.parent.rename(tmp_path / "moved") / copy.name
+    assert model.evaluate(moved).scores["used_by_model"]["images"] == 32 - tested
+    write_images(moved.parent, ["000.png"], seed=9)
+    trained = f"{sum(row[1] == 'train' for row in rows(plan))} of these 32 images"
+    assert f"{trained} have the names" in model.evaluate(moved).scores["warnings"][0]
 
 
 def test_subgroups_that_are_chosen_later_come_from_the_table(tmp_path, labels):

@@ -229,9 +229,10 @@ def test_a_patients_name_never_reaches_the_coordinator(compose):
     folder = next((compose.volume("data-site-2") / "test").iterdir())
     image = folder / "Zephyrine_Quillfeather_1961.png"
     shutil.copy(next(folder.iterdir()), image)
+    intact = image.read_bytes()
     (hold := compose.folder / "roots/site-2/hold-1").touch()
     (hold.parent / "holding").unlink(missing_ok=True)
-    settings = {"rounds": 1, "seed": 1}  # With another seed, the site lists its files anew.
+    settings = {"rounds": 1}
     submit(compose, "private", wait=False, **settings)
     wait_until((hold.parent / "holding").exists)
     image.write_bytes(b"damaged")
@@ -245,6 +246,7 @@ def test_a_patients_name_never_reaches_the_coordinator(compose):
     assert any(b"data-unreadable" in read(path) for path in at_coordinator)
     assert [path for path in at_coordinator if b"Quillfeather" in read(path)] == []
     assert "Quillfeather" not in compose.log("server")
+    image.write_bytes(intact)
     assert submit(compose, "private", **settings).summary["missing"] == {}
 
 

@@ -54,7 +54,9 @@ def test_one_site_validates_a_given_model_as_evaluate_does(services):
     arguments = ["--kit", services.kit, "--model", model, "--set=sites=site-3", "--wait"]
     assert "AUROC" in fedprompt("submit", *arguments, "--set=name=validation").stdout
     summary = api.load_run(services.runs / "validation").summary
-    scores = api.load_run(model).model().evaluate(services.folder / "data/site-3").scores
+    kept = api.load_site_models(services.state("site-3"), "plain-fedmap").model()
+    scores = kept.evaluate(services.folder / "data/site-3").scores
+    assert summary["images"] == len(list(services.folder.glob("data/site-3/test/*/*.png")))
     assert list(summary["sites"]) == ["site-3"]
     for name in ("images", "balanced_accuracy", "auroc", "ece"):
         assert summary[name] == pytest.approx(scores[name], abs=1e-4)

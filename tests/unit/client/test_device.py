@@ -125,7 +125,7 @@ def test_a_failing_device_stops_a_site_and_a_simulation_first(monkeypatch, tmp_p
 
 def test_a_site_decodes_nothing_before_its_backbones_are_there(monkeypatch, pictures, tmp_path):
     monkeypatch.setattr(resources, "pull", Mock(side_effect=InputError("offline")))
-    monkeypatch.setattr(resources, "check_dataset", lambda *_: pytest.fail("decoded"))
+    monkeypatch.setattr(resources.SiteData, "start", lambda *_: pytest.fail("decoded"))
     data = DataSettings(path=str(pictures))
     with pytest.raises(InputError, match="offline"):
         resources.SiteResources(data, tmp_path, ["tiny"], ComputeSettings(), api.Observer())

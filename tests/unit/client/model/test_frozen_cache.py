@@ -1,4 +1,5 @@
 import os
+from uuid import uuid4
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from fedprompt.client.model.frozen_cache import FrozenCache
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer
+from fedprompt.common.queries.greeting import HelloQuery
 from fedprompt.common.settings.data import DataSettings
 from fedprompt.common.settings.study import ComputeSettings
 from learning import samples_of
@@ -89,7 +91,8 @@ def test_a_site_that_stays_up_gives_its_full_cache_to_the_next_study(pictures, t
     site, held = SiteResources(data, tmp_path, [], compute, Observer()), []
     for name, part in (("first", "train"), ("second", "test")):
         chosen = study("promptfl", {"name": name})
-        site.encoder_for(chosen).features(site.parts_for(chosen)[part][:12])
+        query = HelloQuery(study_id=uuid4().hex, study=chosen)
+        site.encoder_for(chosen).features(site.parts_for(query)[part][:12])
         held.append(set((tmp_path / "frozen").iterdir()))
         for entry in held[-1]:
             os.utime(entry, (0, 0))
