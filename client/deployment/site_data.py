@@ -15,7 +15,7 @@ from fedprompt.client.data.checking import (
 )
 from fedprompt.client.data.dataset import Dataset, Sample, in_threads
 from fedprompt.client.data.images.summary import ImageSummary, SummaryCache, file_stamp
-from fedprompt.client.data.labels import MULTI_LABEL_ADVICE, SeveralLabelsError
+from fedprompt.client.data.labels import MULTI_LABEL_ADVICE, SeveralLabelsError, UnknownClassError
 from fedprompt.client.data.loading import open_dataset
 from fedprompt.client.data.patients import listed_unit, without_patients
 from fedprompt.client.data.site_cohort import COHORT_NAME, SiteSplit, Split, StudyCohort
@@ -125,10 +125,9 @@ class SiteData:
 
     def _read(self, study_id: str, study: Study, wanted: object) -> _OpenStudy:
         settings, summarize = study.data.at_site(self._data), self.summaries.summarize
-        if stored := StudyCohort.read(self._folder(study_id)):
-            # Images that were added since are not the study's, whatever their labels.
-            settings = settings.model_copy(update={"unknown_labels": "skip"})
-        listed = open_dataset(settings.path, study.classes, settings, study.task)
+        stored = StudyCohort.read(self._folder(study_id))
+        # Images that were added since a study began are not its own, whatever their labels.
+        listed = _list_for(study, settings, skips_labels=bool(stored) or _hides_labels(study))
         watched = [s for s in listed.samples if not stored or s.name in stored.rows]
         held = _OpenStudy(study_id, wanted, [], watched, list(map(file_stamp, watched)))
         if stored:
@@ -144,7 +143,8 @@ class SiteData:
             held.samples, held.unsaved = self._older_split(older), SiteSplit()
         else:
             held.unsaved = self._stored_split()
-            dataset = check_dataset(listed, settings, summarize=summarize)
+            check = decode_dataset if _hides_labels(study) else check_dataset
+            dataset = check(listed, settings, summarize=summarize)
             held.samples = self._new_cohort(study, dataset, held.unsaved)
         self.summaries.save()
         counts = Counter(sample.part for sample in held.samples)
@@ -176,9 +176,12 @@ class SiteData:
                     *notes,
                     f"Left out {count} images of patients whom the model's study used.",
                 ]
-        elif problem := why_part_is_empty(samples):
-            raise InputError(problem)
         else:
+            if (problem := why_part_is_empty(samples)) and not _hides_labels(study):
+                raise InputError(problem)
+            if _hides_labels(study) and (count := len(own.samples) - len(dataset.samples)) > 0:
+                notes = [*notes, f"Left out {count} images whose labels the study lacks."]
+            notes = notes + ([problem] if problem else [])
             leaks = find_leaks(samples, dataset.duplicates, left_out)
             notes = notes + leaks.notes() + overruled_notes(dataset, samples)
         for note in notes:
@@ -249,6 +252,22 @@ def overruled_notes(dataset: Dataset, samples: Sequence[Sample]) -> list[str]:
         f"holds. To split anew, delete {COHORT_NAME} in the state folder."
     )
     return [note] if count else []
+
+
+def _hides_labels(study: Study) -> bool:
+    """A private study is never refused for the site's labels: that would tell which it has."""
+    return study.is_private and not study.given_model
+
+
+def _list_for(study: Study, settings: DataSettings, skips_labels: bool) -> Dataset:
+    """The data under the study's classes. With `skips_labels` there may be no image left."""
+    if not skips_labels:
+        return open_dataset(settings.path, study.classes, settings, study.task)
+    settings = settings.model_copy(update={"unknown_labels": "skip"})
+    try:
+        return open_dataset(settings.path, study.classes, settings, study.task)
+    except UnknownClassError:
+        return Dataset(study.classes, [])
 
 
 def _only_in(asked: Dataset, own: Dataset) -> list[Sample]:

@@ -29,7 +29,7 @@ from fedprompt.common.language.names import normalize_label
 _NARROW = 16
 _OUTLIER_SHARE = 0.002
 _MASK_COLOURS = 8
-_DECODERS = ("fedprompt", "pillow", "pydicom")
+_DECODERS = ("fedprompt", "pillow", "pydicom", "imagecodecs")
 
 Tone = Literal["blank", "faint", "plain"]
 

@@ -97,6 +97,14 @@ def test_no_study_moves_anyone_even_if_it_is_the_first(table, tmp_path, settings
     assert begin(site) == usual
 
 
+@pytest.mark.parametrize(("classes", "images"), [(["blue", "green"], 24), (["cat", "dog"], 0)])
+def test_a_private_study_is_not_refused_for_the_site_s_labels(table, state, classes, images):
+    told, settings = Notes(), {"classes": classes, "privacy.epsilon": 8}
+    for _ in range(2):
+        assert len(begin(start(table, state, told), settings, "a" * 32)) == images
+    assert f"Left out {40 - images} images whose labels the study lacks." in told.notes
+
+
 def test_rows_that_only_a_study_s_task_can_use_keep_their_patient_s_part(table, state):
     add(table, "both.png", "blue", 5000)
     table.write_text(f"{table.read_text()}both.png,green,5000\n")
