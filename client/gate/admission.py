@@ -139,11 +139,11 @@ def admit(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Admitt
         raise bad_request("the coordinator's tensors are not those of this query")
     if not all(np.isfinite(array).all() for array in given.values()):
         raise bad_request("the coordinator's tensors are not finite")
-    with failing_as(Failure.STATE):
-        site.keep_cohort()
     if admitted.budget:
         enforcement.require_payable(query, admitted.layout, site.has_policy)
         _check_private_size(admitted)
+    with failing_as(Failure.STATE):
+        site.keep_cohort()
     return replace(admitted, key=key)
 
 
@@ -162,6 +162,12 @@ def _check_private_size(admitted: Admitted) -> None:
 def _prepare(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Admitted:
     study, policy, budget, summed = query.study, site.policy, None, None
     learner = site.learner.serving(query, site.encoder_for)
+    if study.is_private and not study.given_model:
+        with failing_as(Failure.STATE):
+            budget = Budget(site.state_folder, policy, query)
+        # The cohort would be found changed, but only if it has a patient of the changed class.
+        if budget.account.selection not in (None, budget.selection):
+            raise bad_request("a private study cannot change its classes or how its data is read")
     with failing_as(Failure.DATA):
         parts = dict(site.parts_for(query))
     every = [sample for part in PARTS for sample in parts.get(part, ())]
@@ -169,11 +175,8 @@ def _prepare(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Adm
         if isinstance(query, TrainQuery):
             raise bad_request("this study trains nothing")
         parts = {"train": [], "validation": [], "test": every}
-    elif study.is_private:
-        with failing_as(Failure.STATE):
-            budget = Budget(site.state_folder, policy, query)
-        if site.has_policy:
-            parts = dict(enforcement.disjoint_parts(parts))
+    elif budget and site.has_policy:
+        parts = dict(enforcement.disjoint_parts(parts))
     is_noised = budget is not None and policy.trusts_noise(study, budget.spent_elsewhere)
     offered = len(parts["train"])
     if study.spec.trains and not study.given_model and site.has_policy and not is_noised:

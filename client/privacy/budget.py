@@ -1,5 +1,7 @@
 """Spends a study's epsilon release by release, within the site's own limit."""
 
+import hashlib
+import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,6 +46,13 @@ class Budget:
         """The sum of the other studies' epsilons, which is a bound on their total."""
         return sum(each.epsilon for key, each in self._ledger.studies.items() if key != self._id)
 
+    @property
+    def selection(self) -> str:
+        """A digest of the settings that decide which images the study has, under which labels."""
+        study = self._study
+        chosen = [study.task, study.classes, study.data.aliases, study.data.window]
+        return hashlib.sha256(json.dumps(chosen).encode()).hexdigest()
+
     def draw_size(self, patients: int) -> int:
         """The noised number of training patients, which is drawn once and then stands for the size.
 
@@ -53,11 +62,12 @@ class Budget:
             return self.account.size
         sent = sent_size(self._folder, self._id)
         if sent and self.account.unit == "image":
-            self._store(self.account.model_copy(update={"size": sent}))
+            self._store(self.account.model_copy(update={"size": sent, "selection": self.selection}))
             return sent
         charge = self.plan_size()
         noised = max(1, round(patients + randomness.gaussian(charge.noise_multiplier, 1)[0]))
-        self.spend(charge, size=sent or noised)  # Stored replies outlive a ledger that was lost.
+        # Stored replies outlive a ledger that was lost, and keep their size.
+        self.spend(charge, size=sent or noised, selection=self.selection)
         return sent or noised
 
     def histogram(self, counts: Sequence[float]) -> tuple[int, ...]:

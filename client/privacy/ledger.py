@@ -34,6 +34,8 @@ class Account(BaseModel):
     # as often as they are asked for.
     size: int | None = None
     histogram: dict[str, int] | None = None
+    # A digest of the settings that chose the patients whom `size` counts.
+    selection: str | None = None
 
     def parts(self) -> dict[Part, tuple[Charge, ...]]:
         """The charges of each part. No patient is in two, so `epsilon` is that of the costliest."""
@@ -46,7 +48,8 @@ class Account(BaseModel):
         """Of two records of one study, what each knows best. Where they are level, this one's."""
         own, others = self.parts(), other.parts()
         update: dict[str, Any] = {_FIELDS[p]: max(own[p], others[p], key=len) for p in own}
-        update |= {key: getattr(self, key) or getattr(other, key) for key in ("size", "histogram")}
+        for key in ("size", "histogram", "selection"):
+            update[key] = getattr(self, key) or getattr(other, key)
         return max(self, other, key=lambda account: account.epsilon).model_copy(update=update)
 
 

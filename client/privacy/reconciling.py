@@ -84,7 +84,7 @@ def _charge_again(folder: Path, policy: Policy, release: _Release) -> None:
         charge = plan(budget)
     except DeclinedError:  # The first release let a deleted ledger begin at zero.
         charge = plan(Budget(folder / "empty", policy, query))
-    drawn: dict[str, Any] = {}
+    drawn: dict[str, Any] = {"selection": budget.selection} if kind == "size" else {}
     if kind == "histogram":
         drawn["histogram"] = dict(zip(query.study.classes, scalars["label_counts"], strict=True))
     size = scalars.get("train_images") or scalars.get("examples")

@@ -1,6 +1,8 @@
 """All that a site sends in a private study has noise and is paid for, or is the same anyway."""
 
+import csv
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -97,6 +99,30 @@ def test_no_message_of_a_strict_site_depends_on_its_data_but_through_the_noise(
         what for what in audited.contents if what.startswith("noised")
     }
     assert rebuilt(AuditLog(site.state).surviving(), site.policy, Ledger()) == ledger
+
+
+def test_a_class_of_one_shows_in_no_refusal(tables, tmp_path, monkeypatch):
+    with tables[0].open() as file:
+        rows = list(csv.reader(file))
+    without = shutil.copytree(tables[0].parent, tmp_path / "without") / "labels.csv"
+    with without.open("w", newline="") as file:
+        csv.writer(file).writerows(row for row in rows if "green" not in row)
+    (without.parent / rows[-1][0]).unlink()
+    monkeypatch.setattr(randomness, "gaussian", lambda _, *shape: np.full(shape, -99.0))
+    for case, classes in enumerate((["amber", "blue"], ["green", "red_wine"], ["green", "blue"])):
+        for number, table in enumerate((tables[0], without)):
+            folder = tmp_path / f"{case}-{number}"
+            site = Hospital("A", table, folder / "state", **STRICT)
+            with pytest.raises(api.RunError, match="declined:min_train_images: A"):
+                Study(folder / "run", [site], "vpt", PRIVATE | {"classes": classes}).run()
+            assert len(Ledger.read(site.state).charges()) == 1
+            assert rebuilt(AuditLog(site.state).surviving(), site.policy, Ledger()).epsilon > 0
+
+
+def test_a_study_cannot_drop_a_class_to_see_whether_its_cohort_changes(visit):
+    assert visit().hello()[0].epsilon
+    for change in ({"classes": ["amber", "blue"]}, {"data.aliases": {"green": "blue"}}):
+        assert visit(change).hello() == "bad-request"
 
 
 def test_the_size_is_noised_once_and_decides_the_steps_and_the_refusals(visit, monkeypatch):
