@@ -61,5 +61,5 @@ def repair(state: str | Path) -> list[str]:
         raise InputError(f"{state} is not a site's state folder: it has no site.json.")
     with site.locked():
         records = Records(site.path, site.policy(None), Observer())
-        records.mend(at_a_loss=True)
+        records.repair(at_a_loss=True)
     return records.repairs

@@ -39,7 +39,8 @@ _RECOVERABLE = {Failure.KEY_LOST, Failure.STATE, Failure.DATA, UNDECIDED}
 _PASSING = {Refusal.NO_REPLY, Refusal.NOT_CONNECTED, *_RECOVERABLE}
 _NEEDS_DECISION = (
     "The sites' counts were not added up, since a total could show one site's own. For exact "
-    "pooled scores, someone must approve at {sites}: `fedprompt studies STATE_FOLDER` shows how."
+    "pooled scores, someone must approve at {sites}, as `fedprompt studies STATE_FOLDER` shows. "
+    "Then submit the study again."
 )
 
 
@@ -93,14 +94,15 @@ def collect(
     invite: groups of sites, which are asked in turn until there are enough replies.
     configure: the messages for some sites, where a strategy varies the query by site.
     check: raises `RefusedError` for a reply that must not count.
-    waits_for_lost: whether a site that drops out is waited for once, however many have answered.
+    waits_for_lost: whether a site that drops out or asks for a decision is waited for, however
+        many have answered.
     mask_among: in a plain study, sites that answer under masks if all of them can. If one cannot,
         nobody waits for it, and the others are asked without masks.
     """
     handshake, study = session.handshake, session.study
     is_masked = study.secure_aggregation and query.is_maskable
     asking = _Asking(session, activity, query, given, configure, check)
-    troubled: set[str] = set()
+    troubled, has_waited = set[str](), False
 
     def may_improve() -> bool:
         refused, absent = asking.found.refused, {*handshake.absent()}
@@ -121,14 +123,14 @@ def collect(
             asking.ask_masked(session.info.roster or {})
         else:
             asking.ask_in_turn(groups(), needed)
-        if waits_for_lost and not is_masked:
+        if waits_for_lost and not is_masked and not has_waited:
             handshake.wait_for(asking.silent(), study.join_timeout)
             handshake.greet_new_nodes()
             asking.ask_in_turn(groups(), needed)
-            waits_for_lost = False
-        was_decided = asking.recover(troubled)
-        found = asking.found
-        if not was_decided and (found.attempt if is_masked else len(found.messages) >= needed):
+            has_waited = True
+        is_enough = asking.found.attempt if is_masked else len(asking.found.messages) >= needed
+        was_decided = asking.recover(troubled, may_wait=waits_for_lost or not is_enough)
+        if is_enough and not was_decided:
             break
     if is_masked and not asking.found.attempt:
         raise TooFewSitesError(
@@ -167,8 +169,10 @@ class _Asking:
                 break
 
     def try_masked(self, roster: Roster) -> None:
-        """One attempt. If it fails, nothing is kept of it but which sites let it time out."""
+        """If it fails, nothing is kept of it but which sites let it time out."""
         self.ask_masked(roster)
+        if {*self.found.refused.values()} == {Failure.KEY_LOST}:  # A site has restarted.
+            self.ask_masked(roster)
         attempt, refused = self.found.attempt, self.found.refused
         if not (attempt and attempt.givers("counts")):
             if asking := sorted(s for s, why in refused.items() if why in (UNDECIDED, OVERLAP)):
@@ -203,12 +207,12 @@ class _Asking:
         self.found.masked_totals.update(self.found.totals)
         self.found.attempt = attempt
 
-    def recover(self, troubled: set[str]) -> bool:
+    def recover(self, troubled: set[str], may_wait: bool) -> bool:
         """Has sites with a passing fault greeted again. Says whether it waited for a decision."""
         handshake = self.session.handshake
         stuck = {site: why for site, why in self.found.refused.items() if why in _RECOVERABLE}
         undecided = [site for site, why in stuck.items() if why == UNDECIDED]
-        was_decided = handshake.wait_for_decisions(undecided) if undecided else False
+        was_decided = handshake.wait_for_decisions(undecided) if undecided and may_wait else False
         self._again = {
             s for s, why in stuck.items() if why == Failure.KEY_LOST or s not in troubled
         }

@@ -140,6 +140,7 @@ def summary(session: Session, evaluation: Evaluation) -> dict[str, Any]:
         "missing": {**evaluation.found.refused, **absent},
         "without_counts": evaluation.withheld,
         "mean_of_sites": not evaluation.is_pooled,
+        "masking_failed": "test" in session.info.count_rosters and not evaluation.found.attempt,
         "declined": declined(rounds) | _rules({**not_admitted, **evaluation.found.refused}),
         "epsilon": roster.epsilon(),
         "delta": study.privacy.delta if study.is_private else None,

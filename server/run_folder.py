@@ -247,8 +247,10 @@ class RunFolder:
 
 
 def lacks_evidence(summary: dict[str, Any]) -> bool:
-    """Whether a site was away for the clinical scores, so that asking again could help."""
-    return bool({"no-reply", "not-connected"} & {*summary.get("without_histograms", {}).values()})
+    """Whether a site was away for the scores or had yet to decide, so that asking again helps."""
+    return summary.get("masking_failed", False) or bool(
+        {"no-reply", "not-connected"} & {*summary.get("without_histograms", {}).values()}
+    )
 
 
 def timestamp() -> str:

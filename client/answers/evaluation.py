@@ -13,7 +13,7 @@ from fedprompt.client.answers.noised_scores import noised_reply
 from fedprompt.client.answers.training import local_state, received
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.gate.admission import Admitted
-from fedprompt.client.gate.disclosure import count_patients, headline, without_small_classes
+from fedprompt.client.gate.disclosure import count_patients, headline, in_round_numbers
 from fedprompt.client.gate.release import Answer
 from fedprompt.client.inference import build_cases, model_outputs
 from fedprompt.client.learners.base import to_arrays
@@ -38,7 +38,12 @@ from fedprompt.common.statistics import fixed_point
 from fedprompt.common.statistics.calibration import Calibration
 from fedprompt.common.statistics.evidence.assessing import assess
 from fedprompt.common.statistics.evidence.cases import Cases
-from fedprompt.common.statistics.evidence.coarse import coarse_answer, round_size, round_table
+from fedprompt.common.statistics.evidence.coarse import (
+    coarse_answer,
+    round_size,
+    round_table,
+    without_small_classes,
+)
 from fedprompt.common.wire.messages import Failure, digests
 
 
@@ -99,7 +104,7 @@ def score(admitted: Admitted, query: ScoreQuery, given: Arrays) -> Answer:
     if not query.masking:
         policy.check_histograms()
     if query.is_coarse:
-        samples = without_small_classes(samples, task, policy.min_count)
+        samples = in_round_numbers(samples, task, policy.min_count)
     model = given if question.kind == "cases" else None
     cases = _cases(admitted, query.round, samples, model, question.calibration)
     # A site that withholds its histograms adds zeros to a masked sum.
@@ -133,6 +138,7 @@ def site_scores(admitted: Admitted, query: SiteScoresQuery, model: Arrays) -> An
     for table in assess(cases.answer, task, calibration, query.subgroups).tables if samples else ():
         is_told = table.patients[-1] >= policy.min_count
         if not admitted.gives_exact_counts:
+            table = without_small_classes(table, task, policy.min_count)
             table = round_table(table, cases.fewest, point.index if point else None)
         tables.append(OwnScores.of(table) if is_told else None)
     return Answer(SiteScoresReply(tables=tables), {})

@@ -113,7 +113,7 @@ def load_site(
     for note in policy.notes():
         observer.note(note)
     records = Records(config.state.path, policy, observer)
-    records.mend()
+    records.repair()
     return _build_app(name, config, policy, observer, kit), records
 
 
@@ -168,7 +168,7 @@ def _answer_one(
     """Whatever goes wrong on the way, the coordinator repeats its request on a new connection."""
     try:
         if message := connection.receive():
-            records.mend_if_changed()
+            records.repair_if_changed()
             with _watchdog(on_stall):
                 connection.answer(message, app)
     except InputError:

@@ -125,6 +125,7 @@ def _evidence(study: Study, policy: Policy) -> Iterator[str]:
         yield "With few patients, a histogram comes close to listing each one's score."
     else:
         yield f"They too are masked, or else have no bin of fewer than {policy.min_count} patients."
+        yield "For the calibration, validation losses and rough counts by class can leave unmasked."
     fewest, groups = policy.min_subgroup, policy.reported_subgroups
     if groups is None:
         yield f"The same for groups of {fewest} patients or more, by any column of the table."

@@ -127,7 +127,7 @@ class AuditLog:
         ]:
             yield from filter(None, map(_opened, _lines(path)))
 
-    def was_mended(self) -> bool:
+    def was_repaired(self) -> bool:
         """If so, lines may be missing without a trace."""
         own = (self.path.name, self.end_path.name)
         repairs = (entry for entry in self.surviving() if entry["kind"] == "Repair")

@@ -21,15 +21,33 @@ _MOST_SHARE = 0.99
 
 
 def coarse_counts(samples: Sequence[Sample], task: Task, policy: Policy) -> tuple[int, ...]:
-    """The images of each class. A class of fewer than `min_count` patients counts as that many."""
-    counts = task.label_counts(samples)
+    """The images of each class. A label of fewer than `min_count` patients counts as that many.
+
+    That goes by the site's own labels, or an alias would add a small one to a known count.
+    """
     if policy.min_count == 1:
-        return counts
+        return task.label_counts(samples)
     patients, has = _patient_numbers(samples), task.positives(task.encode_targets(samples))
-    is_small = (0 < len({*patients[own]}) < policy.min_count for own in has.T)
-    return tuple(
-        policy.min_count if small else n for n, small in zip(counts, is_small, strict=True)
-    )
+    labels = np.array([s.own_labels[0] if len(s.own_labels) == 1 else "" for s in samples])
+
+    def count(members: np.ndarray) -> int:
+        is_small = len({*patients[members]}) < policy.min_count
+        return policy.min_count if is_small else int(members.sum())
+
+    return tuple(sum(count(own & (labels == each)) for each in {*labels[own]}) for own in has.T)
+
+
+def in_round_numbers(samples: Sequence[Sample], task: Task, step: int) -> list[Sample]:
+    """Leaves out up to `step - 1` patients of each class, so that the rest is a multiple of it.
+
+    The exact counts could be subtracted from a masked total, to show another site's.
+    """
+    patients, is_kept = _patient_numbers(samples), np.ones(len(samples), bool)
+    for own in task.positives(task.encode_targets(samples)).T:
+        having = np.unique(patients[own & is_kept])
+        is_kept &= ~np.isin(patients, having[: len(having) % step])
+    kept = [sample for sample, is_own in zip(samples, is_kept, strict=True) if is_own]
+    return without_small_classes(kept, task, step)
 
 
 def count_patients(samples: Sequence[Sample]) -> int:
@@ -110,5 +128,12 @@ def headline(
     """A site's own scores on `samples`. They are rounded unless the exact counts may leave too."""
     if count_patients(samples) < policy.min_count:
         return {}
-    exact, decimals = task.scores(counts), 6 if is_exact else DECIMALS
-    return {name: round(exact[name], decimals) for name in HEADLINE if exact[name] is not None}
+    exact = task.scores(counts)
+    if is_exact:
+        return {name: round(exact[name], 6) for name in HEADLINE if exact[name] is not None}
+    # A mean over classes would give away the score of a small one, once the others' are known.
+    patients, members = _patient_numbers(samples), task.members(task.encode_targets(samples))
+    is_large = [len({*patients[own]}) >= policy.min_count for own in members.T]
+    means = task.scores(Confusion([cell for cell in counts.cells if is_large[cell[0]]]))
+    told = means | {"accuracy": exact["accuracy"]}
+    return {name: round(told[name], DECIMALS) for name in HEADLINE if told[name] is not None}

@@ -21,7 +21,7 @@ class Records:
         self._log, self._ledger_path, self._charges = AuditLog(folder), folder / LEDGER_NAME, 0
         self.repairs: list[str] = []
 
-    def mend(self, *, at_a_loss: bool = False) -> None:
+    def repair(self, *, at_a_loss: bool = False) -> None:
         """`at_a_loss` also begins a broken log anew, and trusts what is left of it."""
         if not self._log.has_sound_end():
             kept = self._set_aside(self._log.end_path)
@@ -44,14 +44,14 @@ class Records:
             self._say(Repair(file=self._log.path.name, text=text, sha256=None))
         record_logged_studies(self._folder, self._log.surviving())
 
-    def mend_if_changed(self) -> None:
+    def repair_if_changed(self) -> None:
         """Quick enough to come before every query."""
         ledger = self._ledger()
         has_log = self._log.has_sound_end() and not self._is_log_lost()
         if has_log and ledger and len(ledger.charges()) >= self._charges:
             self._charges = len(ledger.charges())
         else:
-            self.mend()
+            self.repair()
 
     def _ledger(self) -> Ledger | None:
         with suppress(DamagedError):
@@ -74,7 +74,7 @@ class Records:
         )
 
     def _shows_everything(self) -> bool:
-        return self._is_intact() and not self._log.was_mended()
+        return self._is_intact() and not self._log.was_repaired()
 
     def _rebuild_ledger(self, remains: Ledger, at_a_loss: bool) -> Ledger:
         path, is_certain = self._ledger_path, self._shows_everything()

@@ -13,7 +13,7 @@ from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.wire.messages import MOST_BYTES
 from fedprompt.server.collect import collect
 from fedprompt.server.phases.sums import Sums, class_means, collect_sums, private_frame
-from fedprompt.server.phases.train import play_round
+from fedprompt.server.phases.train import run_round
 from fedprompt.server.records import Training
 from fedprompt.server.session import Session
 
@@ -31,7 +31,7 @@ _PRIVATE_WEIGHT = 0.7
 def run(session: Session) -> None:
     session.observer.started(session.study, session.completed or 0)
     if not session.completed:
-        play_round(session, 1, partial(_fit_private if session.study.is_private else _fit, session))
+        run_round(session, 1, partial(_fit_private if session.study.is_private else _fit, session))
 
 
 def _fit(session: Session) -> Training:

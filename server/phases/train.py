@@ -65,10 +65,10 @@ def run_rounds(session: Session) -> None:
     completed = session.completed or 0
     session.observer.started(session.study, completed)
     for number in range(completed + 1, session.study.rounds + 1):
-        play_round(session, number, partial(train, session, number))
+        run_round(session, number, partial(train, session, number))
 
 
-def play_round(session: Session, number: int, make_model: Callable[[], Training]) -> None:
+def run_round(session: Session, number: int, make_model: Callable[[], Training]) -> None:
     """Has the new model validated, and commits it with the round's record."""
     start, traffic = time.monotonic(), session.exchange.traffic.copy()
     training = make_model()

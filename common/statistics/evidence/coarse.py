@@ -1,6 +1,7 @@
 """What a site can say of its cases without masks, and without any count of one or two patients."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,8 +9,16 @@ from fedprompt.common.files.storage import Arrays
 from fedprompt.common.statistics.calibration import Calibration
 from fedprompt.common.statistics.evidence.assessing import Table
 from fedprompt.common.statistics.evidence.cases import Cases
-from fedprompt.common.statistics.evidence.questions import POINT, Question, Totals
+from fedprompt.common.statistics.evidence.questions import (
+    POINT,
+    RANKS,
+    SCORES,
+    WHOLE,
+    Question,
+    Totals,
+)
 from fedprompt.common.statistics.fixed_point import Real
+from fedprompt.common.tasks.base import Task
 
 # An exact fraction, or an exact number of cases, would give away the counts behind a score.
 DECIMALS, _SIZE_STEP = 2, 5
@@ -20,6 +29,19 @@ _BINS_IN_ONE = 8
 def round_size(size: float) -> int:
     """To the nearest multiple of 5, but never to 0."""
     return max(_SIZE_STEP, _SIZE_STEP * round(size / _SIZE_STEP)) if size else 0
+
+
+def without_small_classes(table: Table, task: Task, fewest: int) -> Table:
+    """Takes classes of fewer patients out of the means over classes, which would give them away."""
+    scores, is_large = table.scores.copy(), table.patients[:-1] >= fewest
+    by_class = scores[:POINT, :, 0][is_large]
+    for name in ("sensitivity", *RANKS) if table.patients[:-1][~is_large].any() else ():
+        index = SCORES.index(name)
+        own = by_class[:, index : index + (task.balanced_rates if index == 0 else 1)].mean(1)
+        own = own[~np.isnan(own)]
+        shift = own.mean() - scores[WHOLE, index, 0] if own.size else np.nan
+        scores[WHOLE, index] = (scores[WHOLE, index] + shift).clip(0, 1)
+    return replace(table, scores=scores)
 
 
 def round_table(table: Table, fewest: int, flagged: int | None) -> Table:

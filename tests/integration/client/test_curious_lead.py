@@ -266,7 +266,7 @@ def test_a_plain_study_that_only_the_audit_log_knows_counts_too(hospitals, tmp_p
     Study(tmp_path / "plain", sites, "vpt").run()
     for site in sites[:2]:
         shutil.rmtree(site.state / "releases", ignore_errors=True)
-        Records(site.state, Policy(), Observer()).mend()
+        Records(site.state, Policy(), Observer()).repair()
     declined(Study(tmp_path / "masked", sites, "vpt", MASKED), "overlap: C")
 
 
@@ -311,7 +311,7 @@ def test_a_renamed_copy_in_another_format_is_the_same_image(tmp_path):
 def test_a_cut_audit_log_fails_also_when_its_end_is_rebuilt(hospitals, tmp_path, lines):
     (site,) = hospitals()
     Study(tmp_path / "run", [site], "vpt").run()
-    Records(site.state, Policy(), Observer()).mend()
+    Records(site.state, Policy(), Observer()).repair()
     log = site.state / "audit.jsonl"
     log.write_text("".join(log.read_text().splitlines(keepends=True)[:lines]))
     (site.state / "audit-end.json").unlink()
@@ -320,7 +320,7 @@ def test_a_cut_audit_log_fails_also_when_its_end_is_rebuilt(hospitals, tmp_path,
             AuditLog(site.state).record("local", None, None, {})
     for at_a_loss in (None, False, True):
         if at_a_loss is not None:
-            Records(site.state, Policy(), Observer()).mend(at_a_loss=at_a_loss)
+            Records(site.state, Policy(), Observer()).repair(at_a_loss=at_a_loss)
         with pytest.raises(api.RunError, match="audit log") as failure:
             api.audit(site.state)
     found = api.audit(site.state, expect=str(failure.value)[-64:])

@@ -161,9 +161,16 @@ def test_an_absent_site_neither_stalls_training_nor_leaves_two_totals(hospitals,
 def test_a_total_with_one_more_site_needs_a_decision_and_the_study_goes_on(hospitals, tmp_path):
     sites = hospitals("ABCD")
     Study(tmp_path / "three", sites[:3], "vpt").run()
-    summary = Study(tmp_path / "four", sites, "vpt").run().folder.summary()
+    summary = (four := Study(tmp_path / "four", sites, "vpt").run()).folder.summary()
     assert summary["mean_of_sites"]
     assert any("approve at A, B, C" in note for note in summary["notes"])
+    for _ in range(2):  # The new site is asked once the others have agreed to take part.
+        for site in sites:
+            for asked in (p for p in api.proposals(site.state) if p.verdict == "waiting"):
+                api.approve(site.state, asked.code)
+        assert not four.folder.is_finished(four.folder.info().study)
+        four.run()
+    assert not four.folder.summary()["mean_of_sites"]
     assert not Study(tmp_path / "again", sites[:3], "vpt").run().folder.summary()["mean_of_sites"]
 
 
@@ -177,6 +184,31 @@ def test_nor_does_a_site_hide_among_two_that_gave_theirs_in_the_clear(hospitals,
     sites = [*hospitals("AB", min_count=1), *hospitals("C")]
     assert not Study(tmp_path / "two", sites[:2], "vpt").run().folder.summary()["mean_of_sites"]
     assert Study(tmp_path / "all", sites, "vpt").run().folder.summary()["mean_of_sites"]
+
+
+def test_the_counts_for_a_calibration_cannot_be_subtracted_from_a_total(hospitals, tmp_path):
+    study = Study(tmp_path / "run", hospitals("AB"), "vpt").run()
+    sent = (from_record(reply.content["arrays"]) for _, _, reply in study.grid.traffic)
+    counts = [decode(arrays["images"]).tolist() for arrays in sent if "known" in arrays]
+    assert counts == [[9, 6, 3, 0, 18]] * 2, "each site has 10, 6, 3 and 1"
+
+
+def test_an_alias_adds_no_small_count_to_a_known_one(tmp_path):
+    table = write_patients(tmp_path / "data", LONG_TAIL, 0, columns)
+    site = [Hospital("A", table, tmp_path / "A")]
+    apart = Study(tmp_path / "apart", site, "zeroshot").run().folder.summary()["train_counts"]
+    merged = Study(tmp_path / "merged", site, "zeroshot", {"data.aliases": {"red_wine": "amber"}})
+    assert apart == [20, 12, 6, 3], "it has 2 of the last"
+    assert merged.run().folder.summary()["train_counts"] == [23, 12, 6, 0]
+
+
+def test_a_site_s_mean_over_classes_leaves_out_a_class_of_one(hospitals, tmp_path):
+    study = Study(tmp_path / "run", hospitals("A", min_subgroup=3), "vpt").run()
+    own, summary = study.folder.evidence()["sites"]["A"], study.folder.summary()
+    told = [each["sensitivity"] for each in own["per_class"].values()]
+    assert len(told) == 3
+    assert own["balanced_accuracy"] == pytest.approx(np.mean(told), abs=0.011)
+    assert summary["balanced_accuracy"] == own["balanced_accuracy"]
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 6)), max_size=30), st.integers(1, 4))

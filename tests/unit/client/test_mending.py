@@ -48,7 +48,7 @@ def state(used, tmp_path):
 
 def mended(state):
     records = Records(state, Policy(), Observer())
-    records.mend()
+    records.repair()
     return records
 
 
@@ -65,7 +65,7 @@ def test_the_ledger_is_rebuilt_exactly_and_the_log_says_so(used, state, damage):
     DAMAGES.get(damage, lambda path: shutil.copy(used / "backup.json", path))(
         state / "privacy.json"
     )
-    running.mend_if_changed()
+    running.repair_if_changed()
     assert Ledger.read(state) == ledger
     (repair,) = api.audit(state).repairs
     assert "privacy.json was" in repair
@@ -103,7 +103,7 @@ def test_losing_the_ledger_with_the_log_gives_no_fresh_budget(state, lost, is_ru
         path.unlink()
     for _ in range(2):
         with pytest.raises(api.InputError, match="fedprompt repair"):
-            running.mend_if_changed() if is_running else mended(state)
+            running.repair_if_changed() if is_running else mended(state)
     assert "may be short: epsilon 0" in api.repair(state)[-1]
     assert mended(state).repairs == []
 
@@ -112,7 +112,7 @@ def test_a_log_that_is_gone_does_not_begin_anew_in_silence(state):
     running, ledger = mended(state), Ledger.read(state)
     for path in state.glob("audit*"):
         path.unlink()
-    running.mend_if_changed()
+    running.repair_if_changed()
     assert "audit.jsonl was missing" in audited_after_a_loss(state).repairs[0]
     assert Ledger.read(state) == ledger
 
