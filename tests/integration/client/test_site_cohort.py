@@ -236,7 +236,7 @@ def validate(out, hospitals, model):
 
 
 def test_a_given_model_is_not_scored_on_the_patients_of_its_study(table, state, tmp_path):
-    site = Hospital("A", table, state, {"test_share": 0.4})
+    site = Hospital("A", table, state, {"test_share": 0.4}, min_count=1)
     trained = Study(tmp_path / "run", [site], "vpt").run().folder
     rows = json.loads((state / trained.info().id / "cohort.json").read_text())["images"]
     parts = {name: row[1] for name, row in rows.items()}
@@ -256,12 +256,16 @@ def test_a_given_model_is_not_scored_on_the_patients_of_its_study(table, state, 
 
     # Another hospital numbers its patients in the same way.
     other = write_patients(tmp_path / "other", dict.fromkeys(CLASSES, 10), 1)
-    run = validate(tmp_path / "external", [Hospital("B", other, tmp_path / "B")], model)
+    run = validate(
+        tmp_path / "external", [Hospital("B", other, tmp_path / "B", min_count=1)], model
+    )
     assert (run.summary["images"], "External validation" in run.report().read_text()) == (40, True)
     assert api.load_site_models(state).model().evaluate(other).scores["images"] == 40
     replace(ModelFile.read(model), study_id=None).write(tmp_path / "older.safetensors")
     run = validate(
-        tmp_path / "unknown", [Hospital("B", other, tmp_path / "B")], tmp_path / "older.safetensors"
+        tmp_path / "unknown",
+        [Hospital("B", other, tmp_path / "B", min_count=1)],
+        tmp_path / "older.safetensors",
     )
     page = run.report().read_text()
     assert ("External validation" in page, "lacks the id" in page) == (False, True)
