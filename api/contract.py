@@ -40,7 +40,7 @@ def test_method_keeps_the_contract(
     monkeypatch.setenv("FEDPROMPT_HOME", str(tmp_path / "home"))
     spec, policy = registry.method(name), tmp_path / "policy.toml"
     # Under a policy the sites keep audit logs.
-    rules = 'feature_sums = "clear"\nmin_summed_images = 1' if spec.sums_features else ""
+    rules = 'feature_sums = "clear"\nmin_summed_images = 1'
     policy.write_text(f"format = 1\n{rules}")
     settings = _STUDY | {"method": name, "data.path": _write_pictures(tmp_path / "data")}
     settings["partition.policy"] = policy

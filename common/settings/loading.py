@@ -159,7 +159,8 @@ def read_given_model(path: str) -> ModelFile:
 
 def amend(study: Study, values: Values) -> Study:
     """The study with `values` changed. One that was stored beyond a limit is not held to them."""
-    amended = flatten(study.model_dump()) | _with_own_prior_weight(values, study.spec)
+    changes = _with_own_prior_weight(values, study.spec)  # It names a method that is not installed.
+    amended = flatten(study.model_dump()) | changes
     try:
         require_within_limits(study)
     except InputError:

@@ -17,7 +17,7 @@ def test_a_run_and_its_comparison_open_but_train_no_further(tmp_path, tiny):
     info = json.loads((folder / "run.json").read_text())
     info["study"]["training"]["epochs"] = 20_000
     (folder / "run.json").write_text(json.dumps(info))
-    Design(["fedmap"], 1, {"training.epochs": 20_000}, defaults=1).write(out)
+    Design(["fedmap"], 1, {"training.epochs": 20_000}).write(out)
     data, run = write_class_folders(tmp_path / "pictures", 6), api.load_run(folder)
     assert list(run.predict(data, site="site-1"))
     assert "FedMAP" in run.report().read_text()

@@ -4,9 +4,10 @@ import pytest
 from flwr.app import Message
 
 from fedprompt.api import flower
-from fedprompt.common.wire.messages import Hello, HelloRequest, pack, unpack
+from fedprompt.common.queries.greeting import Hello, HelloQuery
+from fedprompt.common.wire.messages import pack, unpack
 from fedprompt.common.wire.transport import node_context, set_task_identity
-from fedprompt.strategies.screening import RefusedError, opened
+from fedprompt.strategies.screening import RefusedError, open_reply
 from studies import study
 
 
@@ -14,7 +15,7 @@ def greet(node_config):
     set_task_identity()
     context = node_context(5)
     context.node_config.update(node_config)
-    request = HelloRequest(study_id="a" * 32, study=study("promptfl"))
+    request = HelloQuery(study_id="a" * 32, study=study("promptfl"))
     return flower.client(Message(pack(request), 5, "query"), context)
 
 
@@ -24,7 +25,7 @@ def test_a_supernode_answers_by_its_own_policy_and_keeps_it(pictures, tmp_path):
     (tmp_path / "policy.toml").write_text('methods = ["fedmap"]\n')
     for config in (own | {"policy": str(tmp_path / "policy.toml")}, own):
         with pytest.raises(RefusedError, match="methods"):
-            opened(greet(config), Hello)
+            open_reply(greet(config), Hello)
 
 
 @pytest.mark.parametrize("config", [{}, {"name": "north", "data.path": "/no/jane-doe"}])

@@ -86,6 +86,7 @@ def assert_equals_the_simulation(run, tmp_path):
     values = given_values(STUDY, SMALL) | {
         "backbone.model": "tiny",
         "partition.clients": 3,
+        "partition.policy": "default",
         "rounds": run.study.rounds,
         "method": run.study.method,
     }

@@ -23,7 +23,7 @@ def test_momentum_rests_while_a_class_is_out_of_the_batch():
     optimizer, path = torch.optim.SGD([tokens], lr=1, momentum=0.5), []
     for rows in ([True, True], [True, False], [True, True]):
         tokens.grad = torch.ones(2, 1)
-        _step(optimizer, {"tokens": tokens}, {"tokens": torch.tensor(rows)}, 0)
+        _step(optimizer, {"tokens": tokens}, {"tokens": torch.tensor(rows)})
         path.append(tokens[:, 0].tolist())
     assert path == [[-1, -1], [-2.5, -1], [-4.25, -2.5]]
 
