@@ -102,7 +102,7 @@ def test_a_site_left_out_is_scored_on_the_model_of_the_others(table, tmp_path):
 def test_evaluate_and_a_study_of_a_given_model_agree_at_a_new_site(run, elsewhere, tmp_path):
     exported = run.model().export(tmp_path / "model.safetensors")
     scores = api.load_model(exported).evaluate(elsewhere).scores
-    settings = {"given_model": exported, "data.path": elsewhere, "partition.clients": 2}
+    settings = {"given_model": exported, "data.path": elsewhere, "partition.clients": 3}
     settings |= {"partition.scheme": "iid", "partition.policy": "default"}
     (tmp_path / "run").mkdir()
     plan_new(resolve(given_values(None, settings)), Observer()).write(RunFolder(tmp_path / "run"))
@@ -115,7 +115,7 @@ def test_evaluate_and_a_study_of_a_given_model_agree_at_a_new_site(run, elsewher
     assert validated.model().calibration == run.model().calibration
     assert "External validation" in validated.report().read_text()
     sent = api.audit(tmp_path / "run/sites/site-1").studies[0].messages
-    assert set(sent) == {"Hello", "EvaluateReply", "ScoreReply"}
+    assert set(sent) == {"Hello", "EvaluateReply", "ScoreReply", "KeyReply", "SiteScoresReply"}
     assert scores["warnings"] == []
 
 
