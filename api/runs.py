@@ -47,6 +47,7 @@ class Run(_ModelSource):
     @property
     def rounds(self) -> list[dict[str, Any]]:
         """The lines of `rounds.jsonl`."""
+        self._folder.require_rounds()
         return self._folder.rounds()
 
     @property
@@ -65,9 +66,7 @@ class Run(_ModelSource):
 
     def model(self, site: str | None = None) -> Model:
         """The last finished round's global model, or a simulated site's own."""
-        if not self._folder.model_path.exists():
-            raise InputError(f"{self.path} has no model yet: no round has finished.")
-        file = ModelFile.read(self._folder.model_path)
+        file = self._folder.model()
         if site is None:
             return Model(file, run=self.path)
         from fedprompt.simulation.sites import simulated_site_prompts

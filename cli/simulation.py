@@ -188,3 +188,5 @@ def report(
 
     results = api.load_comparison(run) if is_comparison(run) else api.load_run(run)
     echo(f"Wrote {results.report(out)}")
+    if not is_comparison(run) and not (run / "summary.json").exists():
+        echo(f"{run} has no summary.json, so the report lacks the final test. Resume the study.")

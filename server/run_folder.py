@@ -108,7 +108,33 @@ class RunFolder:
             and summary["rounds_completed"] == study.rounds
             and not summary["missing"]
             and not lacks_evidence(summary)
+            and not self.has_lost_evidence(summary)
             and not self.lacks_novel_scores(summary)
+        )
+
+    def has_lost_evidence(self, summary: dict[str, Any]) -> bool:
+        """Whether the summary was written with an `evidence.json` that is no longer there."""
+        return "without_histograms" in summary and not self.evidence_path.exists()
+
+    def require_rounds(self) -> None:
+        """Raises `DamagedError` if `rounds.jsonl` is gone, though it has been written."""
+        if self.rounds_path.exists():
+            return
+        # The first round's line follows its checkpoint by a moment.
+        if self.summary_path.exists() or ((found := self.checkpoint()) and found.round > 1):
+            raise DamagedError(
+                f"{self.path} lacks {self.rounds_path.name}. Restore it from a copy."
+            )
+
+    def model(self) -> ModelFile:
+        """The global model of the last finished round."""
+        if self.model_path.exists():
+            return ModelFile.read(self.model_path)
+        if self._lines() or self.summary_path.exists():
+            raise DamagedError(f"{self.path} lacks {self.model_path.name}. Restore it from a copy.")
+        raise InputError(
+            f"{self.path} has no model yet: {self.model_path.name} is written when a round has "
+            "finished."
         )
 
     def lacks_novel_scores(self, summary: dict[str, Any]) -> bool:
@@ -223,7 +249,12 @@ class RunFolder:
 
     def evidence(self) -> dict[str, Any] | None:
         """It goes with the summary. A run of the first release has none."""
-        is_there = self.evidence_path.exists() and self.summary()
+        if (summary := self.summary()) and self.has_lost_evidence(summary):
+            raise DamagedError(
+                f"{self.path} lacks {self.evidence_path.name}. Restore it from a copy, or resume "
+                "the study to score the model again."
+            )
+        is_there = summary and self.evidence_path.exists()
         return storage.read_json(self.evidence_path, migrations.EVIDENCE) if is_there else None
 
     def write_failure(self, error: str, left_out: dict[str, str]) -> None:

@@ -120,6 +120,11 @@ class Planner:
             sites, novel = cohort.open(study)
             cohort.require_same_pixels(sites, novel)
             _require_site_states(folder, info.id)
+        elif folder.checkpoint_path.exists():
+            raise InputError(
+                f"Cannot resume {folder.path}: splits.json is missing, and a new split could "
+                "test on images that were trained on."
+            )
         else:
             assigned = assign_sites(study, load_data(study))
             cohort, sites, novel = None, assigned.sites, assigned.novel

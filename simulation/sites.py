@@ -65,7 +65,9 @@ def personal_prompts(
 def simulated_site_prompts(folder: RunFolder, site: str, learner: Learner) -> Tensors:
     checkpoint = folder.checkpoint()
     if checkpoint is None:
-        raise InputError(f"{folder.path} has no checkpoint, which personal prompts depend on.")
+        raise InputError(
+            f"{folder.path} lacks {folder.checkpoint_path.name}, which personal prompts depend on."
+        )
     members = Roster.from_state(checkpoint.roster).members
     if site not in members:
         raise InputError(

@@ -53,7 +53,7 @@ def leave_out_used(
         ids = [listed_unit(sample) if sample.listed_id else "" for sample in samples]
         digests = identifying_digests(samples, (sample.content for sample in samples))
         used, warnings = _match(samples, ids, digests, images, parts)
-    elif folder and Cohort.exists(folder) and not RunFolder(folder).info().study.given_model:
+    elif folder and _is_trained_simulation(folder):
         if images := _simulated_images(folder, study):
             digests = identifying_digests(samples, in_threads(pixel_digest, samples))
             used, warnings = _match(samples, [s.group for s in samples], digests, images, parts)
@@ -70,6 +70,21 @@ def leave_out_used(
             "them all the same, export the model: its file does not know them."
         )
     return Unused(kept, {"images": len(samples) - len(kept), "patients": len(used)}, warnings)
+
+
+def _is_trained_simulation(folder: Path) -> bool:
+    """Raises `InputError` if it is one that no longer knows its images."""
+    if not Cohort.exists(folder) and not RunFolder(folder).holds_run():
+        return False
+    study = RunFolder(folder).info().study
+    if study.given_model or study.data.path is None:
+        return False
+    if not Cohort.exists(folder):
+        raise InputError(
+            f"{folder} lacks splits.json, so the patients whom it trained on cannot be left out. "
+            "Restore the file, or export the model to use all images."
+        )
+    return True
 
 
 def _simulated_images(run: Path, study: Study) -> list[_Image]:

@@ -221,6 +221,7 @@ def find_close_anchors(backbone: Backbone, codebook: Codebook) -> list[str]:
 def open_network(name: str, folder: Path) -> Network:
     """Tells a folder's format, and has that library load it. No file in it is ever run."""
     try:
+        store.require_undamaged(name, folder)
         with quiet_libraries():
             network = _load_network(folder)
     except Exception as error:  # open_clip, timm and transformers raise many kinds.

@@ -10,7 +10,7 @@ import safetensors.torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fedprompt.common.files.storage import write_atomically
+from fedprompt.common.files.storage import tensor_checksum, write_atomically
 
 # A cache that was full may have been cleared since.
 _RETRY_SECONDS = 60
@@ -46,11 +46,11 @@ class FrozenCache:
                 promised = (file.metadata() or {}).get("crc32")
             identity = (path.stat().st_ino, promised)
             if self._verified.get(key) != identity:
-                if promised != _checksum(value):
+                if not _matches(key, value, promised):
                     return None
                 os.utime(path)
                 self._verified[key] = identity
-        except (OSError, RuntimeError, SafetensorError):
+        except (OSError, RuntimeError, TypeError, SafetensorError):
             return None
         return value
 
@@ -59,7 +59,8 @@ class FrozenCache:
         if self.budget == 0 or time.monotonic() < self._full_until:
             return
         value = value.contiguous()
-        content = safetensors.torch.save({key: value}, {"crc32": _checksum(value)})
+        checksum = tensor_checksum({key: value.numpy()}, {})
+        content = safetensors.torch.save({key: value}, {"crc32": checksum})
         try:
             if len(content) > self._room:
                 self._make_room(len(content))
@@ -93,5 +94,10 @@ class FrozenCache:
         self._room = min(free, wanted)
 
 
-def _checksum(value: Tensor) -> str:
-    return f"{zlib.crc32(value.numpy().data):08x}"
+def _matches(key: str, value: Tensor, promised: str | None) -> bool:
+    """An entry of release 0.2.0 has a checksum of its values alone."""
+    values = value.numpy()
+    return (
+        promised == tensor_checksum({key: values}, {})
+        or promised == f"{zlib.crc32(values.data):08x}"
+    )

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedprompt.common import migrations
-from fedprompt.common.errors import InputError, first_line
+from fedprompt.common.errors import DamagedError, InputError, first_line
 from fedprompt.common.files import storage
 
 MANIFEST = "fedprompt.json"
@@ -83,7 +83,9 @@ def staging() -> Iterator[Path]:
 
 def install(name: str, staged: Path) -> Path:
     """Puts a finished folder in place in one step, so that no reader sees half of it."""
-    storage.write_json(staged / MANIFEST, {"name": name}, migrations.BACKBONE)
+    checksums = {path.name: storage.file_checksum(path) for path in staged.glob("*.safetensors")}
+    manifest = {"name": name, "checksums": checksums}
+    storage.write_json(staged / MANIFEST, manifest, migrations.BACKBONE)
     for path in staged.iterdir():  # safetensors writes files that only their owner can read.
         path.chmod(0o644)
     staged.chmod(0o755)
@@ -94,6 +96,19 @@ def install(name: str, staged: Path) -> Path:
         if not target.is_dir():  # Otherwise another process has just installed the same.
             raise
     return target
+
+
+def require_undamaged(name: str, folder: Path) -> None:
+    """Checks the weights that `install` stored. Release 0.2.0 noted no checksums."""
+    if folder != stored_folder(name):
+        return
+    checksums = storage.read_json(folder / MANIFEST, migrations.BACKBONE).get("checksums", {})
+    for file, promised in checksums.items():
+        if storage.file_checksum(folder / file) != promised:
+            raise DamagedError(
+                f"{file} is damaged: it does not match its checksum. Remove the folder, and pull "
+                "or import the backbone again"
+            )
 
 
 def weight_bytes(folder: Path) -> int:

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -26,6 +27,7 @@ Shapes = dict[str, tuple[int, ...]]
 PARTIAL_SUFFIX = ".partial"
 DAMAGED = ".damaged-"
 _METADATA_KEY = "fedprompt"
+_CHECKSUM_PREFIX = "crc32:"
 
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:
@@ -77,20 +79,47 @@ def read_json(path: Path, kind: Format) -> dict[str, Any]:
 
 
 def write_tensors(path: Path, arrays: Arrays, header: Mapping[str, Any], kind: Format) -> None:
-    """One safetensors file, with `header` as JSON in its metadata."""
-    metadata = {_METADATA_KEY: json.dumps({"format": kind.version, **header})}
+    """One safetensors file, with `header` and a checksum as JSON in its metadata."""
     contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    write_atomically(path, safetensors.numpy.save(contiguous, metadata))
+    stamped = {"format": kind.version, **header}
+    text = json.dumps(stamped | {"checksum": tensor_checksum(contiguous, stamped)})
+    write_atomically(path, safetensors.numpy.save(contiguous, {_METADATA_KEY: text}))
 
 
 def read_tensors(path: Path, kind: Format) -> tuple[Arrays, dict[str, Any]]:
+    """Raises `DamagedError` if the file has changed. One of release 0.2.0 has no checksum."""
     try:
         with safe_open(path, framework="np") as file:
             header = json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}"))
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, TypeError, ValueError, SafetensorError) as error:
         raise _unreadable(path, error) from error
+    _require_known_format(path, header, kind)
+    # It is also looked for by its value, since the damage may lie in its key.
+    if "checksum" in header or str([*header.values()][-1]).startswith(_CHECKSUM_PREFIX):
+        promised = header.pop("checksum", None)
+        if promised != tensor_checksum(arrays, header):
+            raise DamagedError(f"{path} is damaged: it does not match its checksum.")
     return arrays, without_version(path, header, kind)
+
+
+def tensor_checksum(arrays: Arrays, header: Mapping[str, Any]) -> str:
+    """Covers the header and each tensor's name, type, shape and values. It is no signature."""
+    layout = [(name, arrays[name].dtype.name, arrays[name].shape) for name in sorted(arrays)]
+    crc = zlib.crc32(json.dumps([header, layout]).encode())
+    for name in sorted(arrays):
+        stored = np.ascontiguousarray(arrays[name], arrays[name].dtype.newbyteorder("<"))
+        crc = zlib.crc32(stored.data, crc)
+    return f"{_CHECKSUM_PREFIX}{crc:08x}"
+
+
+def file_checksum(path: Path) -> str:
+    """For a file of tensors that a library writes and reads, whose header is not ours."""
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            crc = zlib.crc32(block, crc)
+    return f"{_CHECKSUM_PREFIX}{crc:08x}"
 
 
 def _unreadable(path: Path, error: Exception) -> InputError:
@@ -98,8 +127,14 @@ def _unreadable(path: Path, error: Exception) -> InputError:
     return problem(f"Cannot read {path}: {first_line(error)}.")
 
 
-def without_version(path: Path, content: object, kind: Format) -> dict[str, Any]:
+def without_version(path: Path, content: Any, kind: Format) -> dict[str, Any]:
     """What was read from `path`, in today's form and without its `format` key."""
+    _require_known_format(path, content, kind)
+    stored = {key: value for key, value in content.items() if key != "format"}
+    return kind.upgrade(stored, int(content["format"]))
+
+
+def _require_known_format(path: Path, content: object, kind: Format) -> None:
     if not isinstance(content, dict) or "format" not in content:
         raise DamagedError(f"{path} was not written by fedprompt.")
     version = content["format"]
@@ -108,8 +143,6 @@ def without_version(path: Path, content: object, kind: Format) -> dict[str, Any]
             f"{path} has format {version!r}, and this release reads format {kind.version}. "
             "Upgrade fedprompt to open it."
         )
-    stored = {key: value for key, value in content.items() if key != "format"}
-    return kind.upgrade(stored, int(version))
 
 
 def shapes_of(arrays: Arrays) -> Shapes:

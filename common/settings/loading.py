@@ -153,7 +153,9 @@ def read_given_model(path: str) -> ModelFile:
     """Reads an exported model, or the model of a run folder."""
     file = Path(path) / "model.safetensors" if Path(path).is_dir() else Path(path)
     if not file.is_file():
-        raise InputError(f"{path} is neither an exported model nor a run folder with a model.")
+        raise InputError(
+            f"{path} is neither an exported model nor a run folder with a model.safetensors."
+        )
     return ModelFile.read(file)
 
 

@@ -47,7 +47,8 @@ def test(session: Session) -> None:
     if not result.pooled("global").cells and not is_withheld and not is_noised:
         raise TooFewSitesError("No site scored the model.", session.left_out(result.found.refused))
     summary, earlier = records.summary(session, result), folder.summary()
-    if not earlier or len(summary["missing"]) < len(earlier["missing"]) + lacks_evidence(earlier):
+    is_incomplete = bool(earlier and (lacks_evidence(earlier) or folder.has_lost_evidence(earlier)))
+    if not earlier or len(summary["missing"]) < len(earlier["missing"]) + is_incomplete:
         found: Record = {"pooled": None, "sites": {}, "missing": {}, "calibration": None}
         if not is_noised:  # Clinical scores get no noise, so such sites do not give them.
             found = gather_evidence(session, result.found.replies, bool(result.found.attempt))

@@ -34,6 +34,7 @@ def write_page(path: Path, render: Callable[[], bytes]) -> Path:
 
 
 def _render_run(folder: RunFolder, with_companions: bool) -> bytes:
+    folder.require_rounds()
     try:
         history = replace(History.read(folder), evidence=folder.evidence())
         from fedprompt.server.report.page import companion_files, render
