@@ -54,6 +54,13 @@ class _Log(Observer):
 
 
 class _SuperLinkExchange(Exchange):
+    def explain_error(self, reply: Message) -> str:
+        return (
+            f"A SuperNode or a simulated node has died or is out of reach (Flower's error code "
+            f"{reply.error.code}). Its own log says why. The finished rounds are kept, but `flwr "
+            "run` cannot resume: bring the node back, and start the study again."
+        )
+
     def pause(self) -> None:
         time.sleep(0.5)  # Each look for replies is a call to the SuperLink.
 

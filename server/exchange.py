@@ -12,14 +12,13 @@ from flwr.serverapp import Grid
 
 from fedprompt.common.errors import RunError
 from fedprompt.common.observer import Observer
-from fedprompt.common.wire.messages import size_of
+from fedprompt.common.wire.messages import MOST_BYTES, size_of
+from fedprompt.common.wire.transport import MIN_BYTES_PER_SECOND, BaseGrid
 
 SiteKeys = Callable[[], Mapping[str, bytes]]
 
-_WORKER_DIED = (
-    "A worker process has died, most likely for lack of memory. Go on with --resume, and fewer "
-    "--workers or a machine with more memory."
-)
+# No site can hold up a step for longer than the largest reply takes on the slowest line.
+_MAX_EXTRA_SECONDS = MOST_BYTES / MIN_BYTES_PER_SECOND
 
 
 @dataclass(frozen=True)
@@ -64,8 +63,12 @@ class Exchange:
         }
 
     def send(self, task: str, messages: Iterable[Message], seconds: float) -> Iterator[Message]:
-        """Yields the first reply from each node that answers in time, as it comes."""
+        """Yields the first reply from each node that answers in time, as it comes.
+
+        The deadline moves on while a reply is still arriving over a slow line.
+        """
         deadline = time.monotonic() + (seconds if self.site_keys else math.inf)
+        latest = deadline + _MAX_EXTRA_SECONDS
         unanswered = {message.metadata.dst_node_id: message for message in messages}
         total, done = len(unanswered), 0
         sent_to: dict[int, Node] = {}
@@ -84,7 +87,7 @@ class Exchange:
             for reply in self.grid.pull_messages(sorted(pending)) if pending else ():
                 if reply.has_error() and not self.site_keys:
                     # Our ClientApp never raises, and Flower keeps using a Ray worker that has died.
-                    raise RunError(_WORKER_DIED)
+                    raise RunError(self.explain_error(reply))
                 node = pending.pop(reply.metadata.reply_to_message_id, None)
                 if node is not None:
                     del unanswered[node]
@@ -93,6 +96,8 @@ class Exchange:
                         self.traffic["bytes_received"] += size_of(reply.content)
                     yield reply
             self.observer.working(task, done, total)
+            if isinstance(self.grid, BaseGrid):
+                deadline = min(max(deadline, self.grid.reply_deadline(unanswered)), latest)
             if not unanswered or time.monotonic() >= deadline:
                 return
             if self.site_keys:
@@ -100,6 +105,13 @@ class Exchange:
                 self.observer.waiting(task, late, deadline - time.monotonic())
             self.pause()
             nodes = self.nodes() if self.site_keys else nodes
+
+    def explain_error(self, reply: Message) -> str:
+        """What to tell the user when Flower answers with an error in a node's place."""
+        return (
+            "A worker process has died, most likely for lack of memory. Go on with --resume, and "
+            "fewer --workers or a machine with more memory."
+        )
 
     def pause(self) -> None:
         if self.news.wait(0.2 if self.site_keys else 0.005):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import grpc
+from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from fedprompt.client.deployment.state import SiteState
@@ -28,6 +29,7 @@ from fedprompt.common.settings.data import LOCAL_KEYS, SHARE_KEYS, DataSettings
 from fedprompt.common.settings.loading import backbone_name, given_values, resolve
 from fedprompt.common.settings.study import ComputeSettings
 from fedprompt.common.wire.kits import SiteKit, read_certificate
+from fedprompt.common.wire.transport import ReceivedObjects
 
 _DATA_KEYS = [*(f"data.{key}" for key in (*LOCAL_KEYS, "aliases")), *SHARE_KEYS]
 _WATCHDOG_SECONDS = 60
@@ -87,7 +89,7 @@ def serve(kit: SiteKit, config: SiteConfig, observer: Observer, stop: threading.
             health.record_problem("It is starting, and checks its device, backbones and data.")
             with _watchdog(on_stall):
                 app, records = load_site(kit.name, config, observer, kit)
-            connect = partial(_connect, kit, state)
+            connect = partial(_connect, kit, state, ReceivedObjects())
             with Reconnector(kit, connect, health, observer, stop) as reconnector:
                 consent = Approvals(state.path)
                 decision = consent.latest_decision()
@@ -152,8 +154,8 @@ def _check_kit(kit: SiteKit, observer: Observer) -> None:
         observer.note(f"Other users can read the site's key. Run: chmod 600 {kit.key}")
 
 
-def _connect(kit: SiteKit, state: SiteState) -> Connection:
-    connection = Connection(kit, state.node(kit))
+def _connect(kit: SiteKit, state: SiteState, received: ReceivedObjects) -> Connection:
+    connection = Connection(kit, state.node(kit), received)
     state.remember(kit, connection.node_id)
     return connection
 
@@ -166,11 +168,15 @@ def _answer_one(
     on_stall: Callable[[], None],
 ) -> None:
     """Whatever goes wrong on the way, the coordinator repeats its request on a new connection."""
+
+    def work(message: Message, context: Context) -> Message:
+        with _watchdog(on_stall):  # Not around the upload, which uses no processor on a slow line.
+            return app(message, context)
+
     try:
         if message := connection.receive():
             records.repair_if_changed()
-            with _watchdog(on_stall):
-                connection.answer(message, app)
+            connection.answer(message, work)
     except InputError:
         raise
     except Exception as error:

@@ -5,14 +5,14 @@ the coordinator sends. Nothing here asks for code.
 """
 
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 import grpc
-from flwr.app import Message
-from flwr.clientapp import ClientApp
+from flwr.app import Context, Message
 from flwr.common.constant import PUBLIC_KEY_HEADER, SIGNATURE_HEADER, TIMESTAMP_HEADER
 from flwr.proto import fleet_pb2 as fleet
 from flwr.proto.fleet_pb2_grpc import FleetStub
@@ -24,14 +24,24 @@ from flwr.supercore.primitives.asymmetric import sign_message
 
 from fedprompt.common.errors import RevokedError
 from fedprompt.common.wire.kits import LOOPBACK, REVOKED, SiteKit, node_key
-from fedprompt.common.wire.transport import MAX_SERIALIZED_BYTES, SerializedMessage, node_context
+from fedprompt.common.wire.transport import (
+    MAX_SERIALIZED_BYTES,
+    OFFSET_HEADER,
+    SIZE_HEADER,
+    ReceivedObjects,
+    SerializedMessage,
+    node_context,
+)
 
 UNREACHABLE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 
 _SIGN_IN_SECONDS = 10
 _CALL_SECONDS = 15
-# For one object, of up to 5 MB. A silent connection is ended sooner, by its heartbeat.
-_TRANSFER_SECONDS = 600
+# For one piece of an object. A silent connection is ended sooner, by its heartbeat.
+_TRANSFER_SECONDS = 120
+# A heartbeat may have to wait behind a piece, so pieces are sized to take about this long.
+_PIECE_SECONDS = 2
+_MIN_PIECE_BYTES, _MAX_PIECE_BYTES = 2**15, 2**22
 _SIGN_OUT_SECONDS = 2
 # The coordinator counts a site as online for twice this long after a heartbeat.
 _HEARTBEAT_INTERVAL_SECONDS = 15
@@ -43,12 +53,31 @@ class KeyRefusedError(Exception):
     """The coordinator does not know the site's key, or another session is using it."""
 
 
+class _PieceSize:
+    """How many bytes to put into a call in one direction. It follows the speed of the line."""
+
+    def __init__(self) -> None:
+        self.bytes = _MIN_PIECE_BYTES
+
+    def adapt(self, carried: int, began: float) -> None:
+        """A short piece shows the line's delay and not its speed, so it changes nothing."""
+        if carried == self.bytes:
+            factor = min(2, _PIECE_SECONDS / max(time.monotonic() - began, 1e-6))
+            self.bytes = min(max(int(factor * carried), _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)
+
+
 class Connection:
-    def __init__(self, kit: SiteKit, known_node: int | None) -> None:
+    def __init__(
+        self, kit: SiteKit, known_node: int | None, received: ReceivedObjects | None = None
+    ) -> None:
         """Signs in, or raises `RevokedError`, `KeyRefusedError` or `grpc.RpcError`.
 
-        `known_node` is the id of this site's last session, which is ended first.
+        `known_node` is the id of this site's last session, which is ended first. `received` is
+        what earlier sessions have downloaded of requests that are not answered yet.
         """
+        self._received = received or ReceivedObjects()
+        self._request_objects: list[str] = []
+        self._download_size, self._upload_size = _PieceSize(), _PieceSize()
         self._kit, self._key = kit, kit.private_key()
         self._public_key = node_key(self._key.public_key())
         self.lost, self.is_renewed = threading.Event(), False
@@ -84,23 +113,23 @@ class Connection:
         header, tree = found.messages_list[0], found.message_object_trees[0]
         message = SerializedMessage.from_header(header, tree)
         for key in sorted(message.missing):
-            request = PullObjectRequest(node=self._node, object_id=key)
-            part = self._call(self._fleet.PullObject, request, _TRANSFER_SECONDS)
-            if not message.add_object(part.object_content):
+            if (content := self._download(key)) is None or not message.add_object(content):
                 self.lost.wait(_PAUSE_SECONDS)
                 return None
+        self._request_objects = list(message.contents)
         return message.to_message()
 
-    def answer(self, message: Message, app: ClientApp) -> None:
+    def answer(self, message: Message, app: Callable[[Message, Context], Message]) -> None:
         """Sends the reply of `app`, unless the request is withdrawn meanwhile."""
         reply = SerializedMessage.from_message(app(message, self._context))
         offer = fleet.PushMessagesRequest(
             node=self._node, messages_list=[reply.header], message_object_trees=[reply.tree]
         )
-        for key in self._call(self._fleet.PushMessages, offer, _CALL_SECONDS).objects_to_push:
-            part = PushObjectRequest(node=self._node, object_content=reply.contents[key])
-            if not self._call(self._fleet.PushObject, part, _TRANSFER_SECONDS).stored:
+        for wanted in self._call(self._fleet.PushMessages, offer, _CALL_SECONDS).objects_to_push:
+            key, _, offset = wanted.partition(":")
+            if not self._upload(key, reply.contents[key], int(offset or 0)):
                 return
+        self._received.discard(self._request_objects)
 
     def renew(self) -> None:
         """Ends the session on purpose, so that the coordinator greets the site again."""
@@ -114,6 +143,34 @@ class Connection:
             with suppress(grpc.RpcError):
                 self._sign_out(self.node_id, _SIGN_OUT_SECONDS)
         self._channel.close()
+
+    def _download(self, key: str) -> bytes | None:
+        """`None` if the object is damaged, or its request has been withdrawn."""
+        request = PullObjectRequest(node=self._node, object_id=key)
+        while (content := self._received.get(key)) is None:
+            offset, size = self._received.size(key), self._download_size.bytes
+            # It asks for the last byte again, so that only a withdrawn object gives nothing.
+            start, began = max(0, offset - 1), time.monotonic()
+            headers = {OFFSET_HEADER: start, SIZE_HEADER: size}
+            found = self._call(self._fleet.PullObject, request, _TRANSFER_SECONDS, headers)
+            piece = found.object_content
+            self._download_size.adapt(len(piece), began)
+            new, is_last = piece[offset - start :], len(piece) != size
+            if not piece or not self._received.add_piece(key, offset, new, is_last):
+                return None
+        return content
+
+    def _upload(self, key: str, content: bytes, offset: int) -> bool:
+        """Sends the object from `offset` on. False if the coordinator no longer wants it."""
+        while True:
+            piece, began = content[offset : offset + self._upload_size.bytes], time.monotonic()
+            request = PushObjectRequest(node=self._node, object_id=key, object_content=piece)
+            headers = {OFFSET_HEADER: offset, SIZE_HEADER: len(content)}
+            if not self._call(self._fleet.PushObject, request, _TRANSFER_SECONDS, headers).stored:
+                return False
+            self._upload_size.adapt(len(piece), began)
+            if (offset := offset + len(piece)) >= len(content):
+                return True
 
     def _sign_in(self, known_node: int | None) -> int:
         if known_node is not None:
@@ -147,12 +204,19 @@ class Connection:
         request = fleet.DeactivateNodeRequest(node_id=node_id)
         self._call(self._fleet.DeactivateNode, request, seconds)
 
-    def _call(self, method: Callable[..., Any], request: object, seconds: float) -> Any:
+    def _call(
+        self,
+        method: Callable[..., Any],
+        request: object,
+        seconds: float,
+        headers: Mapping[str, int] | None = None,
+    ) -> Any:
         """Flower's node authentication: every call carries the time, signed by the site's key."""
         now = datetime.now(UTC).isoformat()
         metadata = (
             (PUBLIC_KEY_HEADER, self._public_key),
             (TIMESTAMP_HEADER, now),
             (SIGNATURE_HEADER, sign_message(self._key, now.encode())),
+            *((name, str(value)) for name, value in (headers or {}).items()),
         )
         return method(request, timeout=seconds, metadata=metadata)

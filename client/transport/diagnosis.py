@@ -2,12 +2,12 @@
 
 import base64
 import http.client
+import ipaddress
 import os
 import socket
 import ssl
-from contextlib import closing
+from contextlib import closing, suppress
 from urllib.parse import SplitResult, unquote, urlsplit
-from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 import grpc
 
@@ -49,7 +49,8 @@ def diagnose_failure(kit: SiteKit, failure: grpc.RpcError) -> tuple[str, bool]:
             return (
                 f"The proxy {proxy.netloc.rpartition('@')[2]}, named by {variable}, does not reach "
                 f"the coordinator at {kit.address}: {first_line(error)}. It must allow CONNECT to "
-                f"port {kit.port}. To go around it, add {kit.host} to no_proxy."
+                f"port {kit.port}. To go around it, add {kit.host} to "
+                f"{_first_set(_EXEMPTION_VARIABLES) or 'no_proxy'}."
             ), False
         if isinstance(error, socket.gaierror):
             return (
@@ -65,9 +66,21 @@ def diagnose_failure(kit: SiteKit, failure: grpc.RpcError) -> tuple[str, bool]:
 def _proxy_for(kit: SiteKit) -> tuple[str, SplitResult | None]:
     variable = _first_set(_PROXY_VARIABLES)
     proxy = urlsplit(os.environ.get(variable, ""))
-    exempt = {"no": os.environ.get(_first_set(_EXEMPTION_VARIABLES), "")}
-    is_direct = kit.host == LOOPBACK or proxy_bypass_environment(kit.host, exempt)
+    is_direct = kit.host == LOOPBACK or _is_exempt(kit.host)
     return variable, proxy if proxy.scheme == "http" and not is_direct else None
+
+
+def _is_exempt(host: str) -> bool:
+    """By gRPC's rule: an entry is the host, a domain above it, or a network. `*` means nothing."""
+    entries = os.environ.get(_first_set(_EXEMPTION_VARIABLES), "").lower().split(",")
+    for entry in filter(None, map(str.strip, entries)):
+        if f".{host.lower()}".endswith(f".{entry.removeprefix('.')}"):
+            return True
+        with suppress(ValueError):
+            network = ipaddress.ip_network(entry, strict=False)
+            if entry.partition("/")[2].isdigit() and ipaddress.ip_address(host) in network:
+                return True
+    return False
 
 
 def _first_set(variables: tuple[str, ...]) -> str:

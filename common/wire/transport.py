@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -23,6 +23,12 @@ from fedprompt.common.wire.messages import MOST_BYTES
 # With room for the objects' headers.
 MAX_SERIALIZED_BYTES = MOST_BYTES + 2**20
 _MAX_OBJECTS = 1000
+# Headers of a call that carries a piece of an object. A call without them carries all of it.
+OFFSET_HEADER = "fedprompt-offset"
+# In a download, the most bytes that are wanted. In an upload, the size of the whole object.
+SIZE_HEADER = "fedprompt-size"
+# A reply that arrives at least this fast is waited for, even past the deadline of its request.
+MIN_BYTES_PER_SECOND = 2**14
 # All studies are one run to Flower. Each request names its study.
 _RUN_ID = 1
 
@@ -48,6 +54,10 @@ class BaseGrid(Grid):
     def serve(self, app: ServerApp) -> None:
         """Runs `app` on this grid until it returns."""
         app(self, node_context(SUPERLINK_NODE_ID))
+
+    def reply_deadline(self, nodes: Collection[int]) -> float:
+        """Until when, in `time.monotonic`, to wait for replies of `nodes` that are arriving."""
+        return 0
 
     def set_run(self, run: Run) -> None:
         self._run = run
@@ -76,6 +86,52 @@ class BaseGrid(Grid):
             time.sleep(0.05)
             replies += self.pull_messages(ids)
         return replies
+
+
+class ReceivedObjects:
+    """The objects, whole or begun, that one side has received. It outlasts a connection.
+
+    An object's id is its hash, so a message that is sent again goes on where it broke off.
+    The oldest make way once they are more than one message can hold.
+    """
+
+    def __init__(self) -> None:
+        self._begun: dict[str, bytearray] = {}
+        self._whole: dict[str, bytes] = {}
+        self._sizes: dict[str, int] = {}
+
+    def size(self, key: str) -> int:
+        """How many of the object's bytes are here."""
+        return self._sizes.get(key, 0)
+
+    def get(self, key: str) -> bytes | None:
+        """The object, if it is whole."""
+        return self._whole.get(key)
+
+    def add_piece(self, key: str, offset: int, piece: bytes, is_last: bool) -> bool:
+        """False if it does not follow on the bytes that are here, or ends a damaged object."""
+        if key in self._whole:
+            return True
+        if offset != self.size(key):
+            return False
+        content = self._begun.setdefault(key, bytearray())
+        content += piece
+        self.discard([key])
+        if not is_last:
+            self._begun[key] = content
+        elif objects.get_object_id(whole := bytes(content)) == key:
+            self._whole[key] = whole
+        else:
+            return False
+        self._sizes[key] = len(content)
+        while sum(self._sizes.values()) > MAX_SERIALIZED_BYTES or len(self._sizes) > _MAX_OBJECTS:
+            self.discard([next(iter(self._sizes))])
+        return key in self._sizes
+
+    def discard(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            for held in (self._begun, self._whole, self._sizes):
+                held.pop(key, None)
 
 
 @dataclass
@@ -116,6 +172,12 @@ class SerializedMessage:
             self.contents[key] = content
             self.missing.remove(key)
         return key in self.contents
+
+    def add_received(self, received: ReceivedObjects) -> None:
+        """Adds those of its missing objects that have arrived whole."""
+        for key in list(self.missing):
+            if (content := received.get(key)) is not None:
+                self.add_object(content)
 
     def to_message(self) -> Message:
         message = message_from_proto(self.header)

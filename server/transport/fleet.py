@@ -1,6 +1,7 @@
 """Serves a `FleetGrid` over the calls of Flower's gRPC Fleet API that our sites make.
 
-Unlike Flower's SuperLink it holds a site's call until there is work, so nobody polls.
+Unlike Flower's SuperLink it holds a site's call until there is work, so nobody polls. It also
+carries an object in pieces, so that a slow line delays no heartbeat and a broken transfer resumes.
 """
 
 from types import SimpleNamespace
@@ -20,7 +21,12 @@ from flwr.supercore.interceptors import RpcErrorTranslationServerInterceptor
 from flwr.supercore.utils import get_metadata_bytes
 
 from fedprompt.common.wire.kits import REVOKED, ServerKit
-from fedprompt.common.wire.transport import MAX_SERIALIZED_BYTES, SerializedMessage
+from fedprompt.common.wire.transport import (
+    MAX_SERIALIZED_BYTES,
+    OFFSET_HEADER,
+    SIZE_HEADER,
+    SerializedMessage,
+)
 from fedprompt.server.transport.grid import FleetGrid
 
 _HOLD_SECONDS = 5
@@ -90,27 +96,37 @@ class _Fleet(FleetServicer):
     ) -> message_pb2.PullObjectResponse:
         pending = self._grid.pending_request(request.node.node_id)
         content = pending.contents.get(request.object_id, b"") if pending else b""
-        return message_pb2.PullObjectResponse(object_content=content)
+        offset, size = _offset_and_size(context, len(content))
+        return message_pb2.PullObjectResponse(object_content=content[offset : offset + size])
 
     def PushMessages(
         self, request: fleet.PushMessagesRequest, context: grpc.ServicerContext
     ) -> fleet.PushMessagesResponse:
         header, tree = request.messages_list[0], request.message_object_trees[0]
         reply = SerializedMessage.from_header(header, tree)
-        wanted = sorted(reply.missing)
-        is_awaited = self._grid.begin_reply(request.node.node_id, reply)
-        return fleet.PushMessagesResponse(objects_to_push=wanted if is_awaited else [])
+        wanted = self._grid.begin_reply(request.node.node_id, reply)
+        return fleet.PushMessagesResponse(
+            objects_to_push=[f"{key}:{offset}" if offset else key for key, offset in wanted.items()]
+        )
 
     def PushObject(
         self, request: message_pb2.PushObjectRequest, context: grpc.ServicerContext
     ) -> message_pb2.PushObjectResponse:
-        stored = self._grid.add_to_reply(request.node.node_id, request.object_content)
+        key, piece = request.object_id, request.object_content
+        offset, size = _offset_and_size(context, len(piece))
+        stored = self._grid.add_to_reply(request.node.node_id, key, offset, piece, size)
         return message_pb2.PushObjectResponse(stored=stored)
 
     def GetRun(self, request: object, context: grpc.ServicerContext) -> Any:
         context.abort(grpc.StatusCode.UNIMPLEMENTED, "Only a current `fedprompt site` is served.")
 
     GetFab = ConfirmMessageReceived = RegisterNode = UnregisterNode = GetRun
+
+
+def _offset_and_size(context: grpc.ServicerContext, whole: int) -> tuple[int, int]:
+    """A site of an earlier release gives neither, and must get far enough to be told to upgrade."""
+    headers = dict(context.invocation_metadata())
+    return int(headers.get(OFFSET_HEADER, 0)), int(headers.get(SIZE_HEADER, whole))
 
 
 def _online_seconds(heartbeat_seconds: float) -> float:

@@ -8,15 +8,23 @@ import hashlib
 import secrets
 import threading
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 
 from flwr.app import Message
 
-from fedprompt.common.wire.transport import BaseGrid, NodeInfo, SerializedMessage
+from fedprompt.common.wire.transport import (
+    MIN_BYTES_PER_SECOND,
+    BaseGrid,
+    NodeInfo,
+    ReceivedObjects,
+    SerializedMessage,
+)
 
 # A site that signs out may be renewing its connection, and counts as online for so long.
 _RECONNECT_SECONDS = 3
+# The longest gap in a reply that is waited out past the deadline, however fast it has come so far.
+_GAP_SECONDS = 30
 
 
 @dataclass
@@ -30,13 +38,17 @@ class _NodeState:
     request: SerializedMessage | None = None
     request_expires: float = 0
     reply: SerializedMessage | None = None
+    received: ReceivedObjects = field(default_factory=ReceivedObjects)
+    # Each piece of a reply moves it on by the time that the piece takes on the slowest line.
+    reply_deadline: float = 0
 
     def is_online(self) -> bool:
         return time.monotonic() < self.online_until
 
     def pending_request(self) -> SerializedMessage | None:
         is_answered = self.reply is not None and not self.reply.missing
-        return None if is_answered or time.monotonic() > self.request_expires else self.request
+        is_expired = time.monotonic() > max(self.request_expires, self.reply_deadline)
+        return None if is_answered or is_expired else self.request
 
 
 class FleetGrid(BaseGrid):
@@ -79,7 +91,14 @@ class FleetGrid(BaseGrid):
                 if request and reply and request.id in wanted and not reply.missing:
                     replies.append(reply.to_reply(request))
                     state.request = state.reply = None
+                    state.received.discard(reply.contents)
+                    state.reply_deadline = 0
         return replies
+
+    def reply_deadline(self, nodes: Collection[int]) -> float:
+        with self._changed:
+            states = (state for node, state in self._nodes.items() if node in nodes)
+            return max((state.reply_deadline for state in states), default=0)
 
     def set_keys(self, sites: Mapping[str, bytes], revoked: Iterable[bytes]) -> None:
         """From now on only these sites are admitted, each by its public key."""
@@ -96,6 +115,7 @@ class FleetGrid(BaseGrid):
         with self._changed:
             for state in self._nodes.values():
                 state.request = state.reply = None
+                state.received, state.reply_deadline = ReceivedObjects(), 0
 
     # The rest serves the sites' calls. A node that has just been revoked raises `KeyError`.
 
@@ -129,23 +149,41 @@ class FleetGrid(BaseGrid):
         with self._changed:
             return self._changed.wait_for(self._nodes[node].pending_request, wait_seconds)
 
-    def begin_reply(self, node: int, reply: SerializedMessage) -> bool:
-        """False unless it answers the node's pending request."""
-        with self._changed:
-            request = self._nodes[node].pending_request()
-            if request is None or request.id != reply.header.metadata.reply_to_message_id:
-                return False
-            self._nodes[node].reply = reply
-            return True
+    def begin_reply(self, node: int, reply: SerializedMessage) -> dict[str, int]:
+        """The objects to send, with how many bytes of each are here from an earlier try.
 
-    def add_to_reply(self, node: int, content: bytes) -> bool:
+        There are none unless `reply` answers the node's pending request.
+        """
         with self._changed:
-            reply = self._nodes[node].reply
-            if reply is None or not reply.add_object(content):
+            state = self._nodes[node]
+            request = state.pending_request()
+            if request is None or request.id != reply.header.metadata.reply_to_message_id:
+                return {}
+            state.reply = reply
+            self._complete_reply(reply, state.received)
+            return {key: state.received.size(key) for key in sorted(reply.missing)}
+
+    def add_to_reply(self, node: int, key: str, offset: int, piece: bytes, size: int) -> bool:
+        """Takes a piece of the object `key` of `size` bytes. False if the site should stop."""
+        with self._changed:
+            state = self._nodes[node]
+            reply, is_last = state.reply, offset + len(piece) >= size
+            if reply is None or key not in reply.missing:
+                return reply is not None and key in reply.contents
+            if not state.received.add_piece(key, offset, piece, is_last):
                 return False
-            if not reply.missing:
-                self.reply_arrived.set()
-            return True
+            now = time.monotonic()
+            earned = max(now, state.reply_deadline) + len(piece) / MIN_BYTES_PER_SECOND
+            state.reply_deadline = min(earned, now + _GAP_SECONDS)
+            if not is_last:
+                return True
+            self._complete_reply(reply, state.received)
+            return key in reply.contents
+
+    def _complete_reply(self, reply: SerializedMessage, received: ReceivedObjects) -> None:
+        reply.add_received(received)
+        if not reply.missing:
+            self.reply_arrived.set()
 
 
 def _node_id(key: bytes) -> int:

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from contextlib import suppress
 
 from fedprompt.common.wire.kits import LOOPBACK
@@ -13,6 +14,8 @@ class Relay:
         self.port = self._listener.getsockname()[1]
         # While it is set, connections are accepted, and nothing ever passes through them.
         self.is_dark = False
+        # In bytes a second, where the line is slow, and the bytes that have passed.
+        self.rates, self.carried = {}, {"up": 0, "down": 0}
         self._open, self._silenced = set(), set()
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -50,16 +53,19 @@ class Relay:
                 return
             far.connect((LOOPBACK, self._target))
             self._open |= {near, far}
-            back = threading.Thread(target=self._pump, args=(far, near), daemon=True)
+            back = threading.Thread(target=self._pump, args=(far, near, "down"), daemon=True)
             back.start()
-            self._pump(near, far)
+            self._pump(near, far, "up")
             back.join()
             self._open -= {near, far}
 
-    def _pump(self, source, sink):
+    def _pump(self, source, sink, way):
         sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with suppress(OSError):
-            while chunk := source.recv(2**16):
+            while chunk := source.recv(2**12 if way in self.rates else 2**16):
+                if way in self.rates:
+                    time.sleep(len(chunk) / self.rates[way])
+                self.carried[way] += len(chunk)
                 if source not in self._silenced:
                     sink.sendall(chunk)
         if source not in self._silenced:

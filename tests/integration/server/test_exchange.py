@@ -5,8 +5,10 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-from flwr.app import Message, RecordDict
+from flwr.app import Error, Message, RecordDict
 
+from fedprompt.api.flower import _SuperLinkExchange
+from fedprompt.common.errors import RunError
 from fedprompt.common.observer import Observer
 from fedprompt.common.queries.evaluation import EvaluateQuery, EvaluateReply
 from fedprompt.common.queries.greeting import Hello, HelloQuery
@@ -166,3 +168,13 @@ def test_every_step_waits_for_sites_that_it_cannot_do_without(tmp_path, pictures
     assert_same_prompts(disturbed.prompts, calm.prompts)
     assert record["validation"] == calm.folder.rounds()[0]["validation"]
     assert disturbed.folder.summary()["sites"] == calm.folder.summary()["sites"]
+
+
+def test_under_flwr_run_a_lost_node_gets_no_advice_for_simulate():
+    grid = ScriptedGrid(None)
+    grid.get_node_ids = lambda: [2]
+    grid.pull_messages = lambda ids: [Message(Error(5), reply_to=grid.sent[0])]
+    exchange = _SuperLinkExchange(grid, Observer(), threading.Event())
+    with pytest.raises(RunError, match=r"A SuperNode .* code 5") as caught:
+        list(exchange.send("training", [Message(CONTENT, 2, "train")], 1))
+    assert "--" not in str(caught.value)

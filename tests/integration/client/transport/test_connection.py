@@ -2,6 +2,8 @@
 
 import json
 import os
+import select
+import socket
 import subprocess
 import sys
 import threading
@@ -9,6 +11,7 @@ import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import grpc
 import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -78,14 +81,15 @@ class Pair(Observer):
         node = self.grid.find_node(self.kit.sites()["north"])
         return Message(RecordDict({"body": ConfigRecord({"text": text})}), node, "query")
 
-    def ask(self, text):
+    def ask(self, text, seconds=10):
         grid = self.grid
         wait_until(lambda: grid.online_by_site()["north"], 10)
         exchange = Exchange(
             grid, Observer(), threading.Event(), lambda: grid.sites, grid.reply_arrived
         )
         return [
-            r.content["body"]["text"] for r in exchange.send("asking", [self.request(text)], 10)
+            r.content["body"]["text"]
+            for r in exchange.send("asking", [self.request(text)], seconds)
         ]
 
     def status(self):
@@ -98,6 +102,7 @@ def pair_of(tmp_path, monkeypatch):
         (connection, "_CALL_SECONDS", 1.5),
         (connection, "_SIGN_IN_SECONDS", 1.5),
         (connection, "_PAUSE_SECONDS", 0),
+        (connection, "_PIECE_SECONDS", 0.2),
         (diagnosis, "_SECONDS", 0.5),
         (reconnector, "_HEARTBEAT_SECONDS", 0.1),
         (reconnector, "_TICK_SECONDS", 0.1),
@@ -177,6 +182,61 @@ def test_a_failed_connection_is_renewed_and_the_request_answered(pair, fault, is
     assert pair.ask("second") == ["second"]
     if fault is Relay.silence:  # After a cut, gRPC may connect again by itself.
         assert sum("has joined" in note for note in pair.notes) >= 2
+
+
+LARGE = "0123456789" * 100_000
+
+
+def sessions(pair):
+    return sum("has joined" in note for note in pair.notes)
+
+
+@pytest.mark.parametrize("way", ["up", "down"])
+def test_heartbeats_pass_a_message_that_takes_longer_than_their_deadline(pair, way):
+    pair.relay.rates[way] = len(LARGE) / 4
+    assert pair.ask(LARGE) == [LARGE]
+    assert sessions(pair) == 1
+
+
+@pytest.mark.parametrize("way", ["up", "down"])
+@pytest.mark.parametrize("fault", [Relay.silence, Relay.cut])
+def test_a_broken_transfer_goes_on_where_it_stopped(pair, way, fault):
+    def fail_near_the_end():
+        wait_until(lambda: pair.relay.carried[way] > 0.7 * len(LARGE), 10)
+        fault(pair.relay)
+
+    pair.relay.rates[way] = len(LARGE) / 2
+    threading.Thread(target=fail_near_the_end).start()
+    assert pair.ask(LARGE, 20) == [LARGE]
+    assert sessions(pair) > 1 or fault is Relay.cut
+    assert max(pair.relay.carried.values()) < 1.5 * len(LARGE)
+
+
+def test_a_reply_that_is_arriving_is_waited_for_and_is_no_stall(pair, monkeypatch):
+    stalls = []
+    monkeypatch.setattr(service, "_WATCHDOG_SECONDS", 0.5)
+    monkeypatch.setattr(service, "_MAX_IDLE_CHECKS", 2)
+    monkeypatch.setattr(service, "time", SimpleNamespace(process_time=lambda: 0))
+    monkeypatch.setattr(pair, "note", stalls.append)
+    pair.relay.rates["up"] = len(LARGE) / 4
+    assert pair.ask(LARGE, 2) == [LARGE]
+    assert stalls == []
+
+
+def test_a_reply_that_only_trickles_is_not_waited_for(pair, monkeypatch):
+    monkeypatch.setattr("fedprompt.server.transport.grid.MIN_BYTES_PER_SECOND", len(LARGE))
+    pair.relay.rates["up"] = len(LARGE) / 8
+    assert pair.ask(LARGE, 1) == []
+
+
+def test_a_site_that_knows_no_pieces_is_still_heard(pair, monkeypatch):
+    call = Connection._call
+
+    def as_before(self, method, request, seconds, headers=None):
+        return call(self, method, request, seconds)
+
+    monkeypatch.setattr(Connection, "_call", as_before)
+    assert pair.ask("whole") == ["whole"]
 
 
 def test_a_busy_site_stays_in_touch_and_reconnects(pair):
@@ -277,6 +337,33 @@ def test_a_proxys_answer_is_reported_without_its_password(pair_of, monkeypatch):
         pair.relay.answer = b"200 OK"
         assert pair.ask("through") == ["through"]
         assert pair.relay.request.startswith(b"CONNECT localhost:")
+
+
+@pytest.mark.parametrize(
+    ("host", "exempt"),
+    [
+        *(("localhost", each) for each in ("", "*", "host", ".localhost", "a, LOCALHOST ")),
+        *(("localhost", each) for each in ("localhost:PORT", "a,", "a, ", "a localhost")),
+        *((LOOPBACK, each) for each in ("127.0.0.0/8", "127.9.9.9/8", "10.0.0.0/8", "127.0.0.*")),
+        *((LOOPBACK, each) for each in (".0.1", "7.0.0.1", "127.0.0.0/255.0.0.0", "localhost")),
+    ],
+)
+def test_no_proxy_is_read_as_grpc_reads_it(monkeypatch, host, exempt):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    with (
+        socket.create_server((LOOPBACK, 0)) as target,
+        socket.create_server((LOOPBACK, 0)) as proxy,
+    ):
+        port = target.getsockname()[1]
+        monkeypatch.setenv("https_proxy", f"http://{LOOPBACK}:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", exempt.replace("PORT", str(port)))
+        options = [("grpc.use_local_subchannel_pool", 1)]
+        with grpc.insecure_channel(f"{host}:{port}", options) as channel:
+            call = channel.unary_unary("/any/call").future(b"", timeout=10)
+            (reached,) = select.select([target, proxy], [], [], 10)[0]
+            call.cancel()
+    assert diagnosis._is_exempt(host) == (reached is target)
 
 
 def test_a_damaged_key_among_the_revoked_hides_no_other(pair):
