@@ -28,7 +28,7 @@ def pull(
     if not name:
         raise InputError("Name a backbone to pull, or a file to --import.")
     folder = install(name)
-    Backbone.from_folder(folder, BackboneSettings(model=name)).verify()
+    Backbone.from_folder(folder, BackboneSettings(model=name, corrections=True)).verify()
     if export_to is not None:
         archive.export_backbone(name, folder, Path(export_to))
     return name

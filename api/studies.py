@@ -9,11 +9,11 @@ from typing import Any
 from fedprompt.api.runs import Run, load_run
 from fedprompt.common.errors import InputError
 from fedprompt.common.files.user_files import require_outside
+from fedprompt.common.methods.registry import DEFAULT_METHOD
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import given_values, resolve
 from fedprompt.common.settings.rules import drop_unused
-from fedprompt.common.settings.study import DEFAULT_METHOD
 from fedprompt.server.report.writing import reporting
 from fedprompt.server.run_folder import RunFolder
 

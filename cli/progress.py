@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 from statistics import median
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column
@@ -17,7 +17,9 @@ from rich.table import Column
 from fedprompt.cli.display import console, percent, printable
 from fedprompt.common.errors import InputError, RevokedError, listing
 from fedprompt.common.observer import Observer
-from fedprompt.common.settings.study import Study
+
+if TYPE_CHECKING:  # The schema imports SciPy, which `--help` should not wait for.
+    from fedprompt.common.settings.study import Study
 
 # Where the output is a file, a line says what is going on after so long a silence.
 _QUIET_SECONDS = 15
@@ -101,7 +103,7 @@ class LiveProgress(Observer):
         self._detail = f" ({listing(states, 4)})" if states else ""
         self._bar.update(self._task, description=printable(self._state()))
 
-    def started(self, study: Study, rounds_completed: int) -> None:
+    def started(self, study: "Study", rounds_completed: int) -> None:
         self._rounds, self._seconds, self._has_kept_work = study.rounds, [], True
         resumed = f", resumed after round {rounds_completed}" if rounds_completed else ""
         backbone = study.backbone

@@ -31,7 +31,6 @@ from fedprompt.cli.options import (
 )
 from fedprompt.cli.progress import LiveProgress
 from fedprompt.common.methods import registry
-from fedprompt.common.settings.study import DEFAULT_METHOD
 
 if TYPE_CHECKING:
     from fedprompt.simulation.probe import SiteAlone
@@ -41,7 +40,7 @@ _IF_INTERRUPTED = "Stopped. `fedprompt simulate --resume --out RUN` goes on from
 MethodOption = Annotated[
     str | None,
     typer.Option(
-        help=f"One of {', '.join(registry.installed())}. The default is {DEFAULT_METHOD}."
+        help=f"One of {', '.join(registry.installed())}. The default is {registry.DEFAULT_METHOD}."
     ),
 ]
 _METHODS = (

@@ -135,6 +135,7 @@ def study_as_approved_in_0_2(study: Content, section: str) -> Content:
 
 
 _NEVER_SENT_IN_0_2 = (
+    "backbone.corrections",
     *("hybrid", "vpt", "probe", "evidence", "sites", "validation_period", "wording.known_codes"),
     *("training.server_momentum_steps", "partition.split_seed", "partition.split_anew"),
     *("partition.max_class_train_images", "partition.max_class_evaluation_images"),

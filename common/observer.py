@@ -1,9 +1,10 @@
 """How a running study tells a display what it is doing."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fedprompt.common.settings.study import Study
+if TYPE_CHECKING:  # The schema imports SciPy, which `--help` should not wait for.
+    from fedprompt.common.settings.study import Study
 
 # Hears how many images are done, and of how many.
 Advanced = Callable[[int, int], None]
@@ -27,7 +28,7 @@ class Observer:
     def waiting(self, task: str, sites: Sequence[str], seconds_left: float) -> None:
         """The real sites that the current step still waits for, and for how long it will."""
 
-    def started(self, study: Study, rounds_completed: int) -> None:
+    def started(self, study: "Study", rounds_completed: int) -> None:
         """The sites are there, and rounds are about to begin."""
 
     def round_finished(self, record: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ import csv
 import json
 import os
 import sys
+from pathlib import Path
 
 # Otherwise ONNX Runtime reports its use to its maker.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -20,10 +21,19 @@ FITS = {"crop": ImageOps.fit, "stretch": Image.Image.resize, "pad": ImageOps.pad
 
 def read_pixels(path, about):
     """(1, 3, side, side) from 0 to 1, of an image with 8 bits a channel."""
-    with Image.open(path) as file:
-        if file.mode.startswith(("I", "F")):
-            sys.exit(f"{path} has more than 8 bits a channel. Convert it first.")
-        image = ImageOps.exif_transpose(file).convert("RGB")
+    try:
+        with Path(path).open("rb") as stream, Image.open(stream) as file:
+            if file.mode.startswith(("I", "F")) or ";16" in str(file.tile):
+                sys.exit(f"{path} has more than 8 bits a channel. Convert it first.")
+            if file.format == "TIFF" and file.n_frames > 1:
+                sys.exit(f"{path} has several pages. Convert it first.")
+            image = ImageOps.exif_transpose(file).convert("RGBA")
+    except OSError as error:
+        window = json.loads(about.get("window", "null"))
+        greys = f" with the window {window} (centre, width)" if window else ""
+        sys.exit(f"Cannot read {path}: {error}. Convert DICOM to PNG first{greys}.")
+    background = Image.new("RGBA", image.size, about.get("background", "white"))
+    image = Image.alpha_composite(background, image).convert("RGB")
     side, resampling = int(about["side"]), Image.Resampling[about["resampling"].upper()]
     square = FITS[about["fit"]](image, (side, side), resampling)
     return np.asarray(square, np.float32).transpose(2, 0, 1)[None] / 255

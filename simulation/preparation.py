@@ -67,7 +67,7 @@ class Planner:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._dataset: Dataset | None = None
-        self._backbones: dict[tuple[str, int | None], Backbone] = {}
+        self._backbones: dict[tuple[str, int | None, bool], Backbone] = {}
 
     def new(self, study: Study) -> Plan:
         policy = _read_checked_policy(study, study.partition.policy)
@@ -149,10 +149,10 @@ class Planner:
             learner.classifier(first, novel)
         pinned = {"fingerprint": backbone.fingerprint, "image_size": backbone.image_size}
         study = amend(study, flatten({"backbone": pinned}))
-        return info.model_copy(update={"study": study}), learner.notes()
+        return info.model_copy(update={"study": study}), backbone.notes() + learner.notes()
 
     def _backbone(self, settings: BackboneSettings) -> Backbone:
-        name, key = settings.model, (settings.model, settings.image_size)
+        name, key = settings.model, (settings.model, settings.image_size, settings.corrections)
         if key not in self._backbones:
             doing = "loading" if store.find(name) else "installing"
             self._observer.working(f"{doing} the backbone {name}")

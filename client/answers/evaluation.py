@@ -158,7 +158,8 @@ def _cases(
     path = site.state_folder / admitted.query.study_id / "cases.safetensors"
     listed = json.dumps([number, [sample.name for sample in samples]])
     header: dict[str, Any] = {"of": hashlib.sha256(listed.encode()).hexdigest()}
-    found, stored = {}, {}
+    found: Arrays = {}
+    stored: dict[str, Any] = {}
     with failing_as(Failure.STATE), suppress(DamagedError):
         if path.exists():
             found, stored = storage.read_tensors(path, migrations.SENT_SCORES)

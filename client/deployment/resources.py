@@ -60,17 +60,23 @@ class SiteResources:
         device = self._device
         if study.given_model and device.is_auto_precision:  # As `evaluate` and `predict` run it.
             device = replace(device, mixed_precision=False)
-        return self._encoder(study.backbone.model, study.backbone.image_size, device)
+        chosen = study.backbone
+        return self._encoder(chosen.model, chosen.image_size, chosen.corrections, device)
 
-    def _load_encoder(self, name: str, image_size: int | None, device: Device) -> ImageEncoder:
+    def _load_encoder(
+        self, name: str, image_size: int | None, corrections: bool, device: Device
+    ) -> ImageEncoder:
         # A study may name any folder, but only the site decides what is read from its disk.
         is_ours = name in self._backbones or store.stored_folder(name).is_dir()
         if name.startswith(store.LOCAL_DIR) and not is_ours:
             raise InputError(f"The study asks for {name}. To allow it, add: --backbone {name}")
         if name == "tiny":  # It is built, not downloaded.
             pull(name)
-        backbone = Backbone.load(BackboneSettings(model=name, image_size=image_size), device)
+        settings = BackboneSettings(model=name, image_size=image_size, corrections=corrections)
+        backbone = Backbone.load(settings, device)
         backbone.verify()
         self._observer.note(f"Loaded {name}, fingerprint {backbone.fingerprint}.")
+        for note in backbone.notes():
+            self._observer.note(note)
         self._loaded = ImageEncoder(backbone, self._cache)
         return self._loaded

@@ -158,7 +158,7 @@ class Overlap:
             yield "training", [settings, query.codebook.descriptions if query.codebook else {}]
         elif study.spec.sums_features:
             recipe = [own.get("layers"), own.get("views")]
-            yield f"features of {self.learner.backbone.fingerprint}", recipe
+            yield f"features of {self.learner.backbone.feature_id}", recipe
         if isinstance(query, SumQuery) and query.kind == "moments":
             weights, ids = self.arrays.get("class_weights"), image_ids(self.summed or ())
             if weights is not None and weights.shape == members.shape[1:]:

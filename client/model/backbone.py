@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedprompt.client.model import store
+from fedprompt.client.model.bidirectional_text import PaddedTextTower
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.image_tower import Extractor, ImageTower
 from fedprompt.client.model.libraries.from_open_clip import OpenClipNetwork
@@ -66,11 +67,12 @@ class Backbone:
                 f"The backbone {self.name!r} does not run on images of {size} pixels, or has "
                 f"layers of an unknown kind: {first_line(error)}."
             ) from error
-        self.visual_unit = self.text_unit = 1.0
-        if self.takes_prompts and not network.is_tuned:
-            self.visual_unit = self.image.token_size / PROMPT_DEVIATION
-        if self.has_text and not network.is_tuned:
-            self.text_unit = self.text.token_size / PROMPT_DEVIATION
+        # Equal exactly where the features are. The fingerprint is of the files alone.
+        self.feature_id = " ".join([self.fingerprint, *network.corrections])
+        self.visual_unit, self.text_unit = units = self._prompt_units(settings.corrections)
+        self.corrections = network.corrections
+        if units != self._prompt_units(corrected=False):
+            self.corrections += ("takes prompts at the scale of its architecture",)
         self._text_cache: dict[tuple[str, ...], Tensor] = {}
 
     @classmethod
@@ -89,7 +91,7 @@ class Backbone:
         cls, folder: Path, settings: BackboneSettings, device: Device = _CPU
     ) -> "Backbone":
         """Loads the backbone in `folder`, whichever library it is for."""
-        return cls(open_network(settings.model, folder), settings, device)
+        return cls(open_network(settings.model, folder, settings.corrections), settings, device)
 
     @property
     def has_text(self) -> bool:
@@ -115,6 +117,15 @@ class Backbone:
         if not isinstance(self.extractor, ImageTower):
             raise MissingCapabilityError(self.name, Capability.PROMPTS, self.capabilities)
         return self.extractor
+
+    def notes(self) -> list[str]:
+        """A sentence on its corrections, if it has any."""
+        if not self.corrections:
+            return []
+        return [
+            f"The backbone {' and '.join(self.corrections)}. Studies of 0.2.0 did not have this "
+            "(backbone.corrections)."
+        ]
 
     def require_fingerprint(self, expected: str | None) -> None:
         if expected not in (None, self.fingerprint):
@@ -170,6 +181,18 @@ class Backbone:
         """(..., images, classes), from (..., images, features) and (..., classes, features)."""
         return self.logit_scale * image_features @ text_features.mT
 
+    def _prompt_units(self, corrected: bool) -> tuple[float, float]:
+        """Of visual and of text prompts. A ViT with a norm before its first block is CLIP's."""
+        scales_visual = scales_text = not self.network.is_causal_open_clip
+        if corrected and self.takes_prompts and not self.network.is_tuned:
+            scales_visual = isinstance(self.image.parts.first_norm, torch.nn.Identity)
+        if corrected:
+            scales_text = isinstance(self._text, PaddedTextTower)
+        return (
+            self.image.token_size / PROMPT_DEVIATION if self.takes_prompts and scales_visual else 1,
+            self.text.token_size / PROMPT_DEVIATION if self.has_text and scales_text else 1,
+        )
+
     def _probe_image(self) -> Tensor:
         ramp = torch.arange(3 * self.image_size**2, device=self.device.kind)
         return ramp.sin().view(1, 3, self.image_size, self.image_size)
@@ -218,12 +241,12 @@ def find_close_anchors(backbone: Backbone, codebook: Codebook) -> list[str]:
     ]
 
 
-def open_network(name: str, folder: Path) -> Network:
+def open_network(name: str, folder: Path, corrected: bool = False) -> Network:
     """Tells a folder's format, and has that library load it. No file in it is ever run."""
     try:
         store.require_undamaged(name, folder)
         with quiet_libraries():
-            network = _load_network(folder)
+            network = _load_network(folder, corrected)
     except Exception as error:  # open_clip, timm and transformers raise many kinds.
         missing = f" ({error.filename})" if isinstance(error, OSError) and error.filename else ""
         raise InputError(
@@ -233,7 +256,7 @@ def open_network(name: str, folder: Path) -> Network:
     return network
 
 
-def _load_network(folder: Path) -> Network:
+def _load_network(folder: Path, corrected: bool) -> Network:
     for path in folder.glob("*.safetensors"):  # safetensors calls an unreadable file missing.
         path.open("rb").close()
     if (folder / store.CONFIG).exists():
@@ -246,7 +269,9 @@ def _load_network(folder: Path) -> Network:
         except ValueError as error:
             raise ValueError(f"{path.name} is not plain JSON in UTF-8 ({error})") from error
     config = json.loads((folder / store.HUB_CONFIG).read_bytes())
-    return (TimmNetwork if "architecture" in config else TransformersNetwork)(folder, config)
+    if "architecture" in config:
+        return TimmNetwork(folder, config, corrected)
+    return TransformersNetwork(folder, config)
 
 
 @contextmanager

@@ -200,7 +200,7 @@ class ImageEncoder:
         return {"features": features, kind: torch.cat([features, means], dim=1)}
 
     def _digest(self, pixels: Tensor) -> str:
-        origin = f"{_ENTRY_VERSION} {self.backbone.fingerprint} {self.backbone.device}"
+        origin = f"{_ENTRY_VERSION} {self.backbone.feature_id} {self.backbone.device}"
         return hashlib.sha256(origin.encode() + pixels.numpy().tobytes()).hexdigest()
 
     def _key(self, sample: Sample, kind: _Kind) -> str:

@@ -18,7 +18,7 @@ from fedprompt.client.model.blocks import Block, TensorFn, run_block
 from fedprompt.client.model.stored_attention import CachedPatches
 
 # What a token keeps in each layer for the backward pass, in multiples of the width.
-_KEPT_WIDTHS = 11
+KEPT_WIDTHS = 11
 # Medical images are mostly framed around their subject. So a summary weighs the patches by a bell
 # curve, whose deviation is this share of the side.
 _BELL = 0.2
@@ -91,7 +91,7 @@ class ImageTower(Extractor):
         """About what one image holds between the forward and the backward pass of `full`."""
         groups, _, tokens, _ = prompts.shape[-4:]
         tokens += self.parts.lead + self.patches
-        return groups * tokens * self.width * self.layers * _KEPT_WIDTHS * 4
+        return groups * tokens * self.width * self.layers * KEPT_WIDTHS * 4
 
     def spaced_layers(self, count: int) -> list[int]:
         """Evenly spaced over the upper half, or over all layers if that has too few."""

@@ -76,14 +76,25 @@ def _explain(error: BaseException) -> str:
             "token of that account"
         )
     if has(errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
-        return "the hub has no such model. Check the name, and for a private one set HF_TOKEN"
+        return (
+            "the hub has no such model. Check the name, and for a private or gated one set HF_TOKEN"
+        )
     if has(errors.RemoteEntryNotFoundError):
         return (
             "its repository lacks a file of that format. Use hf:REPOSITORY for a transformers or "
             "timm model, and hf-hub:REPOSITORY for one of open_clip"
         )
     if answers := [c.response.status_code for c in causes if isinstance(c, errors.HfHubHTTPError)]:
-        return f"the hub refused it with HTTP {answers[0]}. Check the name, or {_CARRY}"
+        advice = "Try again later"
+        if answers[0] in (401, 403):  # Also for a token that may not read gated models.
+            advice = (
+                "If it is gated, accept its terms on its page at Hugging Face, and set HF_TOKEN to "
+                "a valid token of that account that may read gated models. Otherwise check any "
+                "proxy"
+            )
+        elif answers[0] < 429:
+            advice = "Check the name"
+        return f"the hub refused it with HTTP {answers[0]}. {advice}, or {_CARRY}"
     if has(
         errors.HTTPError,  # type: ignore[attr-defined]
         errors.LocalEntryNotFoundError,

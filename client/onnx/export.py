@@ -25,6 +25,12 @@ from fedprompt.common.statistics.calibration import Calibration
 FORMAT = 1
 # Protobuf's limit, less room for the graph itself.
 MOST_BYTES = 2**31 - 2**24
+_DECODING = (
+    "Turn the image upright by its EXIF orientation, put transparency on `background`, and give it "
+    "as RGB with 8 bits a channel. For a grey DICOM file apply its rescale, then `window` (centre "
+    "and width, linear) or if that is null the file's own, and invert MONOCHROME1. Resize to "
+    "`side` by `fit` and `resampling`, and divide by 255. The graph crops and normalises."
+)
 
 
 def write_onnx(model: ModelFile, path: Path) -> None:
@@ -94,6 +100,9 @@ def _metadata(model: ModelFile, backbone: Backbone, preprocessing: Preprocessing
         "side": preprocessing.side,
         "fit": fit,
         "resampling": resampling,
+        "window": json.dumps(study.data.window),
+        "background": "white",
+        "decoding": _DECODING,
         "method": study.method,
         "backbone": LOCAL_DIR.rstrip(":") if is_local else backbone.name,
         "backbone_fingerprint": backbone.fingerprint,

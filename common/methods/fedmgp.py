@@ -4,10 +4,8 @@ Its draw is here too, since a site makes it and the coordinator repeats it as a 
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import model_validator
 
 from fedprompt.common.methods.spec import (
@@ -19,8 +17,10 @@ from fedprompt.common.methods.spec import (
     Depth,
     Method,
 )
-from fedprompt.common.seeding import generator
 from fedprompt.common.settings.section import NonNegative, Positive, Section
+
+if TYPE_CHECKING:  # `--help` loads every method, so NumPy is imported only where it is used.
+    from fedprompt.common.statistics.fixed_point import Real
 
 Vectors = Mapping[str, Sequence[float]]
 
@@ -96,17 +96,21 @@ def draw_noise(
     settings: FedMGPSettings, seed: int, site: str, server_round: int
 ) -> dict[str, list[float]]:
     """For each modality, the Gumbel noise of a site's draw in a round: one number a group."""
+    from fedprompt.common.seeding import generator
+
     random = generator(seed, "draw", site, server_round)
     return {name: random.gumbel(size=settings.most_groups).tolist() for name in settings.modalities}
 
 
-def draw_logits(settings: FedMGPSettings, scores: Vectors) -> dict[str, NDArray[np.float64]]:
+def draw_logits(settings: FedMGPSettings, scores: Vectors) -> dict[str, "Real"]:
     """For each modality, the logits of the distribution over a site's groups."""
+    import numpy as np
+
     logits = {name: np.asarray(scores[name]) / settings.temperature for name in settings.modalities}
     if settings.selection == "random":
         return {name: np.zeros_like(values) for name, values in logits.items()}
     if settings.paired:
-        mean: NDArray[np.float64] = np.mean(list(logits.values()), axis=0)
+        mean: Real = np.mean(list(logits.values()), axis=0)
         return dict.fromkeys(logits, mean)
     return logits
 
@@ -116,6 +120,8 @@ def draw(settings: FedMGPSettings, scores: Vectors, noise: Vectors) -> dict[str,
 
     The highest of logits plus Gumbel noise are a draw without replacement from the softmax.
     """
+    import numpy as np
+
     drawn = {}
     for name, logits in draw_logits(settings, scores).items():
         gumbel = np.asarray(noise["text" if settings.paired else name])[: len(logits)]

@@ -9,6 +9,7 @@ from fedprompt.common.methods.spec import Method
 from fedprompt.common.settings.section import dashed
 
 GROUP = "fedprompt.methods"
+DEFAULT_METHOD = "fedmap"
 # No dash, which begins a variant's label in a comparison.
 NAME = r"[a-z][a-z0-9]{0,39}"
 # Every stored study has the sections of these, and tables list them first, in this order.

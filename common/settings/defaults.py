@@ -38,6 +38,7 @@ def default_values(study: Study, given: Collection[str]) -> Values:
     spec = study.spec
     values: Values = {
         "backbone.prompt_mode": "read-only",
+        "backbone.corrections": True,
         "wording.known_codes": True,
         SHARED_CODEBOOK: AUTO,
         "evidence.calibrate": not study.is_private,

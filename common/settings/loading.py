@@ -16,6 +16,7 @@ from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.files.user_files import read_mapping
 from fedprompt.common.language.codebook import AUTO, find_builtin
 from fedprompt.common.methods import registry
+from fedprompt.common.methods.registry import DEFAULT_METHOD
 from fedprompt.common.methods.spec import Capability, Method
 from fedprompt.common.migrations import REMOVED_SETTINGS
 from fedprompt.common.settings import rules
@@ -28,7 +29,6 @@ from fedprompt.common.settings.defaults import (
 )
 from fedprompt.common.settings.section import STORED, Section, choices
 from fedprompt.common.settings.study import (
-    DEFAULT_METHOD,
     POLICY_PRESETS,
     Study,
     codebook_keys,

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from fedprompt.common.errors import InputError
 from fedprompt.common.methods import registry
+from fedprompt.common.methods.registry import DEFAULT_METHOD
 from fedprompt.common.methods.spec import Capability, Method
 from fedprompt.common.settings.defaults import Values
-from fedprompt.common.settings.study import DEFAULT_METHOD, RobustSettings, Study
+from fedprompt.common.settings.study import RobustSettings, Study
 from fedprompt.common.wire.masking import FEWEST_SITES, MOST_SITES
 
 # The prefix of backbones that have no text tower, which even a coordinator can tell.

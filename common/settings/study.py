@@ -44,7 +44,6 @@ from fedprompt.common.tasks import TASKS
 from fedprompt.common.tasks.base import Task
 
 DEFAULT_BACKBONE = "ViT-B-16:openai"
-DEFAULT_METHOD = "fedmap"
 # It serves every method that reads a codebook and is given none of its own.
 SHARED_CODEBOOK = "fedmap.codebook"
 # A batch grows at most by this factor, since it has to fit in memory.
@@ -61,6 +60,8 @@ class BackboneSettings(Section):
     image_size: Annotated[int, Field(gt=0, le=2048)] | None = None
     prompt_mode: PromptMode = "full"
     fingerprint: TextOrEmpty | None = None
+    # Off in a study of 0.2.0, whose model must keep the features that it was trained on.
+    corrections: bool = False
 
     @property
     def shown_name(self) -> str:
@@ -144,7 +145,9 @@ class Study(Section):
 
     format: int = Field(default=1, ge=1, le=1)
     name: TextOrEmpty = "study"
-    method: str = Field(default=DEFAULT_METHOD, max_length=40, pattern=f"^{registry.NAME}$")
+    method: str = Field(
+        default=registry.DEFAULT_METHOD, max_length=40, pattern=f"^{registry.NAME}$"
+    )
     task: Literal["single-label", "multi-label"] = "single-label"
     anchors: Literal["text", "measured"] = "text"
     given_model: Text | None = None
@@ -178,7 +181,7 @@ class Study(Section):
         """The section of a method that is not installed stays unparsed, so a site can decline."""
         if not isinstance(values, dict):
             return values
-        name = registry.normalize_name(values.get("method", DEFAULT_METHOD))
+        name = registry.normalize_name(values.get("method", registry.DEFAULT_METHOD))
         known = registry.installed().get(name)
         plain = {
             k: v for k, v in values.items() if k in cls.model_fields or (k == name and not known)

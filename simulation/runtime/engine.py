@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants
+from ray.exceptions import AuthenticationError
 
 from fedprompt.client.model import store
 from fedprompt.common.errors import InputError, RunError, first_line
@@ -24,6 +25,10 @@ from fedprompt.simulation.runtime.resources import Machine, Resources, resources
 # Ray puts sockets below its folder, and a socket's whole path must stay under about 100 bytes.
 _LONGEST_SCRATCH_PARENT = 20
 _OBJECT_STORE_BYTES = 2**29
+_GIVE_TOKEN = (
+    "set RAY_AUTH_MODE=token, and give the cluster's token in RAY_AUTH_TOKEN, RAY_AUTH_TOKEN_PATH "
+    "or ~/.ray/auth_token"
+)
 
 
 @contextmanager
@@ -46,6 +51,8 @@ def ray_for(
                 resources = resources_for(study, sites, [Machine.here(study.compute)])
                 _start(Path(stack.enter_context(_scratch())), resources)
                 yield resources
+        except AuthenticationError as error:
+            raise InputError(f"Ray's token is missing or wrong. For it, {_GIVE_TOKEN}.") from error
         except (RuntimeError, ConnectionError) as error:
             logging.getLogger("flwr").exception("The simulation failed")
             raise RunError(f"The simulation failed: {first_line(error)}. See {log}.") from error
@@ -121,9 +128,11 @@ def _join(study: Study, sites: int, needs: cluster.NodeRequirements) -> Resource
                 configure_logging=False,
             )
     except (RuntimeError, ConnectionError, ValueError) as error:
+        # Ray reports a token that the cluster refuses as a failed connection.
         raise InputError(
             f"Cannot join the Ray cluster at {address}: {first_line(error)}. Run this on one of "
-            "its nodes, with the same versions of Ray and Python."
+            "its nodes, with the same versions of Ray and Python. If it has a token, "
+            f"{_GIVE_TOKEN}."
         ) from error
     return cluster.plan_resources(study, sites, needs)
 

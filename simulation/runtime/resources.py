@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -10,17 +11,22 @@ from pathlib import Path
 
 import psutil
 import torch
+from safetensors import SafetensorError, safe_open
 
+from fedprompt.client import inference
 from fedprompt.client.data.public import catalogue, medmnist
 from fedprompt.client.model import store
 from fedprompt.client.model.device import Device
+from fedprompt.client.model.image_tower import KEPT_WIDTHS
 from fedprompt.common.settings.data import PUBLIC
 from fedprompt.common.settings.study import ComputeSettings, Study
 
-# Python with its libraries, or CUDA's context, and a step without `full` prompts.
+# Python with its libraries, or CUDA's context, and a step of ViT-B/16 without `full` prompts.
 _WORKER_BYTES = 1.2e9
 _LARGEST_USUAL_STEP_GB = 4
 _USABLE_SHARE = 0.9
+# A larger batch size means all of a site's images, whose number is not known here.
+_LARGEST_BATCH = 512
 # Their pixels, which are held twice while they load, or for ImageNet the list of its files.
 _PUBLIC_BYTES = {"cifar10": 4e8, "cifar100": 4e8, "fashion-mnist": 1e8, "imagenet": 5e8}
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -68,6 +74,43 @@ class Resources:
         return None
 
 
+@dataclass(frozen=True)
+class _Tower:
+    """The size of an image model. The defaults are ViT-B/16's at 224 pixels."""
+
+    patches: int = 196
+    width: int = 768
+    layers: int = 12
+
+    @classmethod
+    def read(cls, folder: Path | None, side: int) -> "_Tower":
+        """An estimate from the weights' names and shapes, since loading them takes seconds."""
+        shapes: dict[str, list[int]] = {}
+        for path in folder.glob("*.safetensors") if folder else ():
+            with suppress(OSError, SafetensorError), safe_open(path, framework="np") as file:
+                shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+        layers = {int(found[1]) for name in shapes if (found := re.search(r"\.(\d+)\.", name))}
+        for name, shape in shapes.items():
+            is_first = len(shape) == 4 and shape[1] == 3
+            if is_first or name.endswith("patch_embedding.weight"):
+                return cls(3 * side**2 // math.prod(shape[1:]), shape[0], len(layers))
+        return cls((side // 16) ** 2)
+
+    def layer_bytes(self) -> int:
+        """What one image takes in one layer."""
+        return self.patches * self.width * KEPT_WIDTHS * 4
+
+    def frozen_bytes(self, study: Study) -> int:
+        """What a batch takes in a frozen pass, with the keys and values that prompts read."""
+        scoring = inference.BATCH_SIZE * self.layer_bytes()
+        if not study.spec.trains or study.backbone.prompt_mode == "full":
+            return scoring
+        batch = min(study.training.batch_size_for(10**9), _LARGEST_BATCH)
+        return (
+            scoring + max(batch, inference.BATCH_SIZE) * self.layers * self.patches * self.width * 4
+        )
+
+
 def resources_for(study: Study, sites: int, machines: Sequence[Machine]) -> Resources:
     """The threads do not depend on `compute.workers`, and so neither do the results.
 
@@ -87,6 +130,10 @@ def _worker_bytes(study: Study) -> float:
     weights = store.weight_bytes(folder) if folder else 0
     is_full = study.backbone.prompt_mode == "full"
     step = (study.compute.step_gb or _LARGEST_USUAL_STEP_GB) * 1e9 if is_full else 0
+    tower = _Tower.read(folder, study.backbone.image_size or 224)
+    if is_full:  # A step holds at least one image.
+        step = max(step, tower.layers * tower.layer_bytes())
+    step += max(0, tower.frozen_bytes(study) - _Tower().frozen_bytes(study))
     # While they load, the weights are held twice.
     return _WORKER_BYTES + 2 * weights + step + _held_data_bytes(study.data.path or "")
 

@@ -43,7 +43,8 @@ class OpenClipNetwork(Network):
         is_vit = isinstance(self.visual, VisionTransformer) and self.visual.attn_pool is None
         self.patch_size = self.visual.patch_size[0] if is_vit else from_timm.patch_size(self.trunk)
         self.logit_scale = float(model.logit_scale.detach().exp())
-        self.is_tuned = not config["text_cfg"].get("no_causal_mask")
+        self.is_tuned = isinstance(getattr(self._text, "proj", None), UnitProjection)
+        self.is_causal_open_clip = not config["text_cfg"].get("no_causal_mask")
 
     @classmethod
     def load(cls, folder: Path) -> Self:

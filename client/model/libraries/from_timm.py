@@ -1,5 +1,6 @@
 """timm's models. Those built on its `VisionTransformer` or `Eva`, as DINOv3 is, take prompts."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,20 +24,30 @@ _SHAPES = {
     "uni2-h": {"depth": 24, "embed_dim": 1536, "num_heads": 24, "mlp_ratio": 2.66667 * 2}
     | {"reg_tokens": 8, "no_embed_class": True}
 }
+# H-optimus is known by the mean of its training tiles. Its config leaves the crop to timm.
+_H_OPTIMUS_MEAN = (0.707223, 0.578729, 0.703617)
+_QUICK_GELU = "runs with QuickGELU, as it was trained"
+_NO_CROP = "sees the whole tile, as its card says"
+_PATCH_MEAN = "gives its class token joined with the mean of its patches, as its card says"
 
 
 class TimmNetwork(Network):
     model: Any
 
-    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any], corrected: bool) -> None:
+        """Corrections follow from the files alone, so that a copy under another name has them."""
         self._folder, self._config = folder, config
         weights = read_weights(folder)
+        arguments = _undeclared_arguments(config, weights)
+        self.corrections = _find_corrections(config, arguments) if corrected else ()
+        if _QUICK_GELU in self.corrections:
+            arguments["act_layer"] = "quick_gelu"
         self.model = self.visual = timm.create_model(
             f"{store.LOCAL_DIR}{folder.resolve()}",
             pretrained=True,
             pretrained_cfg_overlay={"source": "", "state_dict": weights, "custom_load": False},
             num_classes=0,
-            **_undeclared_arguments(config, weights),
+            **arguments,
         )
         if isinstance(self.model, _VITS) and not self.model.global_pool:
             self.model.global_pool = "token" if self.model.cls_token is not None else "avg"
@@ -56,15 +67,46 @@ class TimmNetwork(Network):
         made_for = getattr(getattr(self.model, "patch_embed", None), "img_size", None)
         if made_for and tuple(made_for) != (size, size) and hasattr(self.model, "set_input_size"):
             self.model.set_input_size(img_size=(size, size))
-        preprocess: Preprocess = create_transform(**self._data | {"input_size": (3, size, size)})
+        steps = self._data | {"input_size": (3, size, size)}
+        if _NO_CROP in self.corrections:
+            steps["crop_pct"] = 1.0
+        preprocess: Preprocess = create_transform(**steps)
         return preprocess
 
     def encode_image(self, pixels: Tensor) -> Tensor:
+        if _PATCH_MEAN in self.corrections:
+            return self._join_patch_mean(self.model.forward_features(pixels))
         features: Tensor = self.model(pixels)
         return features
 
     def vit_parts(self, size: int) -> ViTParts:
-        return vit_parts(self.model, size)
+        parts = vit_parts(self.model, size)
+        if _PATCH_MEAN not in self.corrections:
+            return parts
+        return replace(
+            parts,
+            head=lambda tokens: self._join_patch_mean(self.model.norm(tokens)),
+            pools_patches=True,
+        )
+
+    def _join_patch_mean(self, tokens: Tensor) -> Tensor:
+        """(images, 2 * width), without the register tokens."""
+        return torch.cat([tokens[:, 0], tokens[:, self.model.num_prefix_tokens :].mean(1)], dim=1)
+
+
+def _find_corrections(config: dict[str, Any], undeclared: dict[str, Any]) -> tuple[str, ...]:
+    """Where a model's card, or timm's note on its weights, says more than its config."""
+    architecture, described = config["architecture"], config.get("pretrained_cfg", config)
+    # timm lists such weights under both names, and their repository has the plain one's config.
+    twin = f"{architecture.replace('_clip_', '_clip_quickgelu_')}.{described.get('tag')}"
+    is_virchow = architecture == "vit_huge_patch14_224" and "mlp_layer" in undeclared
+    applies = {
+        _QUICK_GELU: "_clip_" in architecture and timm.is_model_pretrained(twin),
+        _NO_CROP: tuple(described.get("mean", ())) == _H_OPTIMUS_MEAN
+        and described.get("crop_pct") != 1,
+        _PATCH_MEAN: is_virchow and (config.get("model_args") or {}).get("global_pool") == "",
+    }
+    return tuple(correction for correction, is_needed in applies.items() if is_needed)
 
 
 def _undeclared_arguments(config: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any]:

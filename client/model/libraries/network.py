@@ -20,8 +20,12 @@ class Network(ABC):
     patch_size: int | None
     # Without a text tower it is only a unit for the class weights. This is CLIP's.
     logit_scale = 100.0
-    # Whether the methods' defaults hold for its tokens as they are, being CLIP's or tuned on it.
+    # Whether settings were tuned on its tokens as they are, although it is no CLIP.
     is_tuned = False
+    # Without `backbone.corrections`, only such a model has its prompts at CLIP's scale.
+    is_causal_open_clip = False
+    # How its features depart from what its files say, in a phrase each.
+    corrections: tuple[str, ...] = ()
 
     @abstractmethod
     def fingerprint(self, size: int) -> str:

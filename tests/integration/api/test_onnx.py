@@ -1,14 +1,17 @@
 import csv
 import json
+import runpy
 import subprocess
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
+import imagecodecs
 import numpy as np
 import onnx
 import pytest
 import torch
+from PIL import Image
 from torchvision import transforms
 
 from exports import metadata, open_session, pixels_of, untrained, write_images
@@ -40,6 +43,7 @@ def exported(tmp_path_factory):
     root = tmp_path_factory.mktemp("onnx")
     backbone = write_fp16_clip(root / "backbone")
     settings = {"backbone.model": f"local-dir:{backbone}", "backbone.prompt_mode": "read-only"}
+    settings["data.window"] = [40, 400]
     file, images = untrained("vpt", settings), write_images(root / "images", 32, 32, 6)
     logits = logits_of(file, images)
     # The offset makes the most probable class another than the label.
@@ -81,6 +85,7 @@ def test_the_file_describes_itself(exported):
     about = metadata(session)
     assert json.loads(about["classes"]) == list(CLASSES)
     assert (about["method"], about["backbone"], about["side"]) == ("vpt", "local-dir", "32")
+    assert json.loads(about["window"]) == [40, 400]
     assert about["flagged_class"] == CLASSES[point.index]
 
 
@@ -96,6 +101,11 @@ def test_the_file_holds_the_image_tower_once_and_nothing_of_this_machine(exporte
 
 def test_the_example_runs_without_torch(exported, tmp_path):
     images = [exported.images[0], *write_images(tmp_path / "wide", 128, 64, 2)]
+    faded = Image.open(images[0])
+    faded.putalpha(Image.linear_gradient("L").resize(faded.size))
+    faded.save(tmp_path / "faded.png")
+    Image.open(images[0]).quantize(4).save(tmp_path / "palette.png", transparency=0)
+    images += [tmp_path / "faded.png", tmp_path / "palette.png"]
     script = [sys.executable, "-c", _WITHOUT_TORCH, EXAMPLES / "onnx_predict.py"]
     output = subprocess.check_output([*script, exported.path, *images], text=True, timeout=60)
     header, *rows = csv.reader(output.splitlines())
@@ -104,6 +114,17 @@ def test_the_example_runs_without_torch(exported, tmp_path):
     expected = np.exp(exported.file.calibration.log_probabilities(logits))
     np.testing.assert_allclose(np.array([r[2:-1] for r in rows], float), expected, atol=0.005)
     assert [row[1] for row in rows] == [CLASSES[label] for label in logits.argmax(1)]
+
+
+def test_the_example_refuses_what_it_would_read_otherwise(exported, tmp_path):
+    read_pixels = runpy.run_path(EXAMPLES / "onnx_predict.py")["read_pixels"]
+    about, image = metadata(open_session(exported.path)), Image.open(exported.images[0])
+    image.save(tmp_path / "pages.tif", save_all=True, append_images=[image])
+    (tmp_path / "ct.dcm").write_bytes(bytes(128) + b"DICM")
+    (tmp_path / "deep.png").write_bytes(imagecodecs.png_encode(np.ones((4, 4, 3), np.uint16)))
+    for name, words in (("pages.tif", "pages"), ("ct.dcm", "40.*400"), ("deep.png", "8 bits")):
+        with pytest.raises(SystemExit, match=words):
+            read_pixels(tmp_path / name, about)
 
 
 def test_the_command_exports_and_never_replaces(plain, tmp_path, monkeypatch, capsys):

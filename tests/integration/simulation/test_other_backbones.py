@@ -14,10 +14,11 @@ from studies import Federation, study
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("backbones")
-    return {kind: (VITS | EXTRACTORS)[kind](root / kind) for kind in ("dinov2", "resnet", "siglip")}
+    kinds = ("dinov2", "resnet", "siglip", "virchow")
+    return {kind: (VITS | EXTRACTORS)[kind](root / kind) for kind in kinds}
 
 
-@pytest.mark.parametrize("kind", ["dinov2", "resnet"])
+@pytest.mark.parametrize("kind", ["dinov2", "resnet", "virchow"])
 @pytest.mark.parametrize("method", ["hybrid", "probe"])
 def test_a_method_that_needs_no_text_learns_predicts_and_reports(
     folders, pictures, tmp_path, kind, method
@@ -29,6 +30,7 @@ def test_a_method_that_needs_no_text_learns_predicts_and_reports(
     assert run.summary["zero_shot_accuracy"] is run.summary["zero_shot"]["accuracy"] is None
     is_noted = any("takes no prompts" in note for note in run.summary["notes"])
     assert is_noted == ((kind, method) == ("resnet", "hybrid"))
+    assert any("mean of its patches" in n for n in run.summary["notes"]) == (kind == "virchow")
     exported = api.load_model(run.model().export(tmp_path / "model.safetensors"))
     assert list(exported.predict(pictures / "test")) == list(run.predict(pictures / "test"))
     assert "Before training (zero-shot)" not in run.report().read_text()

@@ -74,3 +74,9 @@ def test_a_service_has_its_own_user_and_can_write_where_it_must(unit, written):
 
 def test_a_failing_site_does_not_restart_in_a_tight_loop():
     assert options("fedprompt-site.service")["linger"]
+
+
+def test_root_makes_the_gpus_device_files_and_a_site_starts_without_them():
+    lines = re.findall(r"^ExecStartPre=(.*)", (FOLDER / UNITS[1]).read_text(), re.MULTILINE)
+    assert all(line.startswith("-+/usr/bin/nvidia-") for line in lines)
+    assert any("nvidia-modprobe -u" in line for line in lines)

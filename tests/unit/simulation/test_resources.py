@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
+from ray.exceptions import AuthenticationError
 
+from families import VITS
 from fedprompt.common.errors import InputError
-from fedprompt.simulation.runtime import cluster, resources
+from fedprompt.simulation.runtime import cluster, engine, resources
 from fedprompt.simulation.runtime.resources import Machine, Resources, resources_for
+from models import load, write_clip
 from studies import study
 
 GB = 10**9
@@ -26,6 +29,37 @@ FULL = {"backbone.prompt_mode": "full"}
 )
 def test_workers_fit_the_cores_the_memory_and_the_gpus(settings, machines, expected):
     assert resources_for(study("fedmap", settings), 100, machines) == expected
+
+
+@pytest.mark.parametrize("write", [write_clip, VITS["siglip2"], VITS["virchow"]])
+def test_a_towers_size_is_read_from_its_weights(tmp_path, write):
+    tower = load(write(tmp_path), image_size=48).image
+    found = resources._Tower.read(tmp_path, 48)
+    assert found == resources._Tower(tower.patches, tower.width, tower.layers)
+
+
+def test_more_tokens_leave_room_for_fewer_workers():
+    def workers(side):
+        settings = {"backbone.model": "ViT-B-16:openai", "backbone.image_size": side}
+        settings["backbone.prompt_mode"] = "read-only"
+        return resources_for(study("vpt", settings), 100, [Machine(16, 24 * GB)]).workers
+
+    assert workers(112) == workers(224) == 16 > workers(448) > workers(896)
+
+
+@pytest.mark.parametrize("error", [AuthenticationError, ConnectionError])
+def test_a_cluster_that_wants_a_token_says_so(tmp_path, monkeypatch, error):
+    def refuse(*_, **__):
+        raise error("refused")
+
+    monkeypatch.setattr(engine, "require_listening", lambda address: "127.0.0.1")
+    monkeypatch.setattr(engine.ray, "init", refuse)
+    chosen = study("fedmap", {"compute.ray_address": "127.0.0.1:1"})
+    with (
+        pytest.raises(InputError, match="RAY_AUTH_TOKEN"),
+        engine.ray_for(chosen, 2, tmp_path / "log"),
+    ):
+        pass
 
 
 @pytest.mark.parametrize(("workers", "gpus", "share"), [(3, 1, 0.333), (3, 2, 0.5), (3, 0, 0)])

@@ -99,7 +99,12 @@ def gated(request):
 )
 @pytest.mark.parametrize(
     ("refusal", "message"),
-    [(gated, "gated.*HF_TOKEN"), (None, "no such model"), (unreachable, "cannot be reached")],
+    [
+        (gated, "gated.*HF_TOKEN"),
+        (lambda request: httpx2.Response(403), "403.*gated.*HF_TOKEN"),
+        (None, "no such model"),
+        (unreachable, "cannot be reached"),
+    ],
 )
 def test_each_failure_has_its_own_message(hub, name, refusal, message):
     hub.refusal = refusal
