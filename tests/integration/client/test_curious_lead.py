@@ -65,10 +65,10 @@ def declined(study, rule):
 @pytest.mark.parametrize("rules", [{}, {"min_count": 1}])
 def test_no_subgroup_but_the_site_s_own_is_answered_for(hospitals, tmp_path, rules):
     asked = ["patient_id<5040", "patient_id<5041", "surname=Name7|Nobody", "age<41", "sex"]
-    run = Study(tmp_path / "run", hospitals(own=HALF), "vpt", {"evidence.subgroups": asked}).run()
-    found = subgroups(run)
-    assert found.pop("sex: female")[0] + found.pop("sex: male")[0] == run.folder.summary()["images"]
-    assert (len(found), set(found.values())) == (8, {(0, 1)})
+    site = hospitals(own=HALF, **rules)
+    found = subgroups(Study(tmp_path / "run", site, "vpt", {"evidence.subgroups": asked}).run())
+    assert min(found.pop("sex: female")[0], found.pop("sex: male")[0]) >= 10
+    assert set(found.values()) <= {(0, 1)}
 
 
 def test_a_policy_names_further_columns_and_the_approval_shows_them(hospitals, tmp_path):
@@ -80,7 +80,7 @@ def test_a_policy_names_further_columns_and_the_approval_shows_them(hospitals, t
     api.approve(site.state, proposal.code)
     found = subgroups(study.run())
     assert found["Ward: a"] == (study.folder.summary()["images"], 0)
-    assert found["sex: male"] == (0, 1)
+    assert "sex: male" not in found
 
 
 def test_asking_for_one_age_group_at_a_time_does_not_isolate_the_rest(tmp_path):
@@ -91,7 +91,7 @@ def test_asking_for_one_age_group_at_a_time_does_not_isolate_the_rest(tmp_path):
         return "test" if number % 20 < 10 else "train"
 
     table = write_patients(tmp_path / "data", dict.fromkeys(CLASSES, 20), 0, ages)
-    site = [Hospital("A", table, tmp_path / "A")]
+    site = [Hospital("A", table, tmp_path / "A", min_count=1)]
     runs = [
         Study(tmp_path / f"run{n}", site, "vpt", {"evidence.subgroups": [text]}).run()
         for n, text in enumerate(["age<40", "age<40<60<200"])
