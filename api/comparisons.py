@@ -14,7 +14,7 @@ from fedprompt.common.observer import Observer
 from fedprompt.server.report.writing import write_page
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation.comparison.design import FILE, Design
-from fedprompt.simulation.comparison.scores import HeldOut, Row, read_rows
+from fedprompt.simulation.comparison.scores import Difference, HeldOut, Row, read_rows
 from fedprompt.simulation.comparison.tables import Table, caption, tables
 
 
@@ -32,12 +32,19 @@ class Comparison:
         return read_rows(self._design, self.path, self.part)
 
     @property
+    def differences(self) -> list[Difference]:
+        """Between each two methods' global models, paired by patient."""
+        from fedprompt.simulation.comparison.pairing import paired_differences
+
+        return paired_differences(self.path, self.rows, self.part)
+
+    @property
     def tables(self) -> list[Table]:
-        return tables(self.rows)
+        return tables(self.rows, self.differences)
 
     @property
     def caption(self) -> list[str]:
-        return caption(self.rows, self._design.seeds, self.part)
+        return caption(self.rows, self.differences, self._design.seeds, self.part)
 
     def run(self, name: str, seed: int) -> Run:
         return Run(self.path / name / f"seed-{seed}")
@@ -46,11 +53,12 @@ class Comparison:
         """Writes the report. Without `out` that is `report.html`, with the CSV files beside it."""
         from fedprompt.simulation.comparison import files
 
-        path, rows = Path(out or self.path / "report.html"), self.rows
+        path, scores = Path(out or self.path / "report.html"), (self.rows, self.differences)
         if out is None:
-            files.write_tables(self.path, rows, self.part)
+            files.write_tables(self.path, *scores, self.part)
         return write_page(
-            path, lambda: files.render_report(self.path, rows, self._design.seeds, self.part, path)
+            path,
+            lambda: files.render_report(self.path, *scores, self._design.seeds, self.part, path),
         )
 
 

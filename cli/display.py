@@ -107,14 +107,22 @@ def clinical_lines(scores: dict[str, Any]) -> list[str]:
     if scores.get("auroc") is None:
         return []
     limits = scores["intervals"]
-    return [
-        "Balanced accuracy lies between {:.1%} and {:.1%} (95% interval by patient).".format(
+    errors = [f"{scores['ece']:.3f} for the most probable answer"]
+    if (worst := scores.get("worst_class_ece")) is not None:
+        errors.insert(0, f"{worst:.3f} for the worst class")
+    lines = [
+        "Balanced accuracy lies between {:.1%} and {:.1%} (95% interval).".format(
             *limits["balanced_accuracy"]
         ),
-        "AUROC {:.3f} ({:.3f} to {:.3f}), calibration error {:.3f}.".format(
-            scores["auroc"], *limits["auroc"], scores["ece"]
-        ),
+        "AUROC {:.3f} ({:.3f} to {:.3f}).".format(scores["auroc"], *limits["auroc"]),
+        f"Calibration error {', and '.join(errors)}.",
     ]
+    if scores.get("patients") != scores["images"]:
+        lines.append(
+            "These are scores of single images, not of patients. The intervals allow for a patient "
+            "having several."
+        )
+    return lines
 
 
 def _gains(sites: dict[str, Any]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import csv
 import io
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,7 +20,7 @@ from fedprompt.cli.display import (
 )
 from fedprompt.cli.options import DATA_HELP, SetOption, parse_settings
 from fedprompt.cli.progress import LiveProgress
-from fedprompt.common.errors import InputError
+from fedprompt.common.errors import InputError, counted
 from fedprompt.common.files.user_files import escape_csv_cell
 
 _TRUTHS = {True: "true", False: "false", None: ""}
@@ -37,6 +38,7 @@ PrecisionOption = Annotated[
 ]
 DataArgument = Annotated[str, typer.Argument(help=DATA_HELP)]
 _COLUMNS = ("sensitivity", "specificity", "ppv", "npv", "auroc")
+_CALIBRATION = ("observed_over_expected", "calibration_slope", "ece")
 
 
 def predict(
@@ -66,13 +68,43 @@ def predict(
     writer = csv.writer(sys.stdout, lineterminator="\n")
     more = ["candidates", "unfamiliar"] * uncertainty + ["flagged"] * flagged
     writer.writerow(["path", "label", *map(escape_csv_cell, model.study.classes), *more])
-    for row in predictions:
+    for row in _noting_rarer_labels(predictions, model):
         cells = [escape_csv_cell(row.path), escape_csv_cell(row.label)]
         cells += [f"{value:.6f}" for value in row.probabilities.values()]
         for value in (getattr(row, name) for name in more):
             text = "|".join(value) if isinstance(value, tuple) else _TRUTHS[value]
             cells.append(escape_csv_cell(text))
         writer.writerow(cells)
+
+
+def _noting_rarer_labels(
+    predictions: "Iterable[api.Prediction]", model: "api.Model"
+) -> "Iterator[api.Prediction]":
+    """Passes them on, and then says how many labels are not the most probable answer."""
+    calibration, total, differing, unreadable = model.calibration, 0, 0, None
+    try:
+        for row in predictions:
+            total += 1
+            if calibration:
+                differing += not calibration.label_is_most_probable([*row.logits.values()])
+            yield row
+    except InputError as error:
+        unreadable = error
+    if differing:
+        what = (
+            "is not the most probable class. The label weighs all classes equally, so it can "
+            "prefer a rarer class"
+            if model.study.task == "single-label"
+            else "is not just the findings over 50%. The label weighs presence and absence "
+            "equally, so it can prefer the rarer of the two"
+        )
+        console(stderr=True).print(
+            f"Note: in {differing} of {counted(total, 'row')} the label {what}. The probabilities "
+            "allow for how common each was among the images that the model was calibrated on.",
+            soft_wrap=True,
+        )
+    if unreadable:
+        raise unreadable
 
 
 def export(
@@ -165,8 +197,8 @@ def calibrate(
 
 
 def _print_scores(scores: dict[str, Any]) -> None:
-    def cells(row: dict[str, Any]) -> list[str]:
-        return ["-" if row.get(key) is None else f"{row[key]:.3f}" for key in _COLUMNS]
+    def cells(row: dict[str, Any], columns: tuple[str, ...] = _COLUMNS) -> list[str]:
+        return ["-" if row.get(key) is None else f"{row[key]:.3f}" for key in columns]
 
     table = number_table("class", "images", *_COLUMNS)
     for name, row in scores["per_class"].items():
@@ -178,6 +210,10 @@ def _print_scores(scores: dict[str, Any]) -> None:
         f"{scores['images']} images of {scores['patients']} patients: accuracy "
         f"{percent(scores['accuracy'])}, balanced accuracy {percent(scores['balanced_accuracy'])}."
     )
+    console().print(table)
+    table = number_table("calibration of", "observed/expected", "slope", "error")
+    for name, row in scores["per_class"].items():
+        table.add_row(printable(name), *cells(row, _CALIBRATION))
     console().print(table)
     print(*clinical_lines(scores), sep="\n")
     if scores["coverage"] is not None:

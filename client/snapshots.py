@@ -1,5 +1,8 @@
 """A site's own state on its own disk: one snapshot for each study and round."""
 
+import hashlib
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,6 +11,7 @@ from fedprompt.common.errors import DamagedError
 from fedprompt.common.files import storage
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.queries.training import TrainReply
+from fedprompt.common.wire.messages import HeldOut
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,16 @@ class Snapshot:
 def model_path(study_folder: Path, is_personal: bool) -> Path:
     """Where a real site keeps the latest models of one study."""
     return study_folder / ("personal.safetensors" if is_personal else "model.safetensors")
+
+
+def outputs_path(study_folder: Path, part: HeldOut) -> Path:
+    """Where a site keeps the finished model's outputs for each of that part's images."""
+    return study_folder / ("cases.safetensors" if part == "test" else "validation.safetensors")
+
+
+def outputs_digest(number: int, names: Iterable[str]) -> str:
+    """Stored with such outputs, to tell which round and which images they are of."""
+    return hashlib.sha256(json.dumps([number, [*names]]).encode()).hexdigest()
 
 
 class Snapshots:

@@ -38,6 +38,8 @@ class RunInfo(BaseModel):
     versions: dict[str, str]
     # In a simulation, how many images were read, left out, and dealt into each part.
     images: dict[str, int] = {}
+    # Also the patients that were read, and those of each part: by class, and last in all.
+    patients: dict[str, list[int]] = {}
     # A masked study's sites for life, with their public keys.
     roster: dict[str, str] | None = None
     # In a plain study, the sites that mask their counts of validation, and of test images.

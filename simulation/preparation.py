@@ -1,12 +1,14 @@
 """Everything that can be checked before a simulation trains, and the run folder that results."""
 
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedprompt.client.data.cohort import Cohort, SiteParts
 from fedprompt.client.data.dataset import Dataset
+from fedprompt.client.gate.disclosure import count_patients
 from fedprompt.client.gate.policy import POLICY_NAME, DeclinedError, Policy, read_policy
 from fedprompt.client.learners.base import new_learner
 from fedprompt.client.model import store
@@ -99,7 +101,9 @@ class Planner:
             assigned.settings | _resolve_auto_settings(study, self._dataset, assigned, policy),
         )
         info = new_info(study, assigned.notes, reads_text=backbone.has_text)
-        info = info.model_copy(update={"images": _image_counts(self._dataset, unused, assigned)})
+        images = _image_counts(self._dataset, unused, assigned)
+        patients = _patient_counts(self._dataset, assigned, info.study)
+        info = info.model_copy(update={"images": images, "patients": patients})
         info, notes = self._fit_to_backbone(info)
         if study.codebook and info.codebook and backbone.has_text and study.anchors == "text":
             notes += find_close_anchors(backbone, info.codebook)[:_MOST_WARNINGS]
@@ -197,6 +201,16 @@ def _image_counts(dataset: Dataset, unused: Dataset, assigned: Assignment) -> di
     }
     used |= {reason: count for reason, count in aside.items() if count}
     return {"read": len(dataset.samples), "left_out": len(dataset.skipped), **used}
+
+
+def _patient_counts(dataset: Dataset, assigned: Assignment, study: Study) -> dict[str, list[int]]:
+    task, counts = study.prediction_task, {"read": [count_patients(dataset.samples)]}
+    for part in PARTS:
+        samples = [sample for parts in assigned.sites.values() for sample in parts[part]]
+        has = task.positives(task.encode_targets(samples)).T.tolist()
+        by_class = (count_patients([*compress(samples, own)]) for own in has)
+        counts[part] = [*by_class, count_patients(samples)]
+    return counts
 
 
 def _read_checked_policy(study: Study, source: str | Path | None) -> Policy | None:

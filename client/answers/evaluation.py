@@ -1,7 +1,5 @@
 """A site's answers to the queries that score a model."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,7 +16,7 @@ from fedprompt.client.gate.release import Answer
 from fedprompt.client.inference import build_cases, model_outputs
 from fedprompt.client.learners.base import to_arrays
 from fedprompt.client.site import SiteError, bad_request, failing_as
-from fedprompt.client.snapshots import model_path
+from fedprompt.client.snapshots import model_path, outputs_digest, outputs_path
 from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError
 from fedprompt.common.files import storage
@@ -44,7 +42,7 @@ from fedprompt.common.statistics.evidence.coarse import (
     round_table,
     without_small_classes,
 )
-from fedprompt.common.wire.messages import Failure, digests
+from fedprompt.common.wire.messages import Failure, HeldOut, digests
 
 
 def evaluate(admitted: Admitted, query: EvaluateQuery, model: Arrays) -> Answer:
@@ -106,7 +104,7 @@ def score(admitted: Admitted, query: ScoreQuery, given: Arrays) -> Answer:
     if query.is_coarse:
         samples = in_round_numbers(samples, task, policy.min_count)
     model = given if question.kind == "cases" else None
-    cases = _cases(admitted, query.round, samples, model, question.calibration)
+    cases = _cases(admitted, query.round, query.part, samples, model, question.calibration)
     # A site that withholds its histograms adds zeros to a masked sum.
     gives = not query.masking or site.name in query.masking.givers("histograms")
     patients = count_patients(samples)
@@ -129,7 +127,7 @@ def site_scores(admitted: Admitted, query: SiteScoresQuery, model: Arrays) -> An
     site, task, calibration = admitted.site, admitted.learner.task, query.calibration
     policy, samples = site.policy, admitted.parts["test"]
     policy.check_histograms()
-    cases = _cases(admitted, query.round, samples, model, calibration)
+    cases = _cases(admitted, query.round, "test", samples, model, calibration)
     if (kept := model_path(site.state_folder / query.study_id, False)).exists():
         with failing_as(Failure.STATE):
             replace(ModelFile.read(kept), calibration=calibration).write(kept)
@@ -147,6 +145,7 @@ def site_scores(admitted: Admitted, query: SiteScoresQuery, model: Arrays) -> An
 def _cases(
     admitted: Admitted,
     number: int,
+    part: HeldOut,
     samples: Sequence[Sample],
     model: Arrays | None,
     calibration: Calibration | None,
@@ -155,9 +154,8 @@ def _cases(
     site, learner = admitted.site, admitted.learner
     if calibration and not calibration.fits(len(learner.task.classes)):
         raise bad_request("the calibration is of other classes")
-    path = site.state_folder / admitted.query.study_id / "cases.safetensors"
-    listed = json.dumps([number, [sample.name for sample in samples]])
-    header: dict[str, Any] = {"of": hashlib.sha256(listed.encode()).hexdigest()}
+    path = outputs_path(site.state_folder / admitted.query.study_id, part)
+    header: dict[str, Any] = {"of": outputs_digest(number, (sample.name for sample in samples))}
     found: Arrays = {}
     stored: dict[str, Any] = {}
     with failing_as(Failure.STATE), suppress(DamagedError):

@@ -186,6 +186,7 @@ def _held(entry: dict[str, Any], is_older: bool) -> set[str]:
         "histograms of scores": "histogram" in scored,
         "subgroup counts": "histogram" in scored and entry["tensors"]["histogram"]["shape"][0] > 1,
         "moments for intervals": "squares" in scored,
+        "each class's cases by stated risk": "risks" in scored,
         "the site's own clinical scores": scalars.get("own") or scalars.get("tables"),
     }
     return {what for what, is_held in held.items() if is_held}

@@ -111,6 +111,11 @@ class Calibration(_Stored):
     def log_probabilities(self, logits: Real) -> Real:
         return TASKS[self.task].log_probabilities(self.apply(logits))
 
+    def label_is_most_probable(self, logits: Sequence[float]) -> bool:
+        """For one image's (classes,) logits. With several findings, it must hold for each."""
+        decisions, raw = TASKS[self.task].decisions, np.array(logits)
+        return bool(np.all(decisions(raw) == decisions(self.apply(raw))))
+
     def log_odds(self, logits: Real) -> Real:
         return TASKS[self.task].log_odds(self.apply(logits)).clip(-MOST_ODDS, MOST_ODDS)
 

@@ -56,11 +56,17 @@ class Diagnostics:
                 )
                 values = [value for value in sent if value is not None] or [np.nan]
                 ranges.append((min(values), max(values)))
-            low, high = zip(*ranges, strict=True)
+            low, high = np.transpose(ranges)
             drawing.line(axes, means[key], BLUE, "Mean over sites")
-            numbers = range(1, len(ranges) + 1)
+            known = np.flatnonzero(np.isfinite(low))
             axes.fill_between(
-                numbers, low, high, color=BLUE, alpha=0.13, lw=0, label="Range of sites"
+                known + 1,
+                low[known],
+                high[known],
+                color=BLUE,
+                alpha=0.13,
+                lw=0,
+                label="Range of sites",
             )
             drawing.over_rounds(axes, titles[key], len(ranges))
             axes.set_ylim(bottom=np.nanmin([0, *low]))

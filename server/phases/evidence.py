@@ -148,7 +148,8 @@ def _calibrate(session: Session, sites: set[str], silent: set[str]) -> Calibrati
     def calibrated(panel: _Panel, counts: Totals) -> Calibration:
         has_features = all(reply.offers_features for reply in panel.replies.values())
         task, holders = study.prediction_task, len(panel.sites)
-        return calibrate(panel.ask, counts, task, holders, has_features, study.flag)
+        trained = None if study.given_model else session.roster.class_totals()
+        return calibrate(panel.ask, counts, task, holders, has_features, study.flag, trained)
 
     for panel in panels:
         if calibration is None:

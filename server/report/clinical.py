@@ -14,6 +14,7 @@ from fedprompt.server.report.drawing import BLUE, GREY, ORANGE
 from fedprompt.server.report.tables import as_csv, leading_rows
 
 _MOST_NAMED_CURVES, _MOST_SITES = 10, 16
+_WITHOUT_INTERVAL = ("ece", "worst_class_ece", "observed_over_expected", "calibration_slope")
 
 
 def sections(study: Study, scores: Record) -> dict[str, Any]:
@@ -29,6 +30,7 @@ def sections(study: Study, scores: Record) -> dict[str, Any]:
         "scores": scores,
         "rows": rows,
         "leading": leading_rows(rows, lambda row: row[1]["auroc"]),
+        "miscalibrated": leading_rows(rows, lambda row: 1 - (row[1].get("ece") or 0)),
         "are_sites_cut": len(scores["sites"]) > _MOST_SITES,
         "csv": tables(scores)["scores.csv"],
     }
@@ -36,7 +38,13 @@ def sections(study: Study, scores: Record) -> dict[str, Any]:
 
 def tables(scores: Record) -> dict[str, bytes]:
     roc = ((name, *point) for name, points in scores["roc"].items() for point in points)
+    risks = (
+        (name, *each.values())
+        for name, row in scores["per_class"].items()
+        for each in row.get("risk_bins", ())
+    )
     return {
+        "calibration.csv": as_csv("class images risk observed", risks),
         "scores.csv": as_csv("of name class images patients score value low high", _lines(scores)),
         "roc.csv": as_csv("class false_positive_rate sensitivity", roc),
         "reliability.csv": as_csv(
@@ -55,7 +63,10 @@ def _lines(scores: Record) -> Iterator[tuple[object, ...]]:
         rows = [("", each), *each["per_class"].items()]
         rows += [("(flagged)", each["operating_point"])] if each["operating_point"] else []
         for title, row in rows:
-            for key in [*row["intervals"], *(["ece"] if "ece" in row else [])]:
+            for key in [
+                *row["intervals"],
+                *(k for k in _WITHOUT_INTERVAL if row.get(k) is not None),
+            ]:
                 heading = (kind, name, title, row.get("images"), row.get("patients"))
                 yield (*heading, key, row[key], *row["intervals"].get(key, (None, None)))
 
@@ -74,11 +85,18 @@ def _curves(scores: Record) -> Figure:
     if is_named and handles:
         roc.legend(handles, titles, loc="lower right")
     roc.set(title="ROC curves", xlabel="False alarms (1 - specificity)", ylabel="Sensitivity")
-    images, sure, right = np.transpose([list(row.values()) for row in scores["reliability"]])
-    reliability.scatter(
-        sure, right, 12 + 260 * images / images.max(), BLUE, alpha=0.7, lw=0, clip_on=False
-    )
-    reliability.set(title="Reliability", xlabel="Stated probability", ylabel="Share that was right")
+    colours = {name: line.get_color() for name, line in zip(scores["roc"], handles, strict=False)}
+    by_class = {
+        name: bins for name, row in scores["per_class"].items() if (bins := row.get("risk_bins"))
+    }
+    # An earlier release stored only the bins of the most probable class.
+    for name, bins in (by_class or {"": scores["reliability"]}).items():
+        images, stated, observed = np.transpose([list(row.values()) for row in bins])
+        sizes, colour = 8 + 300 * images / images.sum(), colours.get(name, GREY if name else BLUE)
+        alpha = 0.7 if is_named else 0.2
+        reliability.scatter(stated, observed, sizes, color=colour, alpha=alpha, lw=0, clip_on=False)
+    title = "Calibration by class" if by_class else "Reliability"
+    reliability.set(title=title, xlabel="Stated probability", ylabel="Share that came true")
     for axes in (roc, reliability):
         axes.plot([0, 1], [0, 1], color=GREY, ls="--", lw=1)
         axes.set_xlim(0, 1.03)

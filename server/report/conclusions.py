@@ -47,8 +47,8 @@ def conclusions(results: Results, sites: Sequence[SiteRow], study: Study) -> Ite
     if (auroc := results.models.get("global", {}).get("auroc")) is not None:
         low, high = results.get("intervals")["auroc"]
         yield (
-            f"The AUROC over all classes is {auroc:.2f} (95% interval {low:.2f} to {high:.2f}), "
-            "where 0.5 is guessing and 1 is perfect."
+            f"The AUROC of single images, as a mean over the classes, is {auroc:.2f} (95% interval "
+            f"{low:.2f} to {high:.2f}), where 0.5 is guessing and 1 is perfect."
         )
 
 

@@ -57,11 +57,11 @@ def over_rounds(axes: Axes, title: str, rounds: int) -> None:
 
 
 def line(axes: Axes, values: Sequence[float | None], colour: str, label: str = "") -> None:
-    """One value a round, with a gap where there is none."""
+    """One value a round. The line joins the rounds that have one."""
     series = np.array(values, dtype=float)
-    known = np.isfinite(series)
-    marker = "o" if known.sum() <= 30 or not (known[1:] & known[:-1])[:-1].any() else ""
-    axes.plot(range(1, len(series) + 1), series, color=colour, marker=marker, label=label)
+    known = np.flatnonzero(np.isfinite(series))
+    marker = "o" if len(known) <= 30 else ""
+    axes.plot(known + 1, series[known], color=colour, marker=marker, label=label)
 
 
 def in_percent(axes: Axes) -> None:

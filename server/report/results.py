@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from scipy.stats import binomtest
+import numpy as np
 
+from fedprompt.common.statistics.evidence.intervals import wilson_interval
+from fedprompt.common.tasks.scores import TIERS, tiers
 from fedprompt.server.history import History, Record, models_of, site_means
 
 
 @dataclass(frozen=True)
 class Proportion:
-    """A share of some images, with Wilson's 95% interval if their number is known."""
+    """A share of some images, with a 95% interval if their number is known."""
 
     value: float
     images: int | None = None
@@ -17,14 +19,23 @@ class Proportion:
     high: float | None = None
 
     @classmethod
-    def of(cls, scores: Record | None, key: str) -> "Proportion | None":
+    def of(
+        cls, scores: Record | None, key: str, clinical: Record | None = None, is_global: bool = True
+    ) -> "Proportion | None":
+        """The global model has the interval of its `clinical` scores, if those are of these images.
+
+        Otherwise it is Wilson's, for as many patients as they suggest, or else for the images.
+        """
         if not scores or scores.get(key) is None:
             return None
-        value, images = scores[key], scores.get("images")
+        value, images, clinical = scores[key], scores.get("images"), clinical or {}
         if not images:
             return cls(value)
-        interval = binomtest(round(value * images), images).proportion_ci(method="wilson")
-        return cls(value, images, float(interval.low), float(interval.high))
+        limits = clinical.get("intervals", {}).get({"recall": "sensitivity"}.get(key, key))
+        if not (is_global and limits and clinical["images"] == images):
+            share = clinical["patients"] / clinical["images"] if clinical.get("images") else 1
+            limits = wilson_interval(np.array(value), np.array(images * share)).tolist()
+        return cls(value, images, min(limits[0], value), max(limits[1], value))
 
     @property
     def right(self) -> int | None:
@@ -43,11 +54,16 @@ class Results:
     models: dict[str, Record]
     # The same models' means over the sites, which include those that sent no counts.
     site_means: dict[str, Record] = field(default_factory=dict)
+    # The global model's pooled clinical scores, and each site's.
+    clinical: Record = field(default_factory=dict)
+    site_clinical: dict[str, Record] = field(default_factory=dict)
 
     @classmethod
     def of(cls, history: History) -> "Results":
         if summary := history.summary:
-            return cls("test", models_of(summary), site_means(summary["sites"].values()))
+            means, evidence = site_means(summary["sites"].values()), history.evidence or {}
+            clinical = evidence.get("pooled") or {}, evidence.get("sites", {})
+            return cls("test", models_of(summary), means, *clinical)
         if not history.validated:
             return cls("validation", {})
         last = history.last_validated
@@ -58,10 +74,19 @@ class Results:
         return self.models.get(model, {}).get(key) or {}
 
     def accuracy(self, model: str) -> Proportion | None:
-        return Proportion.of(self.models.get(model), "accuracy")
+        return Proportion.of(self.models.get(model), "accuracy", self.clinical, model == "global")
 
     def recall(self, model: str, name: str) -> Proportion | None:
-        return Proportion.of(self.get("per_class", model).get(name), "recall")
+        own, clinical = self.get("per_class", model), self.clinical.get("per_class", {})
+        return Proportion.of(own.get(name), "recall", clinical.get(name), model == "global")
+
+    @property
+    def has_long_tail(self) -> bool:
+        """An earlier release gave tiers also to classes that are equally common."""
+        counts = self.models.get("global", {}).get("train_counts")
+        if counts and {*tiers(counts)} == {TIERS[0]}:
+            return False
+        return any(self.models.get("global", {}).get(tier) is not None for tier in TIERS[1:])
 
     @property
     def confusion(self) -> list[list[int]]:

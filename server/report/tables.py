@@ -82,12 +82,14 @@ def site_rows(history: History, results: Results) -> list[SiteRow]:
             remarks.append(f"clipped ({counted(site.clipped, 'round')})")
         if name in results.without_counts:
             remarks.append("sent no counts")
+        # A site without clinical scores is taken to have as many images a patient as all have.
+        clinical = results.site_clinical.get(name) or results.clinical | {"intervals": {}}
         rows.append(
             SiteRow(
                 name,
                 scores.get("train_images", site.latest.get("examples")),
                 site.accepted,
-                Proportion.of(scores.get("global"), "accuracy"),
+                Proportion.of(scores.get("global"), "accuracy", clinical),
                 Proportion.of(scores.get("personal"), "accuracy"),
                 site.latest.get("epsilon"),
                 remarks,

@@ -12,7 +12,7 @@ from fedprompt.common.files.storage import write_atomically
 from fedprompt.common.files.user_files import escape_csv_cell
 from fedprompt.server.report import drawing
 from fedprompt.server.report.page import fill
-from fedprompt.simulation.comparison.scores import HeldOut, Row
+from fedprompt.simulation.comparison.scores import Difference, HeldOut, Row
 from fedprompt.simulation.comparison.tables import caption, tables
 
 _DRAWN = {
@@ -21,7 +21,9 @@ _DRAWN = {
 }
 
 
-def write_tables(out: Path, rows: Sequence[Row], part: HeldOut) -> None:
+def write_tables(
+    out: Path, rows: Sequence[Row], differences: Sequence[Difference], part: HeldOut
+) -> None:
     """Scores are from 0 to 1, as in `summary.json`."""
     scores = list(dict.fromkeys(key for row in rows for run in row.runs for key in run.scores))
     means, runs, sites = [], [], []
@@ -45,11 +47,20 @@ def write_tables(out: Path, rows: Sequence[Row], part: HeldOut) -> None:
             if spread := row.spread(key):
                 line |= {f"{key}_mean": spread.mean, f"{key}_std": spread.deviation}
         means.append(line)
-    for name, lines in (("comparison", means), ("runs", runs), ("sites", sites)):
+    paired = [vars(each) | {"part": part} for each in differences]
+    files = {"comparison": means, "runs": runs, "sites": sites, "differences": paired}
+    for name, lines in files.items():
         write_atomically(out / f"{name}.csv", _csv(lines))
 
 
-def render_report(out: Path, rows: Sequence[Row], seeds: int, part: HeldOut, path: Path) -> bytes:
+def render_report(
+    out: Path,
+    rows: Sequence[Row],
+    differences: Sequence[Difference],
+    seeds: int,
+    part: HeldOut,
+    path: Path,
+) -> bytes:
     """The HTML page for `path`. It links to the runs' reports only if that lies in `out`."""
     studies = [run.study for row in rows for run in row.runs]
     models = dict.fromkeys(
@@ -63,8 +74,8 @@ def render_report(out: Path, rows: Sequence[Row], seeds: int, part: HeldOut, pat
     return fill(
         "comparison.html",
         name=studies[0].name if studies else out.name,
-        caption=caption(rows, seeds, part),
-        tables=tables(rows),
+        caption=caption(rows, differences, seeds, part),
+        tables=tables(rows, differences),
         figure=figure,
         rows=rows if path.resolve().parent == out.resolve() else [],
     )

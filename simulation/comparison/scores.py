@@ -69,6 +69,21 @@ class Row:
         ]
 
 
+@dataclass(frozen=True)
+class Difference:
+    """One global model's score less another's on the same images, as a mean over `seeds`."""
+
+    method: str
+    other: str
+    score: str
+    seeds: int
+    patients: int
+    difference: float
+    # Of the 95% interval.
+    low: float
+    high: float
+
+
 def read_rows(design: Design, out: Path, part: HeldOut) -> list[Row]:
     """One row for each method or variant, with the scores of its finished runs."""
     rows = {name: Row(name, []) for name in design.names}

@@ -8,9 +8,11 @@ from fedprompt.common.methods import registry
 from fedprompt.common.methods.registry import method_of
 from fedprompt.common.settings.study import Study
 from fedprompt.server.report.formatting import MISSING, natural_sort_key
-from fedprompt.simulation.comparison.scores import ALONE, HeldOut, Row, Spread
+from fedprompt.simulation.comparison.scores import ALONE, Difference, HeldOut, Row, Spread
 
 _MOST_SITES = 8
+# With more methods, only the best one is set against the others.
+_MOST_PAIRED = 4
 _GLOBAL = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced",
@@ -28,7 +30,7 @@ class Table:
     rows: list[list[str]]
 
 
-def tables(rows: Sequence[Row]) -> list[Table]:
+def tables(rows: Sequence[Row], differences: Sequence[Difference]) -> list[Table]:
     """The tables of global and personal scores, and those that the study's design adds."""
     shared = _score_table("Global model", rows, _GLOBAL)
     shared.columns.append("seeds")
@@ -38,10 +40,12 @@ def tables(rows: Sequence[Row]) -> list[Table]:
     if any(row.spread("cm") for row in rows):
         found.append(_score_table("Base to novel, global model", rows, _PROTOCOL))
         found.append(_score_table("Base to novel, personal models", rows, _PROTOCOL, "personal_"))
-    return found + list(_site_tables(rows))
+    return [*found, *_site_tables(rows), *_difference_tables(differences)]
 
 
-def caption(rows: Sequence[Row], seeds: int, part: HeldOut) -> list[str]:
+def caption(
+    rows: Sequence[Row], differences: Sequence[Difference], seeds: int, part: HeldOut
+) -> list[str]:
     """What the figures are, and what limits them."""
     runs = [run for row in rows for run in row.runs]
     if not runs:
@@ -55,6 +59,18 @@ def caption(rows: Sequence[Row], seeds: int, part: HeldOut) -> list[str]:
         + _summarize({r.name: _describe_backbone(r.runs[0].study) for r in rows if r.runs}),
         "Rounds: " + _summarize({r.name: str(r.runs[0].study.rounds) for r in rows if r.runs}),
     ]
+    if differences:
+        lines.append(
+            "A difference is in points, paired by patient. Its 95% interval is for these trained "
+            "models on other patients, and leaves out the variation between seeds."
+        )
+    paired = {name for each in differences for name in (each.method, each.other)}
+    finished = [row.name for row in rows if row.runs]
+    if len(finished) > 1 and (unpaired := [name for name in finished if name not in paired]):
+        lines.append(
+            f"No paired difference for {', '.join(unpaired)}: that takes two methods whose sites "
+            f"kept the logits of the same {part} images."
+        )
     methods = dict.fromkeys(method_of(row.name) for row in rows)
     lines += [f"{name}: {why}" for name in methods if (why := registry.method(name).reference)]
     if len(runs) < seeds * len(rows):
@@ -119,3 +135,23 @@ def _site_tables(rows: Sequence[Row]) -> Iterator[Table]:
     if runs and runs[0].study.partition.scheme == "natural" and len(sites) <= _MOST_SITES:
         cells = [[row.name, *(format_spread(row.at_site(site)) for site in sites)] for row in rows]
         yield Table("Personal models' balanced accuracy by site", ["method", *sites], cells)
+
+
+def _difference_tables(differences: Sequence[Difference]) -> Iterator[Table]:
+    is_short = len({each.other for each in differences}) < _MOST_PAIRED
+    pairs: dict[str, dict[str, Difference]] = {}
+    for each in differences:
+        if is_short or each.method == differences[0].method:
+            pairs.setdefault(f"{each.method} - {each.other}", {})[each.score] = each
+    cells = []
+    for name, own in pairs.items():
+        first = own["balanced_accuracy"]
+        shown = (
+            f"{each.difference * 100:+.1f} ({each.low * 100:+.1f} to {each.high * 100:+.1f})"
+            for each in (first, own["accuracy"])
+        )
+        verdict = "no" if first.low <= 0 <= first.high else "yes"
+        cells.append([name, *shown, f"{first.patients:,}", str(first.seeds), verdict])
+    if cells:
+        columns = ["methods", "balanced", "accuracy", "patients", "seeds", "balanced differs"]
+        yield Table("Paired differences of the global models, with 95% intervals", columns, cells)

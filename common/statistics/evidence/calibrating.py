@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 from scipy.special import logit
@@ -41,10 +42,22 @@ def calibrate(
     sites: int,
     has_features: bool,
     flag: tuple[int, float] | None,
+    train_counts: Sequence[int] | None = None,
 ) -> Calibration:
-    """`counts` answers the question `cases`. `flag` is a class and the sensitivity for it."""
+    """`counts` answers the question `cases`. `flag` is a class and the sensitivity for it.
+
+    With each class's `train_counts`, no label is clearly commoner than the most probable class.
+    """
     classes, images = task.classes, counts["images"][-1]
     prior = (counts["images"][:-1] + 1) / (counts["known"] + 1 / task.chance)
+    notes: list[str] = []
+    if train_counts and task.name == "single-label":
+        seen, prior = prior, _level_reversed_shares(prior, np.array(train_counts))
+        if levelled := list(compress(classes, ~np.isclose(seen, prior))):
+            notes.append(
+                "Validation and training images disagree on which of these classes is commoner, "
+                f"so the probabilities take them to be equally common: {listing(levelled)}."
+            )
     given = {"log_prior": task.logits_for(prior).astype(np.float32)}
     true, any_class = ask(Question(kind="losses"), given)["losses"]
     # Platt's label smoothing. Without it, cases that are all right would make the model certain.
@@ -62,7 +75,6 @@ def calibrate(
     edges = (_EDGES + logit(prior)[:, None]).astype(np.float32)
     totals = ask(Question(kind="histograms", calibration=first), {"edges": edges})
     own = totals["histogram"][0, :, 1]
-    notes: list[str] = []
     lows = np.pad(edges, ((0, 0), (1, 0)), constant_values=-MOST_ODDS).astype(float)
     bins = _candidate_bins(own, counts["patients"], sites, classes, notes)
     point = None
@@ -96,6 +108,22 @@ def calibrate(
         images=int(images),
         notes=tuple(notes),
     )
+
+
+def _level_reversed_shares(shares: Real, train_counts: np.ndarray) -> Real:
+    """(classes,): where a class that is commoner in training has less, both get their mean.
+
+    The label leaves the shares out, so it would favour that class. Commoner is by over half, or by
+    over two standard errors.
+    """
+    more, fewer = train_counts[:, None], train_counts[None]
+    is_commoner = more - fewer > np.minimum(fewer / 2, 2 * np.sqrt(np.abs(more + fewer)))
+    shares, groups = shares.copy(), np.arange(len(shares))
+    while (gaps := (shares[None] - shares[:, None]) * is_commoner).max() > 0:
+        pair = groups[[*np.unravel_index(gaps.argmax(), gaps.shape)]]
+        is_merged = np.isin(groups, pair)
+        shares[is_merged], groups[is_merged] = shares[is_merged].mean(), pair[0]
+    return shares
 
 
 def _lowest_bin(counts: Real, share: float) -> int:

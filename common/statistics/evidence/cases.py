@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedprompt.common.files.storage import Arrays
-from fedprompt.common.statistics.calibration import Calibration
+from fedprompt.common.statistics.calibration import MOST_ODDS, Calibration
 from fedprompt.common.statistics.evidence import ranks
 from fedprompt.common.statistics.evidence.questions import (
     CONFIDENCE_BINS,
@@ -61,7 +61,14 @@ class Cases:
         if question.kind == "moments":
             pooled = zip(strata, given["histogram"], given["ratios"], strict=True)
             found = [own._moments(calibration, given["edges"], *rest) for own, *rest in pooled]
-            return dict(zip(("squares", "units"), np.swapaxes(found, 0, 1), strict=True))
+            squares, units = np.swapaxes(found, 0, 1)
+            log_odds = (calibration.log_odds(self.logits) / MOST_ODDS + 1) / 2
+            return {
+                "squares": squares,
+                "units": units,
+                "risks": np.array([own._risks(calibration) for own in strata]),
+                "log_odds": self._histogram(calibration, given["edges"], log_odds),
+            }
         tallies = [own._tally(calibration, given["edges"]) for own in strata]
         places = self.distance_bins(calibration)[0]
         return {
@@ -180,20 +187,29 @@ class Cases:
         is_outlier = detector.is_outlier(self.projections) if detector else 0
         yield rows(whole=is_outlier), rows(whole=bool(detector))
 
-    def _tally(self, calibration: Calibration, edges: np.ndarray) -> Totals:
+    def _histogram(
+        self, calibration: Calibration, edges: np.ndarray, values: Real | float = 1
+    ) -> Real:
+        """(classes, 2, bins): (images, classes) `values`, summed by truth and by log-odds."""
         histogram = np.zeros((len(edges), 2, edges.shape[1] + 1))
         places = (np.arange(len(edges)), self._truth.astype(int), self._bins(calibration, edges))
-        np.add.at(histogram, places, self._known)
+        np.add.at(histogram, places, self._known * values)
+        return histogram
+
+    def _risks(self, calibration: Calibration) -> Real:
+        """(classes, bins, 3): `_bin_probabilities` of each class, where its truth is known."""
+        risks = np.exp(calibration.log_probabilities(self.logits))
+        columns = zip(risks.T, self._truth.T, self._known.T, strict=True)
+        return np.array([_bin_probabilities(own[known], has[known]) for own, has, known in columns])
+
+    def _tally(self, calibration: Calibration, edges: np.ndarray) -> Totals:
         confidence, is_right = self.task.confidences(calibration.apply(self.logits), self.targets)
-        reliability = np.zeros((CONFIDENCE_BINS, 3))
-        bins = np.minimum(confidence * CONFIDENCE_BINS, CONFIDENCE_BINS - 1).astype(int)
-        np.add.at(reliability, bins, np.column_stack([np.ones(len(bins)), confidence, is_right]))
         sums = [[part.sum(0) for part in ratio] for ratio in self._ratios(calibration)]
         return {
-            "histogram": histogram,
+            "histogram": self._histogram(calibration, edges),
             "ratios": np.moveaxis(np.array(sums), 2, 0),
             "images": self._image_counts(),
-            "reliability": reliability,
+            "reliability": _bin_probabilities(confidence, is_right),
             "patients": self._patient_counts(),
         }
 
@@ -220,10 +236,17 @@ class Cases:
         has_cases = (ratios[:POINT, :rates, 1] > 0).all(1)
         balanced = np.mean([own for own, _ in influences[:rates]], axis=0)
         for index, present in ((0, has_cases), (-2, is_scored), (-1, is_scored)):
-            own, weight = influences[index]
+            own = influences[index][0]
             by_class = balanced if index == 0 else own
             own[:, WHOLE] = by_class[:, :POINT] @ present / max(1, present.sum())
-            weight[:, WHOLE] = 1
         squares = [(self._by_patient(own) ** 2).sum(0) for own, _ in influences]
         units = [(self._by_patient(weight) > 0).sum(0) for _, weight in influences]
         return np.swapaxes([squares, units], 1, 2)
+
+
+def _bin_probabilities(stated: Real, occurred: Mask) -> Real:
+    """(CONFIDENCE_BINS, 3): how many fall in each bin, their sum, and how many came true."""
+    sums = np.zeros((CONFIDENCE_BINS, 3))
+    bins = np.minimum(stated * CONFIDENCE_BINS, CONFIDENCE_BINS - 1).astype(int)
+    np.add.at(sums, bins, np.column_stack([np.ones(len(bins)), stated, occurred]))
+    return sums

@@ -4,7 +4,8 @@ cases       How many images and patients of each class there are, and which subg
 losses      The loss at each temperature and each weight of the classes' prior.
 signals     The Gram matrix of the features' random projections, for an `OodDetector`.
 histograms  Each class's log-odds by truth, in the bins asked for, and the counts behind ratios.
-moments     The squares of each patient's influence on each pooled score.
+moments     The squares of each patient's influence on each pooled score. For each class's
+            calibration, also its cases by stated risk, and the summed log-odds in each bin.
 """
 
 from collections.abc import Callable
@@ -68,7 +69,13 @@ class Question(BaseModel):
             "losses": {"losses": (2, len(TEMPERATURES), len(PRIOR_WEIGHTS))},
             "signals": {"signals": (PROJECTIONS + 1, PROJECTIONS + 1)},
             "histograms": self._histograms(classes, edges),
-            "moments": {"squares": table, "units": table},
+            "moments": {
+                "squares": table,
+                "units": table,
+                "risks": (table[0], classes, CONFIDENCE_BINS, 3),
+                # Scaled from ±`MOST_ODDS` to between 0 and 1, so that it has the range of a count.
+                "log_odds": (classes, 2, edges + 1),
+            },
         }
         return shapes[self.kind]
 

@@ -56,7 +56,10 @@ def roc_curve(histogram: Real, most: int = 80) -> list[list[float]]:
 
 def first_edges(classes: int) -> np.ndarray:
     """(classes, edges): coarse bins of log-odds."""
-    return np.tile(np.arange(-12, 12.1, 0.5, dtype=np.float32), (classes, 1))
+    # The far ones serve the calibration slope of a model that is much too sure.
+    far = np.array([14, 16, 19, 22, 26, 30, 35, 41, 48])
+    edges = np.concatenate([-far[::-1], np.arange(-12, 12.1, 0.5), far], dtype=np.float32)
+    return np.tile(edges, (classes, 1))
 
 
 def finer_edges(edges: np.ndarray, histogram: Real) -> np.ndarray | None:

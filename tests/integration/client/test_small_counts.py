@@ -56,8 +56,8 @@ def unmasked_counts(study):
         if CHECK not in (arrays := from_record(message.content["arrays"])):
             for name in COUNTED & arrays.keys():
                 yield from decode(arrays[name]).ravel().tolist()
-            if "reliability" in arrays:
-                yield from decode(arrays["reliability"])[..., 0].ravel().tolist()
+            for name in {"reliability", "risks"} & arrays.keys():
+                yield from decode(arrays[name])[..., 0].ravel().tolist()
 
 
 @settings(max_examples=12)
@@ -108,8 +108,10 @@ def test_three_sites_have_the_scores_that_evaluate_gives(hospitals, test_images,
     expected = api.load_model(study.folder.model_path).evaluate(test_images).scores
     assert (summary["mean_of_sites"], summary["without_counts"]) == (False, [])
     assert list(map(tuple, summary["confusion"])) == list(map(tuple, expected["confusion"]))
-    for name in ("patients", "balanced_accuracy", "auroc", "brier", "ece"):
+    for name in ("patients", "balanced_accuracy", "auroc", "brier", "ece", "worst_class_ece"):
         assert pooled[name] == pytest.approx(expected[name], abs=1e-4)
+    for name, own in pooled["per_class"].items():
+        assert own["expected"] == pytest.approx(expected["per_class"][name]["expected"], abs=1e-3)
     for own in summary["sites"].values():
         assert own["global"]["accuracy"] == round(own["global"]["accuracy"], 2)
         assert own["global"]["intervals"]["accuracy"]

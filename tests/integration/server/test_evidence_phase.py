@@ -3,20 +3,25 @@
 import csv
 import io
 import json
+import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from flwr.app import Message
 from PIL import Image
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from fedprompt import api
+from fedprompt.cli import display
 from fedprompt.cli import models as model_commands
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.observer import Observer
 from fedprompt.common.queries.evaluation import ScoreQuery
 from fedprompt.common.settings.loading import given_values, resolve
+from fedprompt.common.statistics.calibration import Calibration
 from fedprompt.common.wire.messages import Failure, FailureReply, holds, pack, unpack
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation import launch
@@ -82,6 +87,64 @@ def test_the_scores_are_those_of_predict_on_the_test_images(run, table):
     groups = pooled["subgroups"]
     assert groups["sex: female"]["images"] + groups["sex: male"]["images"] == len(rows)
     assert all(site["without"] and site["alone"] for site in run.summary["sites"].values())
+
+
+def test_calibration_by_class_is_that_of_predict(run, table):
+    sites = json.loads((run.path / "splits.json").read_text())["sites"]
+    truth = {name: label for parts in sites.values() for name, label in parts["test"].items()}
+    rows = list(run.predict([table.parent / name for name in truth]))
+    for name, own in run.evidence["pooled"]["per_class"].items():
+        has = np.array([*truth.values()]) == name
+        risk = np.array([row.probabilities[name] for row in rows])
+        error = np.abs(np.bincount((risk * 15).astype(int).clip(max=14), risk - has)).sum()
+        fit = LogisticRegression(C=1e12, tol=1e-10).fit(np.log(risk / (1 - risk))[:, None], has)
+        assert own["ece"] == pytest.approx(error / len(has), abs=1e-4)
+        assert own["observed_over_expected"] == pytest.approx(has.sum() / risk.sum(), abs=1e-4)
+        assert own["calibration_slope"] == pytest.approx(fit.coef_.item(), rel=0.01)
+
+
+def test_the_report_has_one_interval_and_says_what_it_counts(run, table, capsys):
+    page, pooled = " ".join(run.report().read_text().split()), run.evidence["pooled"]
+    low, high = pooled["intervals"]["accuracy"]
+    card = page.partition('class="card global"')[2].partition("</div>")[0]
+    assert f"95% interval {low * 100:.1f}\N{EN DASH}{high:.1%}" in card
+    assert "of single images, not of patients" in page and "too narrow" not in page
+    display.print_summary(run.summary, run.path)
+    assert "of single images, not of patients" in capsys.readouterr().out
+    cohort = json.loads((run.path / "splits.json").read_text())
+    for name in (*COLOURS, "All"):
+        expected = [
+            len(
+                {
+                    cohort["patients"][n]
+                    for site in cohort["sites"].values()
+                    for n, label in site[part].items()
+                    if name in (label, "All")
+                }
+            )
+            for part in ("train", "validation", "test")
+        ]
+        row = re.search(f">{name}</th>(.*?)</tr>", page.partition('id="patients"')[2])[1]
+        assert [*map(int, re.findall(r"\d+", row))] == expected
+    assert "usable images<br>of 450 patients" in page
+
+
+@pytest.mark.parametrize("shift", [0, 2])
+def test_predict_says_once_how_often_the_label_is_not_the_most_probable(
+    run, table, tmp_path, capsys, shift
+):
+    calibration = Calibration(temperature=1, offsets=(shift, 0, 0))
+    file = replace(ModelFile.read(run.path / "model.safetensors"), calibration=calibration)
+    file.write(tmp_path / "m.safetensors")
+    (tmp_path / "broken.png").write_text("no image")
+    paths = [*sorted(table.parent.glob("1*.png")), tmp_path / "broken.png"]
+    with pytest.raises(api.InputError, match=r"broken\.png"):
+        model_commands.predict(tmp_path / "m.safetensors", paths)
+    shown = capsys.readouterr()
+    header, *rows = csv.reader(io.StringIO(shown.out))
+    count = sum(row[1] != header[2 + np.argmax([*map(float, row[2:])])] for row in rows)
+    assert bool(count) == bool(shift) == shown.err.count("most probable")
+    assert not shift or f"in {count} of {len(rows)} rows" in shown.err
 
 
 def test_a_site_left_out_is_scored_on_the_model_of_the_others(table, tmp_path):
@@ -229,7 +292,7 @@ def test_under_the_default_policy_no_sum_of_features_serves_the_calibration(tabl
     calibration = ModelFile.read(made.run().folder.model_path).calibration
     assert calibration.familiarity is None
     assert "cannot tell unfamiliar" in calibration.notes[-1]
-    assert api.audit(made.folder.path / "sites/north").studies[0].contents["subgroup counts"]
+    assert api.audit(made.folder.path / "sites/north").studies[0].contents["masked subgroup counts"]
 
 
 def test_sites_with_too_few_patients_to_sum_still_give_candidates(table, tmp_path):

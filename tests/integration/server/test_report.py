@@ -4,13 +4,15 @@ from commands import fedprompt
 from fedprompt import api
 from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer
+from fedprompt.server.history import History
+from fedprompt.server.report import figures
 from fedprompt.server.report import page as rendering
 from fedprompt.server.report.conclusions import conclusions
 from fedprompt.server.report.results import Proportion, Results
 from fedprompt.server.report.writing import reporting
 from fedprompt.server.run_folder import RunFolder
 from records import edited
-from studies import study
+from studies import Federation, study
 
 
 def test_the_interval_is_wilsons():
@@ -27,6 +29,19 @@ def test_a_gain_is_claimed_only_where_the_images_bear_it_out(trained, images, ve
     accuracies = {"global": trained, "zero_shot": 0.5}
     models = {kind: {"accuracy": value, "images": images} for kind, value in accuracies.items()}
     assert verdict in " ".join(conclusions(Results("test", models), [], study("vpt")))
+
+
+def test_a_curve_joins_the_rounds_that_were_scored(pictures, tmp_path):
+    settings = {"rounds": 4, "validation_period": 2, "partition.clients": 2}
+    history = History.read(Federation(tmp_path / "run", pictures, "vpt", settings).run().folder)
+    for axes in figures.curves(history, Results.of(history)).axes[:2]:
+        assert axes.lines[0].get_xdata().tolist() == [2, 4]
+
+
+@pytest.mark.parametrize(("counts", "has_tail"), [([114, 117], False), ([300, 10], True)])
+def test_stored_tiers_of_equally_common_classes_are_not_shown(counts, has_tail):
+    stored = {"train_counts": counts, "head": 0.9, "mid": None, "tail": 0.8}
+    assert Results("test", {"global": stored}).has_long_tail == has_tail
 
 
 def test_a_report_that_fails_does_not_fail_the_study(runs, monkeypatch):

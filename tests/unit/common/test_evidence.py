@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.special import softmax
+from scipy.special import expit, ndtri, softmax
 from sklearn import metrics
+from sklearn.linear_model import LogisticRegression
 
 from fedprompt.common.errors import InputError
 from fedprompt.common.statistics import fixed_point
@@ -146,6 +147,111 @@ def test_a_finding_that_is_not_known_is_left_out_of_its_scores(seed, sites):
     auroc = np.mean([metrics.roc_auc_score(*pair) for pair in pairs])
     assert found["auroc"] == pytest.approx(auroc, abs=0.002)
     assert found["brier"] == pytest.approx(metrics.brier_score_loss(true[true >= 0], p[true >= 0]))
+
+
+@pytest.mark.parametrize("scale", [0.003, 1, 4, 12])
+@pytest.mark.parametrize("patients", [60, 1500])
+@pytest.mark.parametrize("is_multi", [False, True])
+def test_calibration_by_class_is_that_of_the_single_predictions(scale, patients, is_multi):
+    random = np.random.default_rng(patients)
+    cases = drawn(random, patients, scale=scale)
+    truth, task = cases.task.positives(cases.targets).astype(int), cases.task
+    if is_multi:
+        truth[random.random(truth.shape) < 0.2], task = -1, MultiLabel("abc")
+        cases = replace(cases, task=task, targets=truth)
+    calibration = Calibration(task=task.name, temperature=1.3, offsets=(0.4, 0, -1))
+    logits = cases.logits / 1.3 + (0.4, 0, -1)
+    found, risks = scored(cases, 3, calibration), expit(logits) if is_multi else softmax(logits, 1)
+    for index, own in enumerate(found["per_class"].values()):
+        known = truth[:, index] >= 0
+        has, risk = truth[known, index], risks[known, index]
+        others = 0 if is_multi else np.logaddexp.reduce(np.delete(logits, index, 1), 1)
+        odds, bins = (logits[:, index] - others)[known], np.minimum(risk * 15, 14).astype(int)
+        assert own["expected"] == pytest.approx(risk.sum())
+        assert own["observed_over_expected"] == pytest.approx(has.sum() / risk.sum())
+        assert own["ece"] == pytest.approx(np.abs(np.bincount(bins, risk - has)).sum() / len(has))
+        rows = [
+            ((bins == b).sum(), risk[bins == b].mean(), has[bins == b].mean())
+            for b in np.unique(bins)
+        ]
+        np.testing.assert_allclose([[*row.values()] for row in own["risk_bins"]], rows, atol=1e-9)
+        standard = ((odds - odds.mean()) / odds.std())[:, None]
+        slope = LogisticRegression(C=1e12, tol=1e-10).fit(standard, has).coef_.item() / odds.std()
+        assert own["calibration_slope"] == pytest.approx(slope, rel=0.01)
+    assert found["worst_class_ece"] == max(own["ece"] for own in found["per_class"].values())
+
+
+def one_image_each(logits, targets):
+    task = SingleLabel("abcdefghij"[: logits.shape[1]])
+    return Cases(task, logits, np.zeros((len(logits), 32)), targets, np.arange(len(logits)), ())
+
+
+def test_a_risk_of_56_percent_where_44_are_observed_is_off_by_12_points():
+    stated = np.repeat([0.45, 0.7], [500, 400])
+    targets = np.zeros(900, int)
+    targets[:165], targets[500:730] = 1, 1
+    found = scored(one_image_each(np.log(np.column_stack([1 - stated, stated])), targets))
+    own = found["per_class"]["b"]
+    assert (own["ece"], own["observed_over_expected"]) == pytest.approx((110 / 900, 395 / 505))
+
+
+@pytest.mark.parametrize("classes", [2, 3, 10])
+@pytest.mark.parametrize("swapped", [0, 1])
+def test_the_mean_of_near_perfect_classes_is_as_sure_as_they_are(classes, swapped):
+    targets = np.arange(36 * classes) % classes
+    logits = 9 * np.eye(classes)[targets] + np.random.default_rng(0).normal(
+        size=(len(targets), classes)
+    )
+    logits[:swapped, 1] = logits[:swapped, 0] + 7
+    found = scored(one_image_each(logits, targets))
+    for mean, score in (
+        ("auroc",) * 2,
+        ("average_precision",) * 2,
+        ("balanced_accuracy", "sensitivity"),
+    ):
+        low, high = found["intervals"][mean]
+        lowest = np.mean([own["intervals"][score][0] for own in found["per_class"].values()])
+        assert 0.85 < lowest - 1e-6 <= low < found[mean] <= high <= 1
+    if classes == 2:
+        for own in found["per_class"].values():
+            assert own["intervals"]["auroc"] == pytest.approx(found["intervals"]["auroc"], abs=1e-3)
+    assert swapped or found["per_class"]["a"]["calibration_slope"] is None
+
+
+@pytest.mark.parametrize("few", [5, 10, 20])
+@pytest.mark.parametrize("are_positive", [True, False])
+def test_the_interval_of_auroc_holds_with_few_cases_or_few_controls(few, are_positive):
+    """Each of 600 findings is a study of its own. The few vary twice as much as the many."""
+    logits = np.random.default_rng(few).normal(size=(few + 100, 600))
+    logits[:few] = 2 * logits[:few] + ndtri(0.95) * 5**0.5
+    truth = np.zeros(logits.shape, int)
+    truth[:few] = 1
+    logits, truth = (logits, truth) if are_positive else (-logits, 1 - truth)
+    cases = replace(one_image_each(logits, truth), task=MultiLabel([*map(str, range(600))]))
+    low, high = assess(cases.answer, cases.task, None).tables[0].scores[:600, -3, 1:].T
+    assert 0.93 < np.mean((low <= 0.95) & (high >= 0.95)) < 0.99
+
+
+@pytest.mark.parametrize("train_counts", [[600, 100, 300], [100, 110, 900], [5000, 5400, 5800]])
+def test_a_label_is_never_commoner_than_the_most_probable_class(train_counts):
+    cases = drawn(np.random.default_rng(0), 300, (0.35, 0.45, 0.2))
+
+    def commoner_labels(told):
+        counts = cases.answer(Question(kind="cases"), {})
+        calibration = calibrate(cases.answer, counts, cases.task, 1, False, None, told)
+        chosen = [each.argmax(1) for each in (cases.logits, calibration.apply(cases.logits))]
+        return (np.subtract(*np.array(train_counts)[chosen]) > 0).sum(), calibration.notes[0]
+
+    assert commoner_labels(None)[0] > 0
+    count, note = commoner_labels(train_counts)
+    assert count == 0
+    assert "disagree on which of these classes is commoner" in note
+
+
+def test_shares_that_agree_with_the_training_images_stay():
+    cases = drawn(np.random.default_rng(0), 300)
+    given = (cases.answer, cases.answer(Question(kind="cases"), {}), cases.task, 1, False, None)
+    assert calibrate(*given) == calibrate(*given, [90, 20, 5]) == calibrate(*given, [80, 81, 82])
 
 
 def fitted(cases, flag=None):

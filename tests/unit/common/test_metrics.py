@@ -31,6 +31,22 @@ def test_tiers():
     assert tiers([99, 1]) == ["head", "tail"]
 
 
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [
+        ([114, 117], "head head"),
+        ([80] * 10, "head " * 10),
+        ([48, 64, 56, 51, 60], "head " * 5),
+        ([100, 100, 100, 100, 10], "head head head head tail"),
+        ([1000, 117, 114], "head tail tail"),
+        ([500, 500, 117, 114, 80], "head head mid mid tail"),
+        ([0, 0], "head head"),
+    ],
+)
+def test_classes_that_are_about_equally_common_share_a_tier(counts, expected):
+    assert tiers(counts) == expected.split()
+
+
 @pytest.mark.parametrize(("classes", "sizes"), [(10, [2, 3, 5]), (100, [29, 31, 40])])
 def test_tiers_are_those_of_capts_authors_on_long_tailed_cifar(classes, sizes):
     counts = [int(50000 / classes * 100 ** (-rank / (classes - 1))) for rank in range(classes)]
