@@ -15,6 +15,11 @@ from fedprompt.common.settings.data import SHARE_KEYS
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import amend, given_values, resolve
 from fedprompt.common.settings.study import Study
+from fedprompt.common.statistics.evidence.subgroups import (
+    parse_subgroups,
+    resolve_subgroups,
+    ungrouped_notes,
+)
 from fedprompt.common.wire.messages import PARTS
 
 # The coordinator's image has no readers of images.
@@ -100,6 +105,9 @@ def check(
     leaks = checking.find_leaks(samples, dataset.duplicates, left_out)
     counts = Counter((s.part, name) for s in samples for name in dataset.classes_of(s))
     words, notes = None, dataset.notes + leaks.notes() + split_notes
+    traits = [sample.trait for sample in samples]
+    groups = chosen.evidence.groups or parse_subgroups(resolve_subgroups("auto", traits))
+    notes += ungrouped_notes(groups, traits)
     try:
         if len(dataset.classes) > 1:
             words = settle_vocabulary(amend(chosen, {"classes": dataset.classes}))

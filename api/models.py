@@ -10,7 +10,7 @@ from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.files import storage
 from fedprompt.common.files.model_file import ModelFile, model_folder
 from fedprompt.common.observer import Observer
-from fedprompt.common.settings.loading import amend, backbone_name
+from fedprompt.common.settings.loading import amend, backbone_name, checked_values
 from fedprompt.common.settings.study import Study
 from fedprompt.common.statistics.calibration import Calibration
 from fedprompt.common.tasks.base import Prediction
@@ -64,10 +64,18 @@ class Model:
         self.calibration: Calibration | None = file.calibration
 
     def predict(
-        self, paths: Paths, *, precision: str = "fp32", uncertainty: bool = False
+        self,
+        paths: Paths,
+        *,
+        precision: str = "fp32",
+        uncertainty: bool = False,
+        settings: Mapping[str, Any] | None = None,
+        observer: Observer | None = None,
     ) -> Iterator[Prediction]:
-        """Classifies files, folders and `.npz` files.
+        """Classifies files, folders, tables and `.npz` files. They need no labels.
 
+        It leaves out what `check` does, such as masks, and tells `observer`.
+        `settings` take `data.*`.
         An unreadable image does not stop the others: it is named in an `InputError` at the end.
         A `precision` of bf16 or auto can be faster, but then the answer depends on the machine.
         """
@@ -79,7 +87,13 @@ class Model:
                 "images that it was not trained on: fedprompt calibrate MODEL DATA --out FILE"
             )
         listed = [paths] if isinstance(paths, str | Path) else paths
-        return predict(self._in(precision), list(map(Path, listed)), self._personal, uncertainty)
+        values, file = checked_values(settings or {}), self._in(precision)
+        if others := [key for key in values if not key.startswith("data.")]:
+            raise InputError(f"{others[0]} is the model's own. Only data.* can be set.")
+        file = replace(file, study=amend(file.study, values))
+        return predict(
+            file, list(map(Path, listed)), self._personal, uncertainty, observer or Observer()
+        )
 
     def evaluate(
         self,

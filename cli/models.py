@@ -43,7 +43,7 @@ _CALIBRATION = ("observed_over_expected", "calibration_slope", "ece")
 
 def predict(
     run: SourceArgument,
-    paths: Annotated[list[Path], typer.Argument(help="Images, folders of them, or .npz files.")],
+    paths: Annotated[list[Path], typer.Argument(help="Images, folders, tables or .npz files.")],
     site: SiteOption = None,
     study: StudyOption = None,
     backbone: BackbonePlaceOption = None,
@@ -54,6 +54,7 @@ def predict(
     flagged: Annotated[
         bool, typer.Option("--flagged", help="Add the column flagged, by the operating point.")
     ] = False,
+    assignments: SetOption = None,
 ) -> None:
     """Classify images. Writes CSV: path, label, and a probability for each class."""
     model = _open_model(run, site, study, backbone)
@@ -62,7 +63,14 @@ def predict(
             "This model has no operating point. To choose one: fedprompt calibrate MODEL DATA "
             "--flag CLASS --out FILE"
         )
-    predictions = model.predict(paths, precision=precision, uncertainty=uncertainty)
+    with LiveProgress() as progress:
+        predictions = model.predict(
+            paths,
+            precision=precision,
+            uncertainty=uncertainty,
+            settings=parse_settings(assignments),
+            observer=progress,
+        )
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     writer = csv.writer(sys.stdout, lineterminator="\n")

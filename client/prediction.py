@@ -1,17 +1,19 @@
 """Classifies new images with a stored model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import compress
+from functools import partial
+from itertools import compress, groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedprompt.client import inference
-from fedprompt.client.data.dataset import Sample, UnreadableImageError
+from fedprompt.client.data.checking import screen_images, skipped_notes
+from fedprompt.client.data.dataset import Dataset, Sample, UnreadableImageError
 from fedprompt.client.data.images.decoding import Files
-from fedprompt.client.data.images.files import image_files
-from fedprompt.client.data.npz import Npz
+from fedprompt.client.data.images.files import is_image
+from fedprompt.client.data.loading import list_images
 from fedprompt.client.learners.base import Classifier, Learner, Tensors, new_learner, to_arrays
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.device import Device
@@ -20,6 +22,9 @@ from fedprompt.client.model.pull import pull
 from fedprompt.common.errors import InputError, listing
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.files.storage import Arrays
+from fedprompt.common.observer import Observer
+from fedprompt.common.settings.data import PUBLIC
+from fedprompt.common.settings.study import Study
 from fedprompt.common.statistics.calibration import Calibration
 from fedprompt.common.tasks.base import Prediction
 
@@ -29,16 +34,20 @@ _Images = list[tuple[str, Sample]]
 
 
 def predict(
-    model: ModelFile, paths: Sequence[Path], personal: _Personal | None, uncertainty: bool = False
+    model: ModelFile,
+    paths: Sequence[Path],
+    personal: _Personal | None,
+    uncertainty: bool,
+    observer: Observer,
 ) -> Iterator[Prediction]:
     """Bad arguments are refused at once, and unreadable images after all others are yielded."""
-    source = Files(Path(), model.study.data.window)
-    images = [image for path in paths for image in _images(path, source)]
+    listed = _list_inputs(paths, model.study)
     learner, classifier = load_classifier(model, personal)
+    images, unreadable = _screen_inputs(listed, model.study, observer)
     calibration = model.calibration or Calibration.identity(learner.task)
     return (
         prediction
-        for batch in _readable_batches(images)
+        for batch in _readable_batches(images, unreadable)
         for prediction in _predict_batch(learner, classifier, calibration, batch, uncertainty)
     )
 
@@ -67,21 +76,52 @@ def load_learner(model: ModelFile) -> Learner:
     return learner
 
 
-def _images(path: Path, source: Files) -> _Images:
-    if not path.exists():
-        raise InputError(f"{path} does not exist.")
-    if path.is_file() and path.suffix.lower() == ".npz":
-        npz = Npz(path)
-        names = [f"{p}/{i}" for p in npz.prefixes() for i in range(len(npz.images(p)))]
-        return [(f"{path}:{name}", Sample(npz, name)) for name in names]
-    files = list(image_files(path)) if path.is_dir() else [path]
-    if not files:
-        raise InputError(f"No images in {path}.")
-    return [(str(file), Sample(source, str(file))) for file in files]
+def _list_inputs(paths: Sequence[Path], study: Study) -> list[tuple[Path, Dataset]]:
+    """The images of each folder, table or `.npz` file, and of each run of single files."""
+
+    def open_collection(path: Path) -> tuple[Path, Dataset] | None:
+        if not path.exists() and not str(path).startswith(PUBLIC):
+            raise InputError(f"{path} does not exist.")
+        is_file = path.exists() and not path.is_dir() and path.suffix.lower() != ".npz"
+        if is_file and (is_image(path) or not path.is_file()):
+            return None
+        try:
+            return path, list_images(path, study)
+        except InputError:
+            if is_file and len(paths) > 1:  # A stray file is named at the end.
+                return None
+            raise
+
+    listed = []
+    opened = [(path, open_collection(path)) for path in paths]
+    for are_files, run in groupby(opened, key=lambda each: each[1] is None):
+        if are_files:
+            listed.append((Path(), list_images([path for path, _ in run], study)))
+        else:
+            listed += [found for _, found in run if found]
+    return listed
 
 
-def _readable_batches(images: _Images) -> Iterator[_Images]:
-    unreadable = []
+def _screen_inputs(
+    listed: list[tuple[Path, Dataset]], study: Study, observer: Observer
+) -> tuple[_Images, list[str]]:
+    """Leaves out what `check` does. Gives the images to classify, and the unreadable ones."""
+    images, unreadable = [], []
+    for path, dataset in listed:
+        advanced = partial(observer.advanced, "checking")
+        seen, skipped, notes = screen_images(dataset, study.data, advanced)
+        for note in notes + skipped_notes([entry for entry in skipped if not entry.is_fault]):
+            observer.note(note)
+        source = dataset.samples[0].source if dataset.samples else None
+        root = source.root if isinstance(source, Files) else None
+        images += [(str(root / s.name) if root else f"{path}:{s.name}", s) for s, _ in seen]
+        unreadable += [f"{(root or path) / e.file} ({e.reason})" for e in skipped if e.is_fault]
+    if not images and not unreadable:
+        raise InputError(f"No images to classify in {listing([str(path) for path, _ in listed])}.")
+    return images, unreadable
+
+
+def _readable_batches(images: _Images, unreadable: list[str]) -> Iterator[_Images]:
     for start in range(0, len(images), inference.BATCH_SIZE):
         readable = []
         for path, sample in images[start : start + inference.BATCH_SIZE]:

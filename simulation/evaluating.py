@@ -59,12 +59,12 @@ class LabelledData:
             listed, study.data, partial(self._observer.advanced, "checking")
         )
         self._samples = self._dataset.samples
-        groups = subgroups.resolve_subgroups(
-            study.evidence.subgroups, [s.trait for s in self._samples]
-        )
+        traits = [sample.trait for sample in self._samples]
+        groups = subgroups.resolve_subgroups(study.evidence.subgroups, traits)
         self.study = amend(study, {"evidence.subgroups": groups})
         require_readable_evidence(self.study)
-        for note in self._dataset.notes:
+        ungrouped = subgroups.ungrouped_notes(self.study.evidence.groups, traits)
+        for note in self._dataset.notes + ungrouped:
             self._observer.note(note)
 
     def evidence(self, run: Path | None) -> Record:

@@ -100,7 +100,9 @@ class Planner:
             study,
             assigned.settings | _resolve_auto_settings(study, self._dataset, assigned, policy),
         )
-        info = new_info(study, assigned.notes, reads_text=backbone.has_text)
+        traits = [sample.trait for sample in self._dataset.samples]
+        ungrouped = subgroups.ungrouped_notes(study.evidence.groups, traits)
+        info = new_info(study, assigned.notes + ungrouped, reads_text=backbone.has_text)
         images = _image_counts(self._dataset, unused, assigned)
         patients = _patient_counts(self._dataset, assigned, info.study)
         info = info.model_copy(update={"images": images, "patients": patients})

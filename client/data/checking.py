@@ -13,6 +13,7 @@ from fedprompt.client.data.paths import FEWEST_PATIENTS, infer_patients
 from fedprompt.client.data.patients import join_copies, separate_sites
 from fedprompt.client.data.tables.cells import placeholder_ids
 from fedprompt.common.errors import InputError, listing
+from fedprompt.common.language.names import label_key
 from fedprompt.common.observer import Advanced
 from fedprompt.common.settings.data import DataSettings
 
@@ -72,11 +73,51 @@ def check_dataset(
     dataset = decode_dataset(dataset, settings, advanced, summarize)
     if problem := why_unusable(dataset, settings):
         raise InputError(" ".join([problem, *(n for n in dataset.notes if "set " in n)]))
-    others = [entry for entry in dataset.skipped if not entry.is_no_case]
-    if not (worst_first := sorted(others, key=lambda entry: not entry.is_fault)):
-        return dataset
-    note = f"Left out {len(worst_first)} files or rows: {_describe_skipped(worst_first, 5)}."
-    return replace(dataset, notes=[*dataset.notes, note])
+    return replace(dataset, notes=dataset.notes + skipped_notes(dataset.skipped))
+
+
+def skipped_notes(skipped: Sequence[Skipped]) -> list[str]:
+    """A note on what is left out, but for the images that are no cases, which have their own."""
+    others = sorted((e for e in skipped if not e.is_no_case), key=lambda entry: not entry.is_fault)
+    note = f"Left out {len(others)} files or rows: {_describe_skipped(others, 5)}."
+    return [note] if others else []
+
+
+def screen_images(
+    dataset: Dataset,
+    settings: DataSettings,
+    advanced: Advanced | None = None,
+    summarize: _Summarize = summarize_image,
+) -> tuple[_Seen, list[Skipped], list[str]]:
+    """Decodes every image once: the usable ones with their summaries, all else, and notes."""
+    seen, skipped, notes = [], list(dataset.skipped), list(dataset.notes)
+    summaries = zip(dataset.samples, in_threads(summarize, dataset.samples), strict=True)
+    for done, (sample, found) in enumerate(summaries, 1):
+        if advanced:
+            advanced(done, len(dataset.samples))
+        if isinstance(found, Skipped):
+            skipped.append(replace(found, classes=dataset.classes_of(sample) * found.is_fault))
+        else:
+            seen.append((replace(sample, content=found.content), found))
+    aside = _find_non_scans(seen) if dataset.is_export and not settings.keep_all_images else {}
+    if len(aside) < len(seen):
+        for sample, _ in seen:
+            if reason := aside.get(sample.name):
+                own = tuple(c for c in dataset.classes_of(sample) if not masks.is_mask_name(c))
+                skipped.append(replace(Skipped.no_case(sample.name, reason), classes=own))
+        seen = [each for each in seen if each[0].name not in aside]
+    elif aside:
+        kept = [Skipped.no_case(*each) for each in aside.items()]
+        notes.append(
+            f"None of the {len(kept)} images is an ordinary scan. They are used, since there is "
+            f"nothing else: {_describe_skipped(kept, 2)}."
+        )
+    if no_cases := [entry for entry in skipped if entry.is_no_case]:
+        notes.append(
+            f"{len(no_cases)} images are no cases, and are left out: "
+            f"{_describe_skipped(no_cases, 2)}. --set data.keep_all_images=true takes them back in."
+        )
+    return seen, skipped, notes + _tone_notes(seen, settings) + _content_notes(seen)
 
 
 def decode_dataset(
@@ -86,25 +127,7 @@ def decode_dataset(
     summarize: _Summarize = summarize_image,
 ) -> Dataset:
     """Decodes every image once, keeps only a digest of it, and settles who is one patient."""
-    seen, skipped, notes = [], list(dataset.skipped), list(dataset.notes)
-    summaries = zip(dataset.samples, in_threads(summarize, dataset.samples), strict=True)
-    for done, (sample, found) in enumerate(summaries, 1):
-        if advanced:
-            advanced(done, len(dataset.samples))
-        if isinstance(found, Skipped):
-            skipped.append(found)
-        else:
-            seen.append((replace(sample, content=found.content), found))
-    if dataset.is_export and not settings.keep_all_images:
-        aside = _find_non_scans(seen)
-        skipped += [Skipped.no_case(name, reason) for name, reason in aside.items()]
-        seen = [each for each in seen if each[0].name not in aside]
-    if no_cases := [entry for entry in skipped if entry.is_no_case]:
-        notes.append(
-            f"{len(no_cases)} images are no cases, and are left out: "
-            f"{_describe_skipped(no_cases, 2)}. --set data.keep_all_images=true takes them back in."
-        )
-    notes += _tone_notes(seen, settings)
+    seen, skipped, notes = screen_images(dataset, settings, advanced, summarize)
     good = [sample for sample, _ in seen]
     if settings.group_column.lower() == "auto" and not any(sample.group for sample in good):
         good, more = _with_dicom_patients(seen, dataset.is_export)
@@ -152,10 +175,24 @@ def _copies(samples: list[Sample], seen: _Seen, equal: list[list[int]]) -> Itera
 
 
 def _find_non_scans(seen: _Seen) -> dict[str, str]:
-    aside = masks.find_by_content(seen)
-    aside |= {sample.name: found.why_no_scan for sample, found in seen if found.why_no_scan}
-    # Where there is nothing else, they are what the study is about.
-    return aside if len(aside) < len(seen) else {}
+    by_header = {sample.name: found.why_no_scan for sample, found in seen if found.why_no_scan}
+    return masks.find_by_content(seen) | by_header
+
+
+def _content_notes(seen: _Seen) -> list[str]:
+    notes = []
+    if names := [sample.name for sample, found in seen if found.has_more_frames]:
+        notes.append(
+            f"{len(names)} files have several pages or frames, and only the first page, or the "
+            f"middle frame of a DICOM file, is used: {listing(names, 3)}. Save channels as one RGB "
+            "picture, and slices as files of their own."
+        )
+    if names := [sample.name for sample, found in seen if found.has_burned_in_text]:
+        notes.append(
+            f"{len(names)} DICOM files have Burned In Annotation: their pixels can show a name, "
+            f"and the model sees that text: {listing(names, 3)}."
+        )
+    return notes
 
 
 def _tone_notes(seen: _Seen, settings: DataSettings) -> list[str]:
@@ -192,12 +229,25 @@ def why_unusable(dataset: Dataset, settings: DataSettings) -> str | None:
     faults = [entry for entry in dataset.skipped if entry.is_fault]
     total = len(dataset.samples) + len(faults)
     if dataset.samples and len(faults) <= settings.max_skipped_share * total:
-        return None
+        return _why_class_is_lost(dataset)
     if not faults:
         return f"No images are left to train on: {_describe_skipped(dataset.skipped, 3)}."
     return (
         f"{len(faults)} of {total} images cannot be read or have no usable label, and "
         f"data.max_skipped_share is {settings.max_skipped_share:g}: {_describe_skipped(faults, 3)}."
+    ) + (f" {lost}" if dataset.samples and (lost := _why_class_is_lost(dataset, 0)) else "")
+
+
+def _why_class_is_lost(dataset: Dataset, examples: int = 3) -> str | None:
+    kept = set(map(label_key, {name for s in dataset.samples for name in dataset.classes_of(s)}))
+    lost = sorted({n for e in dataset.skipped for n in e.classes if label_key(n) not in kept})
+    if not lost:
+        return None
+    entries = [entry for entry in dataset.skipped if not {*lost}.isdisjoint(entry.classes)]
+    files = f": {_describe_skipped(entries, examples)}" if examples else ""
+    return (
+        f"No usable image is left of the class {listing([repr(name) for name in lost])}{files}. "
+        "Replace those files, or take the class out of the data."
     )
 
 

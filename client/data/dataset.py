@@ -96,6 +96,8 @@ class Skipped:
     # A damaged image counts towards `data.max_skipped_share`; a stray text file does not.
     is_fault: bool = True
     is_no_case: bool = False  # not a scan but, say, a mask, which `data.keep_all_images` keeps
+    # Of an image that should have been used, its class or findings.
+    classes: tuple[str, ...] = ()
 
     @classmethod
     def no_case(cls, file: str, reason: str) -> "Skipped":

@@ -5,11 +5,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from fedprompt.client.data.dataset import Dataset, Sample, Skipped
-from fedprompt.common.errors import InputError, listing, suggestion
-from fedprompt.common.language.names import fold_name, match_class, normalize_label
+from fedprompt.common.errors import InputError, listing
+from fedprompt.common.language.names import (
+    closest_class,
+    fold_name,
+    label_key,
+    match_class,
+    normalize_label,
+    suggest_class,
+)
 from fedprompt.common.settings.data import DataSettings
 
 MULTI_LABEL_ADVICE = 'For several findings an image, have the study set task = "multi-label".'
+_MOST_LISTED = 50
 _NONE = ("no finding", "no findings", "nofinding", "no abnormality", "none", "nothing", "nil")
 
 
@@ -56,20 +64,14 @@ def match_labels(dataset: Dataset, classes: Sequence[str], settings: DataSetting
     """The data under the names of `classes`, or else of its own labels after `data.aliases`."""
     if not classes and not settings.aliases:
         return dataset
-    aliases = {normalize_label(label): name for label, name in settings.aliases}
-    meant = {label: aliases.get(normalize_label(label), label) for label in dataset.classes}
+    aliases = {label_key(label): name for label, name in settings.aliases}
+    meant = {label: aliases.get(label_key(label), label) for label in dataset.classes}
     classes = classes or list({fold_name(name): name for name in meant.values()}.values())
     used = sorted(dataset.classes if dataset.multi_label else {s.label for s in dataset.samples})
     names = {label: match_class(meant[label], classes) for label in used}
     unknown = [label for label in used if names[label] is None]
     if unknown and (settings.unknown_labels == "error" or unknown == used):
-        label = unknown[0]
-        alias = f" (an alias of {meant[label]!r})" if meant[label] != label else ""
-        raise UnknownClassError(
-            f"The data has the class {label!r}{alias}, which is not among the study's classes."
-            f"{suggestion(meant[label], classes)} Map it with data.aliases, or have the study "
-            "set data.unknown_labels=skip."
-        )
+        raise _unknown_class_error({label: meant[label] for label in unknown}, classes)
     renamed = [f"{a!r} is {b!r}" for a, b in names.items() if b and fold_name(a) != fold_name(b)]
     notes = dataset.notes + ([f"Labels: {listing(renamed, 12)}."] if renamed else [])
     samples = dataset.samples
@@ -78,9 +80,35 @@ def match_labels(dataset: Dataset, classes: Sequence[str], settings: DataSetting
             tuple(normalize_label(n) for n in dataset.classes_of(s) if names[n]) for s in samples
         )
         samples = [replace(s, own_labels=each) for s, each in zip(samples, own, strict=True)]
-    dataset = replace(dataset, classes=tuple(classes), samples=samples, notes=notes)
+
+    def rename(entry: Skipped) -> Skipped:
+        own = (match_class(aliases.get(label_key(name), name), classes) for name in entry.classes)
+        return replace(entry, classes=tuple(filter(None, own))) if entry.classes else entry
+
+    skipped = list(map(rename, dataset.skipped))
+    dataset = replace(
+        dataset, classes=tuple(classes), samples=samples, notes=notes, skipped=skipped
+    )
     return (
         _rename_findings(dataset, names) if dataset.multi_label else _rename_classes(dataset, names)
+    )
+
+
+def _unknown_class_error(meant: dict[str, str], classes: Sequence[str]) -> UnknownClassError:
+    """`meant` gives each label that the study lacks its alias, or else the label itself."""
+    shown = [f"{a!r}" + f" (an alias of {b!r})" * (a != b) for a, b in meant.items()]
+    if len(meant) == 1:
+        problem = f"the class {shown[0]}, which is"
+        hint = suggest_class(next(iter(meant.values())), classes)
+    else:
+        problem = f"the {len(meant)} classes {listing(shown, _MOST_LISTED)}, which are"
+        close = {a: closest_class(b, classes) for a, b in list(meant.items())[:_MOST_LISTED]}
+        pairs = ", ".join(f"{b!r} for {a!r}" for a, b in close.items() if b)
+        hint = f" Did you mean {pairs}?" if pairs else ""
+    return UnknownClassError(
+        f"The data has {problem} not among the study's classes: {listing(classes, 12)}.{hint} Map "
+        f"{'it' if len(meant) == 1 else 'them'} with data.aliases, or have the study set "
+        "data.unknown_labels=skip."
     )
 
 
@@ -90,8 +118,17 @@ def _rename_findings(dataset: Dataset, names: dict[str, str | None]) -> Dataset:
     if others := [label for label, name in names.items() if name is None]:
         notes.append(f"The study does not ask for these findings: {listing(others, 12)}.")
     unasked = [name for name in dataset.classes if name not in names.values()]
-    if unasked := [] if dataset.knows_other_findings else unasked:
-        notes.append(f"These findings have no column, and are not known: {listing(unasked, 12)}.")
+    if unasked and dataset.knows_other_findings:
+        notes.append(
+            f"The data has one class an image, so these findings are taken to be absent in all: "
+            f"{listing(unasked, 12)}."
+        )
+        unasked = []
+    elif unasked:
+        notes.append(
+            f"These findings have no column and are named in no row, so they are not known: "
+            f"{listing(unasked, 12)}. If they were looked for, give each finding a column."
+        )
     samples = [
         with_findings(
             sample,

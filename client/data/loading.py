@@ -1,19 +1,23 @@
 """Opens `DATA`, of whichever kind, and matches its labels to a study's classes."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from fedprompt.client.data.dataset import Dataset, Source
+from fedprompt.client.data import masks
+from fedprompt.client.data.dataset import Dataset, Sample, Skipped, Source
 from fedprompt.client.data.folders import read_folders
 from fedprompt.client.data.images.decoding import Files
-from fedprompt.client.data.images.files import is_image
+from fedprompt.client.data.images.files import KINDS, is_image, visible_files
 from fedprompt.client.data.labels import as_findings, match_labels
 from fedprompt.client.data.npz import Npz, read_npz
 from fedprompt.client.data.paths import apply_path_structure
 from fedprompt.client.data.public import catalogue
-from fedprompt.client.data.tables.labelled import image_root, read_labelled
+from fedprompt.client.data.tables.labelled import image_root, list_table_images, read_labelled
 from fedprompt.common.errors import InputError
+from fedprompt.common.language.names import match_class
 from fedprompt.common.settings.data import PUBLIC, DataSettings
 from fedprompt.common.settings.study import Study
 from fedprompt.common.tasks.base import TaskName
@@ -27,14 +31,14 @@ def open_dataset(
 ) -> Dataset:
     """Lists the images without decoding them. Without `classes`, the data's own are used."""
     kind, path, settings = _kind_of(data), Path(data or ""), settings or DataSettings()
-    multi_label = task == "multi-label"
+    multi_label, aliased = task == "multi-label", [label for label, _ in settings.aliases]
     if kind == "public":
         name, _, folder = str(data).removeprefix(PUBLIC).partition(":")
         dataset = catalogue.read_public(name, Path(folder) if folder else None, classes)
     elif kind == "npz":
-        dataset = read_npz(path, classes, multi_label)
+        dataset = read_npz(path, classes, multi_label, aliased)
     elif kind == "folder":
-        dataset = apply_path_structure(read_folders(path, settings), settings)
+        dataset = apply_path_structure(read_folders(path, settings, [*classes, *aliased]), settings)
     else:
         dataset = apply_path_structure(
             read_labelled(path, classes, settings, multi_label), settings
@@ -47,6 +51,49 @@ def open_dataset(
 def open_study_data(study: Study) -> Dataset:
     """Lists the images at the study's `data.path`, labelled for its task and classes."""
     return open_dataset(study.data.path, study.all_classes, study.data, study.task)
+
+
+def list_images(data: Path | list[Path], study: Study) -> Dataset:
+    """Lists what `open_dataset` takes, or a list of files, whether or not there are labels.
+
+    The labels that there are serve only to tell masks from scans as `open_dataset` does.
+    """
+    settings, labels = study.data, dict[str, str]()
+    if isinstance(data, list):
+        source = Files(Path(), settings.window)
+        listed = Dataset((), [Sample(source, str(path)) for path in data])
+        labels = {str(path): path.parent.name for path in data}
+    elif (kind := _kind_of(data)) == "public":
+        return open_dataset(data)
+    elif kind == "npz":
+        npz = Npz(data)
+        return Dataset((), [Sample(npz, name) for name in npz.names()])
+    else:
+        listed = (_list_folder if kind == "folder" else list_table_images)(data, settings)
+        with suppress(InputError):
+            labels = {s.name: s.label for s in open_dataset(data, (), settings, study.task).samples}
+    # A folder of masks is a class only if the model has it.
+    used = set(labels.values())
+    others = {n for n in used if masks.is_mask_name(n) and not match_class(n, study.classes)}
+    labels = {name: label for name, label in labels.items() if label not in others}
+    aside = {} if settings.keep_all_images else masks.find_by_name([s.name for s in listed.samples])
+    samples = [
+        replace(s, label=labels.get(s.name, "")) for s in listed.samples if s.name not in aside
+    ]
+    skipped = listed.skipped + [Skipped.no_case(name, reason) for name, reason in aside.items()]
+    return replace(listed, samples=samples, skipped=skipped, is_export=True)
+
+
+def _list_folder(root: Path, settings: DataSettings) -> Dataset:
+    source, samples, skipped = Files(root, settings.window), [], []
+    for name in visible_files(root):
+        if is_image(root / name):
+            samples.append(Sample(source, name))
+        else:
+            skipped.append(Skipped(name, f"it is not a {KINDS} image", is_fault=False))
+    if not samples:
+        raise InputError(f"No images in {root}.")
+    return Dataset((), samples, skipped=skipped)
 
 
 def open_source(settings: DataSettings) -> Source:

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
@@ -15,7 +15,8 @@ from PIL import Image
 from fedprompt.client.data.dataset import Dataset, Sample, UnreadableImageError
 from fedprompt.client.data.images.pixels import size_problem, to_rgb
 from fedprompt.client.data.labels import SeveralLabelsError, with_findings
-from fedprompt.common.errors import InputError, first_line
+from fedprompt.common.errors import InputError, first_line, listing
+from fedprompt.common.language.names import normalize_label
 from fedprompt.common.wire.messages import Part
 
 _PARTS: dict[str, Part] = {"train": "train", "val": "validation", "test": "test"}
@@ -85,6 +86,9 @@ class Npz:
     def prefixes(self) -> list[str]:
         return [prefix for prefix in _PARTS if f"{prefix}_images" in self.arrays] or ["train"]
 
+    def names(self) -> list[str]:
+        return [f"{p}/{index}" for p in self.prefixes() for index in range(len(self.images(p)))]
+
     def open(self, name: str) -> Image.Image:
         prefix, _, index = name.partition("/")
         if not index.isdecimal() or int(index) >= len(images := self.images(prefix)):
@@ -98,29 +102,24 @@ class Npz:
         return self.arrays[name]
 
 
-def read_npz(path: Path, classes: Sequence[str], multi_label: bool = False) -> Dataset:
-    """Labels are numbers: the file's `class_names` name them, or else `classes`, in order."""
+def read_npz(
+    path: Path, classes: Sequence[str], multi_label: bool = False, aliased: Collection[str] = ()
+) -> Dataset:
+    """Labels are numbers, which the file's `class_names` name.
+
+    Without those, a number stands for itself if `classes` has numbers or it is among the `aliased`
+    labels. Only otherwise does it count through `classes`, and a note says so.
+    """
     source = Npz(path)
-    if "class_names" in source.arrays:
-        classes = [
-            name.decode(errors="replace") if isinstance(name, bytes) else str(name)
-            for name in source.arrays["class_names"].reshape(-1).tolist()
-        ]
-    notes = []
-    if not classes:
-        notes.append(
-            f"{path.name} has no class names, so the text tower sees only numbers. "
-            "Name the classes in label order with `classes`."
-        )
-    if multi_label and source.has_findings(source.prefixes()[0]):
-        return _with_findings(source, classes, notes)
-    labels = {prefix: source.labels(prefix) for prefix in source.prefixes()}
-    used = sorted({label for part in labels.values() for label in part})
-    if not used:
+    has_findings = multi_label and source.has_findings(source.prefixes()[0])
+    labels = {} if has_findings else {prefix: source.labels(prefix) for prefix in source.prefixes()}
+    if has_findings:
+        used = list(range(source.arrays[f"{source.prefixes()[0]}_labels"].shape[1]))
+    elif not (used := sorted({label for part in labels.values() for label in part})):
         raise InputError(f"No images in {path}.")
-    names = dict(enumerate(classes))
-    if not names or list(classes) == list(map(str, used)):
-        names = {label: str(label) for label in used}
+    names, notes = _name_labels(source, used, classes, aliased)
+    if has_findings:
+        return _with_findings(source, tuple(names.values()), notes)
     if used[-1] not in names:
         raise InputError(
             f"{path} uses the label {used[-1]}, but {len(names)} classes are named, "
@@ -134,9 +133,35 @@ def read_npz(path: Path, classes: Sequence[str], multi_label: bool = False) -> D
     return Dataset(tuple(names.values()), samples, notes)
 
 
-def _with_findings(source: Npz, classes: Sequence[str], notes: list[str]) -> Dataset:
-    width = source.arrays[f"{source.prefixes()[0]}_labels"].shape[1]
-    names = tuple(classes or map(str, range(width)))
+def _name_labels(
+    source: Npz, used: list[int], classes: Sequence[str], aliased: Collection[str]
+) -> tuple[dict[int, str], list[str]]:
+    """The name of each number, and notes on the choice."""
+    if "class_names" in source.arrays:
+        stored = source.arrays["class_names"].reshape(-1).tolist()
+        texts = (n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in stored)
+        return dict(enumerate(texts)), []
+    numbers, lacks = {label: str(label) for label in used}, f"{source.path.name} has no class names"
+    keys = list(map(normalize_label, classes))
+    is_aliased = not {*map(normalize_label, aliased)}.isdisjoint(numbers.values())
+    if is_aliased or any(key.isdecimal() and key != str(n) for n, key in enumerate(keys)):
+        return numbers, []
+    if not classes:
+        return numbers, [
+            f"{lacks}, so the text tower sees only numbers. Name the classes in label order with "
+            "`classes`."
+        ]
+    if all(key.isdecimal() for key in keys):
+        return dict(enumerate(classes)), []
+    order = listing([f"{number} is {name!r}" for number, name in enumerate(classes)], 12)
+    return dict(enumerate(classes)), [
+        f"{lacks}, so its labels are taken in the order of the study's classes: {order}. In "
+        "another order every score is wrong: then add a `class_names` array, or --set "
+        "data.aliases=0=NAME,1=NAME names each number."
+    ]
+
+
+def _with_findings(source: Npz, names: tuple[str, ...], notes: list[str]) -> Dataset:
     samples = [
         with_findings(
             Sample(source, f"{prefix}/{index}", part=_PARTS[prefix]),

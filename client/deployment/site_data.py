@@ -26,6 +26,7 @@ from fedprompt.common.files.model_file import is_study_id
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.data import DataSettings
 from fedprompt.common.settings.study import Study
+from fedprompt.common.statistics.evidence.subgroups import ungrouped_notes
 from fedprompt.common.wire.messages import PARTS, Part
 
 
@@ -149,6 +150,8 @@ class SiteData:
         self.summaries.save()
         counts = Counter(sample.part for sample in held.samples)
         sizes = ", ".join(f"{counts[part]} {part}" for part in PARTS)
+        for note in ungrouped_notes(study.evidence.groups, [s.trait for s in held.samples]):
+            self._observer.note(note)
         self._observer.note(f"Images for the study {study.name}: {sizes}.")
         return held
 

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from fedprompt.common.errors import InputError, listing, suggestion
 from fedprompt.common.files.storage import write_atomically
 from fedprompt.common.files.user_files import read_mapping
-from fedprompt.common.language.names import fold_name, match_class
+from fedprompt.common.language.names import fold_name, match_class, suggest_class
 from fedprompt.common.settings.wording import USUAL_SENTENCE, WordingSettings
 
 FORMAT = 1
@@ -144,7 +144,7 @@ def read_codebook(
         spare = [name for name in entries if fold_name(name) not in meant.values()]
         raise InputError(
             f"The codebook {path} has no entry for {listing([repr(name) for name in missing])}."
-            + suggestion(missing[0], spare)
+            + suggest_class(missing[0], spare)
         )
     return Codebook(
         descriptions={name: found[meant[name]] for name in classes},

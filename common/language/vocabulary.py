@@ -3,14 +3,14 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from fedprompt.common.errors import InputError, listing, suggestion
+from fedprompt.common.errors import InputError, listing
 from fedprompt.common.language.codebook import (
     AUTO,
     Codebook,
     match_builtin,
     open_codebook,
 )
-from fedprompt.common.language.names import SYNONYMS, fold_name, match_class
+from fedprompt.common.language.names import SYNONYMS, fold_name, match_class, suggest_class
 from fedprompt.common.settings.loading import amend
 from fedprompt.common.settings.study import SHARED_CODEBOOK, Study
 from fedprompt.common.settings.wording import USUAL_SENTENCE
@@ -102,7 +102,7 @@ def match_given_names(study: Study) -> dict[str, str]:
         if (name := match_class(typed, study.all_classes)) is None:
             raise InputError(
                 f"wording.names has {typed!r}, which is none of the classes."
-                + suggestion(typed, study.all_classes)
+                + suggest_class(typed, study.all_classes)
             )
         if name in names:
             raise InputError(f"wording.names gives the class {name!r} twice.")

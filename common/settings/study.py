@@ -19,8 +19,14 @@ from pydantic import (
     model_validator,
 )
 
-from fedprompt.common.errors import InputError, suggestion
-from fedprompt.common.language.names import FOLDER_NAME_RULE, fold_name, is_folder_name, match_class
+from fedprompt.common.errors import InputError
+from fedprompt.common.language.names import (
+    FOLDER_NAME_RULE,
+    fold_name,
+    is_folder_name,
+    match_class,
+    suggest_class,
+)
 from fedprompt.common.methods import registry
 from fedprompt.common.methods.spec import ANCHORS, BASE_TO_NOVEL, COUNT, GIVEN, TEST, Method
 from fedprompt.common.settings.data import DataSettings, PartitionSettings
@@ -260,7 +266,7 @@ class Study(Section):
         if name is None:
             raise InputError(
                 f"evidence.flag is {typed!r}, which is none of the classes."
-                + suggestion(typed, self.classes)
+                + suggest_class(typed, self.classes)
             )
         return self.classes.index(name), self.evidence.sensitivity
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from fedprompt.client.data.cohort import SiteParts
 from fedprompt.client.data.dataset import Dataset
 from fedprompt.client.data.splitting import hash_fraction, split_samples
-from fedprompt.common.errors import InputError, suggestion
-from fedprompt.common.language.names import match_class
+from fedprompt.common.errors import InputError
+from fedprompt.common.language.names import match_class, suggest_class
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import amend
 from fedprompt.common.settings.study import Study
@@ -24,7 +24,7 @@ def base_and_novel_settings(study: Study, classes: tuple[str, ...]) -> Values:
     if unknown := [name for name in given if meant[name] is None]:
         raise InputError(
             f"{_KEY} names {unknown[0]!r}, which is none of the classes."
-            + suggestion(unknown[0], classes)
+            + suggest_class(unknown[0], classes)
         )
     base = tuple(name for name in classes if name not in meant.values())
     novel = tuple(name for name in classes if name not in base)
@@ -55,7 +55,7 @@ def hold_out_novel(dataset: Dataset, study: Study) -> tuple[Dataset, SiteParts]:
     held = {sample.label for sample in others}
     if empty := [name for name in study.all_classes if name not in base | held]:
         raise InputError(
-            f"The novel class {empty[0]!r} has no images.{suggestion(empty[0], base | held)}"
+            f"The novel class {empty[0]!r} has no images.{suggest_class(empty[0], base | held)}"
         )
     by_class: dict[tuple[str, str], int] = {}
     novel: SiteParts = {part: [] for part in PARTS}

@@ -10,10 +10,18 @@ from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION, TiffImageFile
 from pydicom.misc import is_dicom
 
-from fedprompt.client.data.dataset import UnreadableImageError
+from fedprompt.client.data.dataset import NoImageError, UnreadableImageError
 from fedprompt.client.data.images import pixels
 from fedprompt.client.data.images.dicom import read_dicom
-from fedprompt.client.data.images.files import FORMATS, KINDS, is_bare_dicom
+from fedprompt.client.data.images.files import (
+    FORMATS,
+    KINDS,
+    SUFFIXES,
+    is_bare_dicom,
+    only_looks_like_tiff,
+    stem,
+    unsupported_format,
+)
 from fedprompt.common.errors import first_line
 from fedprompt.common.settings.data import Window
 
@@ -44,11 +52,14 @@ def read_image(path: Path, window: Window | None = None) -> Image.Image:
 
 
 def _decoded(path: Path, window: Window | None) -> Image.Image:
+    if only_looks_like_tiff(path.name):
+        raise _format_error(path)
     size = path.stat().st_size
     if not size or not path.is_file():
         raise ValueError("it is empty")
     if size > _MOST_BYTES:
-        raise ValueError(f"it is over {_MOST_BYTES >> 30} GB")
+        too_large = ValueError(f"it is over {_MOST_BYTES >> 30} GB")
+        raise _format_error(path) if unsupported_format(path.name) else too_large
     if not is_dicom(path):  # It comes first, since its preamble may hold a TIFF header.
         try:
             # Given a path, Pillow maps a plain TIFF into memory, and scrambles one on its side.
@@ -56,8 +67,18 @@ def _decoded(path: Path, window: Window | None) -> Image.Image:
                 return _picture(file)
         except UnidentifiedImageError as error:
             if not is_bare_dicom(path):
-                raise ValueError(f"it is not a {KINDS} image, or its header is damaged") from error
+                raise _format_error(path) from error
     return read_dicom(path, window)
+
+
+def _format_error(path: Path) -> UnreadableImageError:
+    """A file that has been converted, and lies beside its copy, is no loss."""
+    if not (kind := unsupported_format(path.name)):
+        return UnreadableImageError(path, f"it is not a {KINDS} image, or its header is damaged")
+    for end in (*SUFFIXES, *map(str.upper, SUFFIXES)):
+        if (copy := path.with_name(stem(path.name) + end)).is_file():
+            return NoImageError(path, f"it is {kind}, and {copy.name} is read in its place")
+    return UnreadableImageError(path, f"it is {kind}, a format that is not read")
 
 
 def _picture(file: BinaryIO) -> Image.Image:
@@ -71,9 +92,13 @@ def _picture(file: BinaryIO) -> Image.Image:
             and image.tag_v2.get(PHOTOMETRIC_INTERPRETATION) == 0
         )
         is_deep = _raw_mode(image).startswith(("RGB;16", "RGBA;16", "RGBX;16"))
+        # A camera's JPEG may carry a preview, which Pillow counts as a frame.
+        has_more_frames = image.format != "MPO" and getattr(image, "is_animated", False)
         picture = ImageOps.exif_transpose(image)
     picture = pixels.to_rgb(_with_low_bytes(picture, file) if is_deep else picture)
-    return ImageOps.invert(picture) if is_negative else picture
+    picture = ImageOps.invert(picture) if is_negative else picture
+    picture.info["has_more_frames"] = has_more_frames
+    return picture
 
 
 def _raw_mode(image: ImageFile.ImageFile) -> str:

@@ -1,6 +1,7 @@
 """Shows a DICOM file as a viewer does (PS3.3, C.11). Of several frames, the middle one.
 
-It also recognises files that are not scans: reports, segmentations, localizers and dose screens.
+It also recognises files that are not scans: reports, segmentations, localizers, dose screens,
+raw detector images, and the photographs of a slide.
 """
 
 import hashlib
@@ -24,6 +25,15 @@ from fedprompt.common.settings.data import Window
 
 _PIXEL_DATA = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _OTHER_MODALITIES = ("SEG", "RTDOSE", "SR", "KO", "PR", "DOC")
+_OTHER_CLASSES = (uid.SegmentationStorage, uid.RTDoseStorage)
+# Their modality LUT leads back to the beam's intensity, and is not for display.
+# The last is the retired class of biplane angiograms.
+_SHOWN_AS_STORED = (
+    uid.XRayAngiographicImageStorage,
+    uid.XRayRadiofluoroscopicImageStorage,
+    "1.2.840.10008.5.1.4.1.1.12.3",
+)
+_SLIDE_PHOTOGRAPHS = {"LABEL", "OVERVIEW", "THUMBNAIL", "LOCALIZER"}
 _TYPES = re.compile(r"LOCALI[SZ]ER|SCOUT|SCREEN ?(SAVE|SHOT)|DOSE|\bPROT(OCOL)?\b")
 _SERIES = re.compile(
     r"\b(locali[sz]er|scout|topogram|scanogram|surview|dose (report|record|info|summary)"
@@ -38,9 +48,11 @@ def read_dicom(path: Path, window: Window | None) -> Image.Image:
         if kind := _document_kind(file):
             raise NoImageError(path, f"it is a DICOM report or other document ({kind})")
         raise ValueError("it is a DICOM file with no image, or one that was cut short")
+    _refuse_slide(path, file)
     if problem := size_problem(file.Columns, file.Rows):
         raise ValueError(problem)
-    frame = int(file.get("NumberOfFrames") or 1) // 2
+    frames = int(file.get("NumberOfFrames") or 1)
+    frame = frames // 2
     stored = _stored_values(file, frame)
     if file.PhotometricInterpretation == "PALETTE COLOR":
         colours = apply_color_lut(stored, file)[..., :3]
@@ -59,7 +71,19 @@ def read_dicom(path: Path, window: Window | None) -> Image.Image:
     image.info["stored_digest"] = hashlib.sha256(stored.tobytes()).digest()[:16]
     image.info["patient"] = str(file.get("PatientID") or "").strip()
     image.info["why_no_scan"] = _why_no_scan(file)
+    image.info["has_more_frames"] = frames > 1
+    image.info["has_burned_in_text"] = _code(file, "BurnedInAnnotation") == "YES"
     return image
+
+
+def _refuse_slide(path: Path, file: Dataset) -> None:
+    """A slide's frames are its tiles, and its label and overview can show the patient's name."""
+    is_whole_slide = _sop_class(file) == uid.VLWholeSlideMicroscopyImageStorage
+    is_microscopy = is_whole_slide or _code(file, "Modality") in ("SM", "GM")
+    if is_microscopy and (kinds := _SLIDE_PHOTOGRAPHS & {*map(str.upper, _image_type(file))}):
+        raise NoImageError(path, f"it is the {min(kinds)} image of a slide")
+    if is_whole_slide or (is_microscopy and "TotalPixelMatrixColumns" in file):
+        raise ValueError("it is a DICOM whole-slide image, a format that is not read")
 
 
 def _stored_values(file: Dataset, frame: int) -> NDArray[Any]:
@@ -80,7 +104,9 @@ def _grey_levels(
     file: Dataset, frame: int, stored: NDArray[Any], window: Window | None
 ) -> NDArray[Any]:
     rescale = _for_frame(file, frame, "PixelValueTransformationSequence")
-    if rescale.get("ModalityLUTSequence"):
+    if _sop_class(file) in _SHOWN_AS_STORED:
+        values = stored.astype(np.float32)
+    elif rescale.get("ModalityLUTSequence"):
         values = apply_modality_lut(stored, rescale).astype(np.float32)
     else:  # Files lack either number, or have it blank or zero.
         slope, intercept = (
@@ -156,9 +182,22 @@ def _first_number(value: Any) -> float | None:
     return None if value in (None, "") else float(value)
 
 
+def _code(file: Dataset, name: str) -> str:
+    return str(file.get(name) or "").strip().upper()
+
+
+def _sop_class(file: Dataset) -> uid.UID:
+    return uid.UID(str(file.get("SOPClassUID") or file.file_meta.get("MediaStorageSOPClassUID")))
+
+
+def _image_type(file: Dataset) -> list[str]:
+    types = file.get("ImageType") or []
+    return [types] if isinstance(types, str) else [str(each).strip() for each in types]
+
+
 def _document_kind(file: Dataset) -> str | None:
     """What a file without pixels is, unless it should have had some."""
-    kind = uid.UID(str(file.get("SOPClassUID") or file.file_meta.get("MediaStorageSOPClassUID")))
+    kind = _sop_class(file)
     if "Rows" in file or "Image" in kind.name:
         return None
     if kind.keyword:
@@ -168,12 +207,15 @@ def _document_kind(file: Dataset) -> str | None:
 
 def _why_no_scan(file: Dataset) -> str:
     """Why the file is not a scan, or `""` if it is one."""
-    types = file.get("ImageType") or []
-    types = [types] if isinstance(types, str) else [str(each) for each in types]
+    types, kind = _image_type(file), _sop_class(file)
     if any(_TYPES.match(each.upper().rpartition("SOM5 ")[2]) for each in types):
         return "its Image Type is " + "\\".join(types)
     if file.get("Modality") in _OTHER_MODALITIES:
         return f"its Modality is {file.Modality}"
+    if kind in _OTHER_CLASSES:
+        return f"it is a DICOM {kind.name.removesuffix(' Storage')}"
+    if "For Processing" in kind.name or _code(file, "PresentationIntentType") == "FOR PROCESSING":
+        return "it is a raw image FOR PROCESSING, and not for presentation"
     series = str(file.get("SeriesDescription") or "")
     is_aside = _SERIES.search(series.lower().replace("_", " "))
     return f"its Series Description is {series!r}" if is_aside else ""

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,27 @@ _MOST_DEPTH = 100
 FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
 _HEADER_BYTES = 2048
 
+# Image formats that we cannot read. Their files are listed as images, so that they are counted.
+_UNSUPPORTED_SUFFIXES = {
+    "a NIfTI volume": ".nii .nii.gz",
+    "a volume": ".hdr .img .nrrd .nhdr .mha .mhd .mnc .mgh .mgz .e2e",
+    "a whole-slide image": ".svs .ndpi .scn .bif .qptiff .vsi .mrxs .vms .vmu .isyntax .kfb",
+    "a microscope's image": ".czi .nd2 .lif .lsm .oib .oir .ims",
+    "a camera's raw image": ".dng .cr2 .cr3 .nef .arw .orf .raf .rw2",
+    "a picture": ".gif .pbm .pgm .ppm .pnm .pam .heic .heif .avif .jp2 .j2k .jpx .jxl .jls .ljpeg "
+    ".jxr .psd .tga .pcx .exr .fits",
+    "a video": ".mp4 .avi .mov .mkv .mpg .mpeg .wmv .webm",
+}
+_UNSUPPORTED = {end: kind for kind, ends in _UNSUPPORTED_SUFFIXES.items() for end in ends.split()}
+# These are TIFF files inside, whose first page is a thumbnail or a whole slide.
+_TIFF_BASED = ("a whole-slide image", "a camera's raw image")
+# The first bytes of GIF, Netpbm, JPEG 2000, JPEG XL, HEIF, NRRD and NIfTI.
+_UNSUPPORTED_START = re.compile(
+    rb"GIF8[79]a|P[4-6]\s+[#\d]|\0\0\0\x0c(jP  |JXL )|\xff\x4f\xff\x51"
+    rb"|.{4}ftyp(hei[cx]|avif|mif1)|NRRD000|.{344}n\+1\0",
+    re.DOTALL,
+)
+
 # Real archives break the standard in many harmless ways, and the warnings quote patients' data.
 warnings.filterwarnings("ignore", module=r"pydicom\b")
 # Our own limit is lower, and says so.
@@ -29,7 +51,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 def is_image(path: Path) -> bool:
     """True also for what may have been one, or cannot be opened: decoding will say why."""
-    if path.suffix.lower() in SUFFIXES:
+    if has_image_suffix(path.name):
         return True
     try:
         if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
@@ -42,18 +64,34 @@ def is_image(path: Path) -> bool:
         return True
 
 
+def has_image_suffix(name: str) -> bool:
+    """Whether the name is that of an image file, in a format that we can read or in another."""
+    return suffix(name) in SUFFIXES or suffix(name) in _UNSUPPORTED
+
+
+def unsupported_format(name: str) -> str | None:
+    """What a file is by its suffix, such as "a NIfTI volume (.nii)", if we cannot read that."""
+    kind = _UNSUPPORTED.get(suffix(name))
+    return kind and f"{kind} ({suffix(name)})"
+
+
+def only_looks_like_tiff(name: str) -> bool:
+    return _UNSUPPORTED.get(suffix(name)) in _TIFF_BASED
+
+
+def suffix(name: str) -> str:
+    """What `stem` takes away, in lower case."""
+    return name.removeprefix(stem(name)).lower()
+
+
 def stem(name: str) -> str:
     """A file's name without its suffix. The last number of a DICOM UID is no suffix."""
-    base, _, suffix = name.rpartition(".")
-    return base if base and suffix.isalnum() and not suffix.isdigit() else name
+    base, _, end = name[: -3 if name.lower().endswith(".nii.gz") else None].rpartition(".")
+    return base if base and end.isalnum() and not end.isdigit() else name
 
 
 def is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _IGNORED
-
-
-def image_files(folder: Path) -> Iterator[Path]:
-    return filter(is_image, (folder / name for name in visible_files(folder)))
 
 
 def visible_files(folder: Path) -> Iterator[str]:
@@ -81,6 +119,8 @@ def _refuse(error: OSError) -> None:
 
 def _has_image_content(path: Path) -> bool:
     with path.open("rb") as file:
+        if _UNSUPPORTED_START.match(file.read(_HEADER_BYTES)):
+            return True
         try:
             Image.open(file, formats=FORMATS)
         except Image.DecompressionBombError:

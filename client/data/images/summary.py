@@ -42,6 +42,8 @@ class ImageSummary(NamedTuple):
     tone: Tone
     is_flat: bool  # It has as few colours as a mask.
     is_dicom: bool
+    has_more_frames: bool  # than the one page or frame that is used
+    has_burned_in_text: bool
 
 
 def summarize_image(sample: Sample) -> ImageSummary | Skipped:
@@ -55,7 +57,10 @@ def summarize_image(sample: Sample) -> ImageSummary | Skipped:
     patient, aside = (str(image.info.get(key, "")) for key in ("patient", "why_no_scan"))
     is_flat, is_dicom = colours is not None and tone != "blank", "why_no_scan" in image.info
     content = image.info["stored_digest"] if is_dicom else digest
-    return ImageSummary(digest, content, normalize_label(patient), aside, tone, is_flat, is_dicom)
+    flags = (bool(image.info.get(key)) for key in ("has_more_frames", "has_burned_in_text"))
+    return ImageSummary(
+        digest, content, normalize_label(patient), aside, tone, is_flat, is_dicom, *flags
+    )
 
 
 def file_stamp(sample: Sample) -> str | None:

@@ -153,7 +153,8 @@ def _with_scene_names(found: Dataset, classes: Sequence[str]) -> Dataset:
 
 def _read(name: str, root: Path) -> Dataset:
     if name in medmnist.CLASSES:
-        return read_npz(root / _stored_name(name), medmnist.CLASSES[name])
+        # The order of its labels is published, and needs no note.
+        return replace(read_npz(root / _stored_name(name), medmnist.CLASSES[name]), notes=[])
 
     from torchvision import datasets
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from statistics import median
 
-from fedprompt.common.language.names import normalize_label
+from fedprompt.common.language.names import label_key, normalize_label
 
 NOTHING = ("", "na", "n/a", "#n/a", "nan", "null", "?", ".", "#ref!", "#value!", "#name?")
 # Such as #DIV/0!, #WERT!, Err:502, or the marks of a column that was too narrow.
@@ -75,6 +75,6 @@ def unify_spelling(cells: list[str]) -> list[str]:
     counts = Counter(cells)
     commonest: dict[str, str] = {}
     for cell in sorted(counts, key=lambda cell: (counts[cell], cell)):
-        commonest[normalize_label(cell)] = re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(cell.split()))
-    spelling = {cell: commonest[normalize_label(cell)] for cell in counts}
+        commonest[label_key(cell)] = re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(cell.split()))
+    spelling = {cell: commonest[label_key(cell)] for cell in counts}
     return [spelling[cell] for cell in cells]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedprompt.client.data.dataset import PART_NAMES
-from fedprompt.client.data.images.files import SUFFIXES
+from fedprompt.client.data.images.files import has_image_suffix
 from fedprompt.client.data.labels import SeveralLabelsError
 from fedprompt.client.data.paths import fold_note
 from fedprompt.client.data.tables.one_hot import (
@@ -100,11 +100,13 @@ def is_known(name: str, settings: DataSettings) -> bool:
     return _key_of(name) in _KNOWN or fold_name(name) in map(fold_name, given)
 
 
+def choose_image_column(path: Path, table: Table, settings: DataSettings) -> int:
+    return _Chooser(path, table, settings).image()
+
+
 def choose_columns(path: Path, table: Table, settings: DataSettings, multi_label: bool) -> Columns:
     chooser = _Chooser(path, table, settings)
-    image = chooser.find("image") if settings.image_column.lower() != "none" else None
-    if image is None:
-        raise chooser.lacking("image")
+    image = chooser.image()
     split, site, patient = chooser.find("split"), chooser.find("site"), chooser.find("patient")
     lesion = chooser.find("lesion") if settings.group_column.lower() == "auto" else None
     split = chooser.by_parts() if split is None else split
@@ -142,6 +144,30 @@ class _Chooser:
                 self.free.remove(found[0])
                 return found[0]
         return None
+
+    def image(self) -> int:
+        self._require_separators()
+        column = self.find("image") if self.settings.image_column.lower() != "none" else None
+        if column is None:
+            raise self.lacking("image")
+        return column
+
+    def _require_separators(self) -> None:
+        """Spaces are no separators, since the names of files and classes have them too."""
+        first, cells = self.table.header[0], self.table.columns[0]
+        is_spaced = " " in first and 2 * sum(" " in cell for cell in cells) > len(cells)
+        if len(self.table.header) > 1 or not is_spaced or is_known(first, self.settings):
+            return
+        has_header = any(_key_of(word) in _KNOWN for word in first.split())
+        raise InputError(
+            f"{self.path} has {'' if has_header else 'no header and '}no separators: its first "
+            f"row is {first!r}. Put commas, semicolons or tabs between the cells"
+            + (
+                "."
+                if has_header
+                else ", and add a row that names the columns, such as: image,label"
+            )
+        )
 
     def by_ending(self, role: str) -> int | None:
         fits = [n for n in self.free if _ENDINGS[role].fullmatch(_key_of(self.table.header[n]))]
@@ -244,6 +270,8 @@ class _Chooser:
             n for n, title in enumerate(header) if fold_name(title) == fold_name(name)
         ]
         if len(found) != 1:
+            if not found and has_image_suffix(self._data_in_header() or ""):
+                raise self.lacking("image")
             problem = "several columns" if found else "no column"
             hint = "" if found else suggestion(name, header)
             raise InputError(f"{self.path} has {problem} {name!r}, which {key} names.{hint}")
@@ -253,7 +281,7 @@ class _Chooser:
         """A file's name, or a cell that differs from the one below it only in its digits."""
         for name, cells in zip(self.table.header, self.table.columns, strict=True):
             forms = {re.sub(r"\d+", "0", text) for text in (name, cells[0])}
-            if name.lower().endswith((*SUFFIXES, "/")) or (name and len(forms) == 1):
+            if has_image_suffix(name) or name.endswith("/") or (name and len(forms) == 1):
                 return name
         return None
 
@@ -263,7 +291,7 @@ class _Chooser:
 
     def _holds_files(self, column: int) -> bool:
         cells = self.table.columns[column]
-        return sum(cell.lower().endswith(SUFFIXES) for cell in cells) * 2 > len(cells)
+        return sum(map(has_image_suffix, cells)) * 2 > len(cells)
 
     def _is_binary(self, column: int) -> bool:
         return is_binary(self.table.columns[column])

@@ -1,6 +1,6 @@
 """A label table as data: a row for each image, or for each folder of images."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,6 +22,7 @@ from fedprompt.client.data.tables.cells import (
 from fedprompt.client.data.tables.columns import (
     Columns,
     choose_columns,
+    choose_image_column,
     is_known,
     unused_column_notes,
 )
@@ -31,6 +32,7 @@ from fedprompt.client.data.tables.targets import read_classes, read_findings
 from fedprompt.common.errors import InputError, listing
 from fedprompt.common.language.names import fold_name, normalize_label
 from fedprompt.common.settings.data import DataSettings
+from fedprompt.common.statistics.evidence.subgroups import mark_ambiguous_sexes
 from fedprompt.common.wire.messages import Part
 
 _CAMELYON17_COLUMNS = ("patient", "node", "x coord", "y coord", "tumor")
@@ -40,9 +42,7 @@ def read_labelled(
     path: Path, classes: Collection[str], settings: DataSettings, multi_label: bool
 ) -> Dataset:
     """Lists a table's images. `multi_label` reads its label columns as findings."""
-    known = partial(is_known, settings=settings)
-    table = read_table(path, known, settings.sheet, settings.encoding)
-    _add_camelyon17_columns(table)
+    table = _open_table(path, settings)
     columns = choose_columns(path, table, settings, multi_label)
     if multi_label:
         targets = read_findings(table, columns.labels)
@@ -62,7 +62,9 @@ def read_labelled(
         strict=True,
     )
     found, listed = _SampleCollector(adds_findings=not targets.columns), set[str]()
-    by_name = dict(zip(map(fold_name, table.header), table.columns, strict=True))
+    uses = Counter(name for target in targets.rows for name in target.present)
+    titled = zip(map(fold_name, table.header), table.columns, strict=True)
+    by_name = {name: mark_ambiguous_sexes(name, cells) for name, cells in titled}
     for row, (number, cell, target, part, group, site) in enumerate(rows):
         names = locator.find(cell) if cell else []
         listed.update(names)
@@ -72,7 +74,9 @@ def read_labelled(
             reason = f"row {number} has more cells than the header"
             found.skipped += [Skipped(name, reason) for name in names or [cell]]
         elif not names:
-            found.skipped.append(Skipped(cell, f"the file of row {number} is missing"))
+            # A label that one row has may be a remark or a total, and then no class is lost.
+            own = tuple(name for name in target.present if uses[name] > 1)
+            found.skipped.append(replace(_missing_file(cell, number), classes=own))
         elif target.problem:
             found.skipped += [target.skipped(name, number) for name in names]
         else:
@@ -85,11 +89,7 @@ def read_labelled(
     missing = [entry.file for entry in found.skipped if entry.file not in listed]
     cut = _rounding_note(missing)
     if not listed:
-        advice = cut or "Give their folder with --set data.image_folder=FOLDER."
-        raise InputError(
-            f"None of the images in the column {table.header[columns.image]!r} of {path} is in or "
-            f"below {root}, such as {table.columns[columns.image][0]!r}. {advice}"
-        )
+        raise _no_images_error(path, table, columns.image, root, found.skipped)
     notes = [columns.describe(table.header, settings, multi_label), *table.notes, *targets.notes]
     notes += group_notes + unused_column_notes(table, columns, settings, bool(targets.columns))
     notes += [cut] if cut else []
@@ -97,8 +97,7 @@ def read_labelled(
         notes.append(
             f"{len(found.relabelled)} images have rows with different labels. {MULTI_LABEL_ADVICE}"
         )
-    if unlisted := locator.unlisted(listed):
-        notes.append(f"{len(unlisted)} images have no row in the table: {listing(unlisted, 3)}.")
+    notes += _unlisted_notes(locator, listed)
     kept = [found.samples[name] for name in sorted(found.samples) if name not in found.disputed]
     if not settings.keep_all_images:
         aside = masks.find_by_name([sample.name for sample in kept])
@@ -115,10 +114,57 @@ def read_labelled(
         notes,
         found.skipped,
         multi_label=multi_label,
-        knows_other_findings=not targets.columns,
+        knows_other_findings=not multi_label,
     )
     used = targets.columns or {name for sample in kept for name in dataset.classes_of(sample)}
     return replace(dataset, classes=tuple(sorted(used, key=fold_name)))
+
+
+def list_table_images(path: Path, settings: DataSettings) -> Dataset:
+    """The images that a table names, once each and in its order. It needs no labels."""
+    table = _open_table(path, settings)
+    column, root = choose_image_column(path, table, settings), image_root(path, settings)
+    locator, source = Locator(root), Files(root, settings.window)
+    samples, skipped = dict[str, Sample](), list[Skipped]()
+    for number, cell in zip(table.numbers, table.columns[column], strict=True):
+        if not cell:
+            skipped.append(Skipped(f"row {number}", "it names no image"))
+        elif names := locator.find(cell):
+            samples.update((name, Sample(source, name)) for name in names)
+        else:
+            skipped.append(_missing_file(cell, number))
+    if not samples:
+        raise _no_images_error(path, table, column, root, skipped)
+    notes = table.notes + _unlisted_notes(locator, set(samples))
+    return Dataset((), list(samples.values()), notes, skipped)
+
+
+def _open_table(path: Path, settings: DataSettings) -> Table:
+    known = partial(is_known, settings=settings)
+    table = read_table(path, known, settings.sheet, settings.encoding)
+    _add_camelyon17_columns(table)
+    return table
+
+
+def _missing_file(cell: str, number: int) -> Skipped:
+    return Skipped(cell, f"the file of row {number} is missing")
+
+
+def _no_images_error(
+    path: Path, table: Table, column: int, root: Path, skipped: list[Skipped]
+) -> InputError:
+    advice = _rounding_note([entry.file for entry in skipped])
+    return InputError(
+        f"None of the images in the column {table.header[column]!r} of {path} is in or below "
+        f"{root}, such as {table.columns[column][0]!r}. "
+        + (advice or "Give their folder with --set data.image_folder=FOLDER.")
+    )
+
+
+def _unlisted_notes(locator: Locator, listed: set[str]) -> list[str]:
+    unlisted = locator.unlisted(listed)
+    note = f"{len(unlisted)} images have no row in the table: {listing(unlisted, 3)}."
+    return [note] if unlisted else []
 
 
 def image_root(table: Path, settings: DataSettings) -> Path:

@@ -6,7 +6,13 @@ from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 
-from fedprompt.client.data.images.files import is_image, stem, visible_files
+from fedprompt.client.data.images.files import (
+    is_image,
+    stem,
+    suffix,
+    unsupported_format,
+    visible_files,
+)
 from fedprompt.common.errors import InputError
 from fedprompt.common.language.names import fold_name, normalize_label
 
@@ -96,11 +102,11 @@ class Locator:
             self._repeated[key][folders[start:]].append(name)
 
     def _candidates(self, base: str, folders: _Folders) -> list[str]:
-        whole, bare, suffix = normalize_label(base), normalize_label(stem(base)), _suffix(base)
+        whole, bare, given = normalize_label(base), normalize_label(stem(base)), _suffix(base)
         found = [name for name in self._named(whole, folders) if is_image(self.root / name)]
         # Another suffix than the one given may well be another picture, such as a mask.
-        if suffix:
-            found += [name for name in self._named(bare, folders) if _suffix(name) in (suffix, "")]
+        if given:
+            found += [name for name in self._named(bare, folders) if _suffix(name) in (given, "")]
         return found
 
     def _named(self, key: str, folders: _Folders) -> list[str]:
@@ -121,6 +127,7 @@ def _ambiguous(kind: str, cell: str, found: list[str]) -> InputError:
 def _fit(name: str, typed: str, folders: _Folders) -> tuple[bool, ...]:
     base, typed = (unicodedata.normalize("NFC", text) for text in (_base(name), typed))
     return (
+        not unsupported_format(base),
         fold_name(typed) in (fold_name(base), fold_name(stem(base))),
         _folders(name) == folders,
         typed in (base, stem(base)),
@@ -133,8 +140,8 @@ def _base(name: str) -> str:
 
 
 def _suffix(name: str) -> str:
-    suffix = _base(name).removeprefix(stem(_base(name))).lower()
-    return _SAME_SUFFIX.get(suffix, suffix)
+    own = suffix(_base(name))
+    return _SAME_SUFFIX.get(own, own)
 
 
 def _folders(name: str) -> _Folders:

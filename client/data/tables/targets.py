@@ -1,6 +1,5 @@
 """What each row of a table says of its image: a class, or findings."""
 
-import difflib
 import re
 import shlex
 from collections import Counter
@@ -15,7 +14,7 @@ from fedprompt.client.data.tables.cells import is_not_known, unify_spelling
 from fedprompt.client.data.tables.one_hot import is_binary, is_no, ticked_rows
 from fedprompt.client.data.tables.reading import Table
 from fedprompt.common.errors import listing
-from fedprompt.common.language.names import normalize_label
+from fedprompt.common.language.names import closest_class, normalize_label
 
 _FEWEST_TO_COMPARE = 8
 _MOST_TYPOS = 3
@@ -167,7 +166,7 @@ def _typo_notes(table: Table, labels: list[str], named: Collection[str]) -> list
     notes = []
     for label in typos[:_MOST_TYPOS]:
         near = [name for name in common if label.startswith(name)]
-        meant = (near or difflib.get_close_matches(label, common, 1) or ["NAME"])[0]
+        meant = near[0] if near else closest_class(label, common) or "NAME"
         notes.append(
             f"Only row {table.numbers[labels.index(label)]} has the label {label!r}. If that is "
             f"a slip, --set {shlex.quote(f'data.aliases={label}={meant}')} corrects it."

@@ -318,7 +318,7 @@ def test_bands_take_ages_as_tables_write_them():
     young, middle, old = subgroups.parse_subgroups(["age"])
     for cell, group in {"039Y": young, "40.0": middle, "59,5": middle, "60 years": old}.items():
         assert [each for each in (young, middle, old) if each.holds({"age": cell}.get)] == [group]
-    assert not young.holds({"age": "006M"}.get)
+    assert young.holds({"age": "006M"}.get)
 
 
 @given(st.text("ab=<|1.e ", max_size=12))

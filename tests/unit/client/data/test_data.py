@@ -22,12 +22,12 @@ def test_class_folders(tmp_path):
     (tmp_path / "blue/._0.png").write_bytes(b"resource fork")
     (tmp_path / "blue/loop").symlink_to(tmp_path)
     Image.new("L", (9, 7)).save(tmp_path / "logo.png")
-    (tmp_path / "blue/x.gif").touch()
+    (tmp_path / "blue/x.txt").touch()
     dataset = open_dataset(tmp_path)
     assert dataset.classes == CLASSES
     assert [sample.label for sample in dataset.samples].count("blue") == 3
     assert {sample.part for sample in dataset.samples} == {None}
-    assert [entry.file for entry in dataset.skipped] == ["logo.png", "blue/x.gif"]
+    assert [entry.file for entry in dataset.skipped] == ["logo.png", "blue/x.txt"]
 
 
 def test_parts_are_honoured_and_a_class_may_be_called_train(tmp_path):

@@ -242,7 +242,7 @@ def test_a_huge_table_is_refused(tmp_path):
 
 def test_labels_are_matched_by_name_or_alias(root):
     text, classes = "image,dx\n007,MEL\n008,1\na9,nevuss\n", ["unseen", "nevus", "Melanoma"]
-    with pytest.raises(UnknownClassError, match="class '1'"):
+    with pytest.raises(UnknownClassError, match="classes '1', 'nevuss'"):
         read(root, text, classes)
     with pytest.raises(UnknownClassError, match=r"'nevuss'.* Did you mean 'nevus'"):
         read(root, text, classes, aliases={"1.0": "nevus"})
