@@ -70,6 +70,7 @@ def print_summary(summary: dict[str, Any] | None, run: Path) -> None:
         lines.append(f"The scores lack the test images of {len(summary['missing'])} sites.")
     if summary.get("mean_of_sites"):
         lines.append("These are means of the sites' own rounded scores, not pooled counts.")
+        lines.append("A site's means over classes leave out its classes of very few patients.")
     if withheld := summary.get("without_counts"):
         lines.append(f"Pooled scores lack the sites that sent no counts: {listing(withheld)}.")
     if declined := summary.get("declined"):

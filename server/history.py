@@ -124,11 +124,16 @@ class History:
     def is_pooled(self) -> bool:
         """Whether the rounds' pooled scores compare: the same sites always withheld their counts.
 
-        Under `min_count` a site sends counts in just those rounds in which none is small.
+        Under 0.2.0's `min_count` a site sent counts in just those rounds in which none was small.
         """
         scores = [record["validation"] for record in self.validated]
         withheld = {frozenset(each.get("without_counts") or ()) for each in scores}
         return len(withheld) <= 1 and any(each["accuracy"] is not None for each in scores)
+
+    @property
+    def is_mean_of_sites(self) -> bool:
+        """Whether no round had counts to add up, as with one or two sites."""
+        return all(record["validation"].get("mean_of_sites") for record in self.validated)
 
     @cached_property
     def curve(self) -> list[dict[str, Record]]:

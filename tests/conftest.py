@@ -13,7 +13,7 @@ from fedprompt.common.settings.study import BackboneSettings
 from packages import install_the_example
 from pictures import write_class_folders
 from records import edited, enlarged, troubled
-from sites import seed_the_noise
+from sites import keep_sizes_exact, seed_the_noise
 from studies import PAPERS, Federation
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -82,10 +82,11 @@ def runs(tmp_path_factory, pictures):
 
 @pytest.fixture(scope="session")
 def strict_run(tmp_path_factory, pictures):
-    """A real one: two sites decline, and the others send no counts and are always clipped."""
+    """A real one: two sites decline, and the others send rounded scores and are always clipped."""
     settings = {"partition.policy": "strict", "privacy.epsilon": 8, "robust.max_norm": 1e-4}
     with pytest.MonkeyPatch.context() as patch:
         seed_the_noise(patch)
+        keep_sizes_exact(patch)
         out = tmp_path_factory.mktemp("protected") / "strict"
         return Federation(out, pictures, "fedmap", settings).run().folder.path
 
@@ -99,9 +100,4 @@ def large_run(runs, tmp_path_factory):
 @pytest.fixture
 def true_size(monkeypatch):
     """The noise on a private site's size comes out as 0, so that no small site declines by it."""
-    from fedprompt.client.privacy import randomness
-
-    gaussian = randomness.gaussian
-    monkeypatch.setattr(
-        randomness, "gaussian", lambda scale, *shape: gaussian(scale, *shape) * (shape != (1,))
-    )
+    keep_sizes_exact(monkeypatch)

@@ -25,7 +25,8 @@ def hello(admitted: Admitted, query: HelloQuery, given: Arrays) -> Answer:
     if admitted.untrained:
         site.observer.note(
             f"{query.study.name}: {admitted.untrained} images are not trained on, since their "
-            "class has fewer patients here than the policy's min_summed_class."
+            "class has too few patients here (the policy's min_summed_class; for sums of features "
+            "also its min_count)."
         )
     reply = Hello(
         site=site.name,

@@ -154,8 +154,8 @@ def samples(history: History, activity: Activity) -> Iterator[MetricSample]:
             for metric, labels, value in diagnostics.samples(history, heard):
                 yield f"{method.name}_{metric}", labels, value
     if history.summary:
-        yield from _scores("test_score_ratio", _POOLED, models_of(history.summary))
-        if history.summary.get("without_counts"):
+        yield from _scores("test_score_ratio", _basis(history.summary), models_of(history.summary))
+        if history.summary.get("without_counts") and _basis(history.summary) == _POOLED:
             means = site_means(history.summary["sites"].values())
             yield from _scores("test_score_ratio", _SITE_MEAN, means)
 
@@ -187,7 +187,7 @@ def _round(record: Record, validation: Record) -> Iterator[MetricSample]:
     yield "upload_values", {}, record["upload_values"]
     yield "round_sent_bytes", {}, record.get("bytes_sent")
     yield "round_received_bytes", {}, record.get("bytes_received")
-    yield from _scores("validation_score_ratio", _POOLED, models_of(validation))
+    yield from _scores("validation_score_ratio", _basis(validation), models_of(validation))
 
 
 def _site(labels: dict[str, str], site: SiteHistory) -> Iterator[MetricSample]:
@@ -222,8 +222,8 @@ def _curve(history: History) -> Iterator[MetricSample]:
     """Prometheus has the past only as far as it was watching, and by the clock, not by round."""
     numbers = [record["round"] for record in history.validated or history.rounds]
     rounds = [(number, history.curve[number - 1]) for number in numbers]
-    basis = _POOLED if history.is_pooled else _SITE_MEAN
-    if not history.is_pooled:
+    basis = _POOLED if history.is_pooled and not history.is_mean_of_sites else _SITE_MEAN
+    if not history.is_pooled and _basis(history.last_validated["validation"]) == _POOLED:
         yield from _scores("validation_score_ratio", basis, rounds[-1][1])
     for score in HEADLINE:
         values = [models["global"].get(score) for models in history.curve]
@@ -236,6 +236,10 @@ def _curve(history: History) -> Iterator[MetricSample]:
         for model, scores in models.items():
             labels = basis | {"model": model, "round": str(number)}
             yield "curve_balanced_accuracy_ratio", labels, scores.get("balanced_accuracy")
+
+
+def _basis(scores: Record) -> dict[str, str]:
+    return _SITE_MEAN if scores.get("mean_of_sites") else _POOLED
 
 
 def _scores(

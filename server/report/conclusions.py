@@ -17,7 +17,8 @@ FEW_IMAGES = 20
 MEAN_OF_SITES = (
     "The sites' counts were not added up: that takes three sites which can mask them. The overall "
     "scores are the mean of each site's own rounded scores, weighted by its rounded number of "
-    "images."
+    "images. A site leaves its classes of very few patients out of balanced accuracy, AUROC and "
+    "the other means over classes, which can then be far from those of all classes."
 )
 
 
@@ -33,10 +34,11 @@ def conclusions(results: Results, sites: Sequence[SiteRow], study: Study) -> Ite
             f"sensitivities and specificities is {percent(scores['balanced_accuracy'])}."
         )
     elif study.given_model and (given := results.accuracy("global")):
+        about = "roughly " if results.get("mean_of_sites") else ""
         yield (
             f"The given model named the right class for {percent(given.value)} of these sites' "
-            f"{counted(given.images or 0, 'image')}. With every class weighing the same, that is "
-            f"{percent(scores['balanced_accuracy'])}."
+            f"{about}{counted(given.images or 0, 'image')}. With every class weighing the same, "
+            f"that is {percent(scores['balanced_accuracy'])}."
         )
     elif trained := results.accuracy("global"):
         yield from _pooled(results, trained)

@@ -24,7 +24,7 @@ def curves(history: History, results: Results) -> Figure | None:
     if is_single or (not has_loss and not any(models["global"] for models in rounds)):
         return None
     figure, panels = drawing.panels(2 + has_loss, 3.3)
-    basis = "" if is_pooled else ", mean over sites"
+    basis = "" if is_pooled and not history.is_mean_of_sites else ", mean over sites"
     tested = results.models if is_pooled else results.site_means
     titles = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy"}
     for axes, (key, title) in zip(panels, titles.items(), strict=False):

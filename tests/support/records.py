@@ -73,6 +73,7 @@ def without_any_counts(study, rounds, summary):
 
 def with_counts_in_round_2(study, rounds, summary):
     """One site's counts happen to be large enough in one round, and on the test images."""
+    without_any_counts(study, rounds, summary)
     cells = [(0, 0, 5), (1, 1, 5)]
     scores = SingleLabel(study["classes"]).scores(Confusion(cells))
     for pooled in (rounds[1]["validation"], summary):

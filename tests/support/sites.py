@@ -80,5 +80,12 @@ class Visit:
         return self.send(pack(request, arrays), message_type, expected)
 
 
+def keep_sizes_exact(monkeypatch):
+    gaussian = randomness.gaussian
+    monkeypatch.setattr(
+        randomness, "gaussian", lambda scale, *shape: gaussian(scale, *shape) * (shape != (1,))
+    )
+
+
 def seed_the_noise(monkeypatch):
     monkeypatch.setattr(randomness, "urandom", random.Random(0).randbytes)

@@ -294,6 +294,13 @@ def test_so_does_all_else_that_shapes_a_sum(hospitals, tmp_path, method, change)
     declined(Study(tmp_path / "second", site, method, change), "overlap")
 
 
+def test_masks_do_not_shape_it(hospitals, tmp_path):
+    sites = hospitals("ABC", feature_sums="clear")
+    Study(tmp_path / "plain", sites, "hybrid").run()
+    masked = Study(tmp_path / "masked", sites, "hybrid", MASKED).run()
+    assert masked.folder.summary()["declined"] == {}
+
+
 def test_a_renamed_copy_in_another_format_is_the_same_image(tmp_path):
     table = write_patients(tmp_path / "data", EVEN, 0)
     site = [Hospital("A", table, tmp_path / "A", feature_sums="clear")]

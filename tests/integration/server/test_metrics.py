@@ -144,16 +144,17 @@ def test_a_real_strict_study_shows_its_protection(strict_run):
     value, summary = scrape(strict_run), RunFolder(strict_run).summary()
     assert (value("privacy_epsilon"), value("privacy_epsilon_budget")) == (summary["epsilon"], 8)
     counts = ("sites_declined", "sites_without_counts", "updates_clipped_total", "training_loss")
-    assert list(map(value, counts)) == [2, 2, 6, None]
+    assert list(map(value, counts)) == [2, 0, 6, None]
     assert value("validation_score_ratio", "basis").keys() == {"site-mean"}
-    mean = fmean(site["global"]["accuracy"] for site in summary["sites"].values())
+    own = [site["global"] for site in summary["sites"].values()]
+    mean = fmean([each["accuracy"] for each in own], [each["images"] for each in own])
     assert value("test_score_ratio", "basis", model="global", score="accuracy") == {
-        "site-mean": mean
+        "site-mean": pytest.approx(mean)
     }
 
 
-def test_counts_that_come_and_go_do_not_make_the_curve(strict_run, tmp_path):
-    run = edited(strict_run, tmp_path / "run", with_counts_in_round_2)
+def test_counts_that_come_and_go_do_not_make_the_curve(runs, tmp_path):
+    run = edited(runs / "fedmap", tmp_path / "run", with_counts_in_round_2)
     means = {
         str(line["round"]): fmean(
             site["validation"]["global"]["balanced_accuracy"] for site in line["sites"].values()

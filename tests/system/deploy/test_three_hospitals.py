@@ -56,10 +56,12 @@ def test_one_site_validates_a_given_model_as_evaluate_does(services):
     summary = api.load_run(services.runs / "validation").summary
     kept = api.load_site_models(services.state("site-3"), "plain-fedmap").model()
     scores = kept.evaluate(services.folder / "data/site-3").scores
-    assert summary["images"] == len(list(services.folder.glob("data/site-3/test/*/*.png")))
-    assert list(summary["sites"]) == ["site-3"]
-    for name in ("images", "balanced_accuracy", "auroc", "ece"):
-        assert summary[name] == pytest.approx(scores[name], abs=1e-4)
+    assert scores["images"] == len(list(services.folder.glob("data/site-3/test/*/*.png")))
+    assert (list(summary["sites"]), summary["confusion"]) == (["site-3"], [])
+    # A site by itself sends its scores rounded.
+    assert summary["images"] == 5 * round(scores["images"] / 5)
+    for name in ("accuracy", "ece"):
+        assert summary[name] == pytest.approx(scores[name], abs=0.0051)
 
 
 def test_a_masked_study_outlasts_a_killed_site_a_cut_line_and_a_killed_coordinator(services):

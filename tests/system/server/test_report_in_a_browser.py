@@ -123,7 +123,8 @@ def test_a_run_without_any_counts_has_only_the_sites_scores(opened, runs, tmp_pa
 def test_a_real_strict_study_is_told_as_it_was(opened, strict_run, pictures):
     page, run = opened(strict_run), api.load_run(strict_run)
     assert "site-1 (min_train_images), site-2" in page.inner_text("#cautions")
-    assert "each site's score counts once" in page.inner_text("#learning")
+    assert "mean of each site's own rounded scores" in page.inner_text("#cautions")
+    assert "Global model, mean over sites" in texts_of(page.query_selector("#learning img"))
     told = page.inner_text("#sent")
     assert "6 clipped" in told
     assert ("mean loss" in told, "in each class" in told) == (False, False)
@@ -131,12 +132,13 @@ def test_a_real_strict_study_is_told_as_it_was(opened, strict_run, pictures):
     assert settle_vocabulary(resolve(given_values(file, {}))).study == run.study
 
 
-def test_counts_from_a_few_sites_do_not_pass_for_the_whole(opened, strict_run, tmp_path):
-    page = opened(edited(strict_run, tmp_path / "run", with_counts_in_round_2))
+def test_counts_from_a_few_sites_do_not_pass_for_the_whole(opened, runs, tmp_path):
+    page = opened(edited(runs / "fedmap", tmp_path / "run", with_counts_in_round_2))
     lead = page.inner_text(".lead")
     assert "100.0% of 10 test images" in lead
-    assert "leaves out the 1 site that sent no counts" in lead
-    assert "At the 2 sites that sent a score" in lead
+    assert "leaves out the 3 sites that sent no counts" in lead
+    assert "At the 4 sites that sent a score" in lead
+    assert "each site's score counts once" in page.inner_text("#learning")
     assert "Global model, mean over sites" in texts_of(page.query_selector("#learning img"))
 
 
