@@ -1,4 +1,4 @@
-"""What CAPT loses on a long tail when sites coarsen their small counts, or leave small classes out."""
+"""What CAPT loses on a long tail when sites coarsen small counts, or leave small classes out."""
 
 import argparse
 import json
