@@ -39,8 +39,8 @@ def test_method_keeps_the_contract(
     """Runs, resumes, audits, exports and reports the method, and tries all that it supports."""
     monkeypatch.setenv("FEDPROMPT_HOME", str(tmp_path / "home"))
     spec, policy = registry.method(name), tmp_path / "policy.toml"
-    # Under a policy the sites keep audit logs.
-    rules = 'feature_sums = "clear"\nmin_summed_images = 1'
+    # Under a policy the sites keep audit logs. A private site's noised size can come out as 1.
+    rules = 'feature_sums = "clear"\nmin_summed_images = 1\nmin_train_images = 1'
     policy.write_text(f"format = 1\n{rules}")
     settings = _STUDY | {"method": name, "data.path": _write_pictures(tmp_path / "data")}
     settings["partition.policy"] = policy

@@ -97,6 +97,13 @@ def large_run(runs, tmp_path_factory):
     return edited(runs / "capt", target, enlarged(site_count=500, class_count=100, round_count=60))
 
 
+@pytest.fixture(autouse=True)
+def seeded_noise():
+    with pytest.MonkeyPatch.context() as patch:
+        seed_the_noise(patch)
+        yield
+
+
 @pytest.fixture
 def true_size(monkeypatch):
     """The noise on a private site's size comes out as 0, so that no small site declines by it."""

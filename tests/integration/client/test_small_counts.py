@@ -124,8 +124,8 @@ def test_the_report_and_the_dashboard_show_each_site(hospitals, tmp_path):
     assert "sent no counts" not in page
     assert "were not added up" not in page
     gauges = {each.name: each for each in RunsCollector(tmp_path, api.Observer()).collect()}
-    scored = [each for name, each in gauges.items() if "site" in name and "accuracy" in name]
-    assert {sample.labels["site"] for each in scored for sample in each.samples} == {*"ABC"}
+    scored = gauges["fedprompt_site_validation_score_ratio"].samples
+    assert {sample.labels["site"] for sample in scored} == {*"ABC"}
 
 
 def test_two_sites_give_a_calibrated_model_and_the_mean_of_their_scores(hospitals, tmp_path):

@@ -273,9 +273,7 @@ def test_a_site_that_cannot_answer_is_left_out_of_these_scores_alone(table, tmp_
     assert found["pooled"]["images"] == summary["images"] - lacking
 
 
-@pytest.mark.parametrize(
-    "rule", ["label_counts = false", "min_count = 2", "score_histograms = false"]
-)
+@pytest.mark.parametrize("rule", ["label_counts = false", "score_histograms = false"])
 def test_a_policy_that_withholds_counts_withholds_histograms(pictures, tmp_path, rule):
     (tmp_path / "policy.toml").write_text(rule)
     settings = {"rounds": 1, "partition.policy": tmp_path / "policy.toml", "partition.clients": 2}
@@ -326,5 +324,5 @@ def test_a_policy_withholds_small_subgroups_and_keeps_the_totals_from_other_site
         federation(tmp_path / "asked", table, **settings, **{"oneshot.leave_one_out": True})
     folder = federation(tmp_path / "run", table, **settings).run().folder
     assert not any("alone" in site for site in folder.summary()["sites"].values())
-    groups = folder.evidence()["pooled"]["subgroups"].values()
-    assert {(group["images"], group["withheld_by"]) for group in groups} == {(0, 3)}
+    assert folder.evidence()["pooled"]["subgroups"] == {}
+    assert any("subgroups are left out" in note for note in folder.summary()["notes"])

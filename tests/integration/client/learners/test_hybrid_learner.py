@@ -95,7 +95,7 @@ def test_a_batch_in_pieces_has_the_same_gradient(tiny, pictures, monkeypatch):
 
 
 def test_a_site_can_withhold_its_label_counts(tmp_path, pictures):
-    rules = ["min_train_images", "min_summed_class", "min_summed_images"]
+    rules = ["min_train_images", "min_summed_class", "min_summed_images", "min_count"]
     lines = ["label_counts = false", 'feature_sums = "clear"', *(f"{rule} = 1" for rule in rules)]
     (tmp_path / "policy.toml").write_text("\n".join(lines))
     settings = {"partition.policy": tmp_path / "policy.toml"}
