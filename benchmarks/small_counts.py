@@ -26,18 +26,16 @@ STUDY = {
 POLICIES = {
     "exact": "min_count = 1\nmin_summed_class = 1",
     "coarsened": "min_summed_class = 1",
-    "default": "",
+    "default": "min_count = 3\nmin_summed_class = 3",
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=1)
-    for seed in range(parser.parse_args().seeds):
-        for case, rules in POLICIES.items():
-            with tempfile.TemporaryDirectory() as folder:
-                (policy := Path(folder, "policy.toml")).write_text(rules)
-                settings = STUDY | {"seed": seed, "partition.policy": str(policy)}
-                run = Federation(Path(folder, "run"), DATA, "capt", settings).run().folder
-                summary = run.summary()
-            scores = {key: summary[key] for key in ("images", "accuracy", "per_class")}
-            print(json.dumps({"case": case, "seed": seed} | scores), flush=True)
+    parser.add_argument("cases", nargs="*", help=f"by default all of: {', '.join(POLICIES)}")
+    for case in parser.parse_args().cases or POLICIES:
+        with tempfile.TemporaryDirectory() as folder:
+            (policy := Path(folder, "policy.toml")).write_text(POLICIES[case])
+            settings = STUDY | {"partition.policy": str(policy)}
+            summary = Federation(Path(folder, "run"), DATA, "capt", settings).run().folder.summary()
+        shown = ("images", "accuracy", "train_counts", "per_class")
+        print(json.dumps({"case": case} | {key: summary[key] for key in shown}), flush=True)

@@ -163,7 +163,7 @@ def test_an_update_that_would_spoil_the_sum_stays_at_its_site(
 
 
 def test_counts_are_summed_only_among_three_sites_that_give_them(pictures, tmp_path):
-    (tmp_path / "policy.toml").write_text("min_count = 2\nown_scores = true")
+    (tmp_path / "policy.toml").write_text("label_counts = false\nown_scores = true")
     settings = MASKED | {"partition.policy": tmp_path / "policy.toml", "partition.scheme": "iid"}
     summary = Federation(tmp_path / "run", pictures, "vpt", settings).run().folder.summary()
     assert summary["accuracy"] is summary["auroc"] is summary["train_counts"] is None
