@@ -16,7 +16,8 @@ from fedprompt.common.settings.data import DataSettings, Place, place_in_path
 
 _FEWEST_IDS = 10
 _NUMBERED_CLASS = re.compile(
-    r"n\d{8}|(c|k|cls|class|label|category|type|grade|stage|score|level|group|cluster)\W?\d+"
+    r"n\d{8}|(c|k|cls|class|label|category|kind|(sub)?type|finding|pattern|species"
+    r"|grade|stage|score|level|group|cluster)\W?\d+"
 )
 # They may hold anything, and are taken for images where a class has nothing else.
 _ARRAY_SUFFIXES = (".npy", ".npz", ".mat", ".h5", ".hdf5", ".raw", ".pt")

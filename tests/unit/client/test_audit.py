@@ -33,6 +33,7 @@ def add(folder, lines=1):
 
 
 def test_every_message_in_and_out_has_its_line(site):
+    site.policy = site.policy.model_copy(update={"min_count": 1})
     site.hello()
     reply, upload = site.train()
     site.evaluate()

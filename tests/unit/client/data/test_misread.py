@@ -192,7 +192,7 @@ def test_patient_folders_are_no_classes(tmp_path, form):
     assert len(read(tmp_path, label_column="folder:1").classes) == 30
 
 
-@pytest.mark.parametrize("form", ["{n}", "class_{n}", "n0144{n:04}", "{n:03}.{word}"])
+@pytest.mark.parametrize("form", ["{n}", "class_{n}", "kind {n}", "n0144{n:04}", "{n:03}.{word}"])
 def test_numbered_classes_stay_classes(tmp_path, form):
     folders = [form.format(n=n, word=chr(97 + n) + "ing") for n in range(25)]
     write_images(tmp_path, [f"{folder}/1.png" for folder in folders])
