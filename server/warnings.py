@@ -49,7 +49,7 @@ def _failings(study: Study, summary: Mapping[str, Any]) -> Iterator[str]:
             f"{chance:.1%}."
         )
     untrained = summary["zero_shot"]["balanced_accuracy"]
-    if untrained is not None and round(score, 3) < round(untrained, 3):
+    if score is not None and untrained is not None and round(score, 3) < round(untrained, 3):
         yield (
             f"The model is worse than the untrained backbone: its balanced accuracy is "
             f"{score:.1%}, and zero-shot has {untrained:.1%}."

@@ -182,6 +182,8 @@ def test_sums_of_features_are_repeated_but_not_for_one_image_less(tiny, pictures
 def test_a_repeated_attempt_spends_no_more_privacy(sites):
     for site in sites:
         site.study = study("hybrid", {"secure_aggregation": True, "privacy.epsilon": 4})
+        # Or the log would hold small noised counts as 0, and the ledger as they were drawn.
+        site.policy = site.policy.model_copy(update={"min_count": 1})
     enrolled(sites)
     spent = []
     for attempt in "12":

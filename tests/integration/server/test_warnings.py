@@ -3,6 +3,7 @@ import pytest
 from fedprompt import api
 from fedprompt.cli.display import print_summary
 from fedprompt.cli.progress import LiveProgress
+from fedprompt.client.answers import noised_scores
 from fedprompt.common.tasks.scores import Confusion
 from fedprompt.server import warnings
 from pictures import CLASSES, write_class_folders
@@ -49,3 +50,22 @@ def test_a_failed_model_says_so_early_at_its_end_and_atop_its_report(tmp_path, c
     assert "Warning: The model is near chance" in capsys.readouterr().out
     page = api.load_run(folder.path).report().read_text()
     assert page.index("near chance") < page.index("In brief")
+
+
+@pytest.mark.parametrize("lacking", ["global", "zero_shot"])
+def test_noise_may_leave_a_model_without_any_score(pictures, tmp_path, monkeypatch, lacking):
+    draw = noised_scores._draw_counts
+
+    def emptied(*arguments):
+        drawn = draw(*arguments)
+        kept = {kind: [] if kind == lacking else own for kind, own in drawn.confusions.items()}
+        return drawn.model_copy(update={"confusions": kept})
+
+    monkeypatch.setattr(noised_scores, "_draw_counts", emptied)
+    settings = {"partition.policy": "default", "partition.scheme": "iid", "partition.clients": 2}
+    made = Federation(tmp_path / "run", pictures, "vpt", settings | {"privacy.epsilon": 8}).run()
+    run = api.load_run(made.folder.path)
+    assert (run.summary["accuracy"] is None) == (lacking == "global")
+    assert not any("untrained" in text for text in run.summary["warnings"])
+    print_summary(run.summary, run.path)
+    assert "In brief" in run.report().read_text()

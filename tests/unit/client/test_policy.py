@@ -1,12 +1,10 @@
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-from fedprompt.client import inference
 from fedprompt.client.deployment.state import SiteState
 from fedprompt.client.gate.policy import POLICY_NAME, PRESETS, Policy, read_policy
 from fedprompt.common.errors import InputError
-from fedprompt.common.tasks.scores import Confusion
 from fedprompt.common.wire.messages import Rule
 from learning import samples_of
 from sites import Visit
@@ -21,7 +19,6 @@ RULES = [
     ("min_train_images", 13, 12, {}),
     ("label_counts", False, True, {}),
     ("label_counts", False, True, PRIVATE),
-    ("min_count", 4, 3, {}),
     ("min_count", 13, 12, PRIVATE),
     ("max_epsilon", 1000, None, {}),
     ("max_epsilon", 1.9, 2, PRIVATE),
@@ -60,26 +57,18 @@ def test_a_stored_reply_does_not_pass_a_policy_that_came_later(visit):
     assert visit(study("promptfl"), max_epsilon=8).train() == "declined:max_epsilon"
 
 
-@pytest.mark.parametrize("rules", [{"label_counts": False}, {"min_count": 4}])
-def test_a_method_that_can_do_without_counts_gets_scores_alone(visit, rules):
-    open_site, closed = visit(study("fedmap")), visit(study("fedmap"), **rules)
+@pytest.mark.parametrize(
+    ("rules", "counts"), [({"label_counts": False}, None), ({"min_count": 4}, (4, 4, 4, 4))]
+)
+def test_a_method_that_can_do_without_counts_gets_scores_alone(visit, rules, counts):
+    open_site, closed = visit(study("fedmap"), min_count=1), visit(study("fedmap"), **rules)
     assert open_site.hello()[0].label_counts == (3, 3, 3, 3)
-    assert closed.hello()[0].label_counts is None
+    assert closed.hello()[0].label_counts == counts
     right = sum(
         n for true, guess, n in open_site.evaluate()[0].confusion("global").cells if true == guess
     )
     reply = closed.evaluate()[0]
     assert (reply.confusions, reply.scores["global"]["accuracy"]) == (None, round(right / 12, 2))
-
-
-@given(st.lists(st.integers(1, 9), max_size=4))
-@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
-def test_no_confusion_count_under_the_smallest_leaves(visit, monkeypatch, counts):
-    cells = [(index, 0, count) for index, count in enumerate(counts)]
-    monkeypatch.setattr(inference, "confusions", lambda *_: [Confusion(cells)])
-    reply = visit(study("fedmap"), min_count=5).evaluate()[0]
-    assert reply.confusion("global").cells == (cells if min(counts, default=5) >= 5 else [])
-    assert bool(reply.scores) == (reply.confusions is None and sum(counts) >= 5)
 
 
 @given(
