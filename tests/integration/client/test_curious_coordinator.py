@@ -165,6 +165,7 @@ def test_damaged_records_ask_for_a_decision_and_stop_nothing_for_good(sites):
     assert sites[0].hello()[0].site == "north"
 
 
+@pytest.mark.usefixtures("true_size")
 def test_sums_of_features_are_repeated_but_not_for_one_image_less(tiny, pictures, tmp_path):
     def summed(study_id, samples, settings=None):
         chosen = study("oneshot", settings)
