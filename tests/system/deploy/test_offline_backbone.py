@@ -20,6 +20,11 @@ from services import Services
 folder, settings = Path(sys.argv[1]), {"method": "hybrid", "rounds": 2}
 settings["backbone.model"] = api.pull(import_from=folder / "backbone.zip")
 with Services(folder, relayed=False) as services:
+    for site in services.sites:
+        services.state(site).mkdir(parents=True)
+        (services.state(site) / "policy.toml").write_text(
+            'feature_sums = "clear"\\nmin_summed_images = 10\\nmin_count = 1'
+        )
     for name in ("server", *services.sites):
         services.start(name)
     services.submit("offline", wait=True, **settings)
