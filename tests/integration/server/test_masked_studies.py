@@ -166,8 +166,9 @@ def test_counts_are_summed_only_among_three_sites_that_give_them(pictures, tmp_p
     (tmp_path / "policy.toml").write_text("label_counts = false\nown_scores = true")
     settings = MASKED | {"partition.policy": tmp_path / "policy.toml", "partition.scheme": "iid"}
     summary = Federation(tmp_path / "run", pictures, "vpt", settings).run().folder.summary()
-    assert summary["accuracy"] is summary["auroc"] is summary["train_counts"] is None
-    assert len(summary["without_counts"]) == len(summary["without_histograms"]) == 3
+    assert summary["auroc"] is summary["train_counts"] is None
+    assert (summary["confusion"], summary["mean_of_sites"]) == ([], True)
+    assert len(summary["without_histograms"]) == 3
     assert all(site["global"]["accuracy"] is not None for site in summary["sites"].values())
 
 
