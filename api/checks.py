@@ -49,6 +49,10 @@ class DataReport:
     sentences: dict[str, str] = field(default_factory=dict)
     # The images of each part. With several findings an image, `splits` does not add up to them.
     parts: dict[str, int] = field(default_factory=dict)
+    # What gets one label and one prediction: an image, a volume, a slide or a patient.
+    cases: int = 0
+    case_splits: dict[str, dict[str, int]] = field(default_factory=dict)
+    case_parts: dict[str, int] = field(default_factory=dict)
 
 
 def check(
@@ -68,6 +72,7 @@ def check(
     The folder `preview` gets every decoded image and a contact sheet; the file `sheet`, the sheet.
     """
     from fedprompt.client.data import checking
+    from fedprompt.client.data.cases import count_images, gather_cases
     from fedprompt.client.data.images import previews
     from fedprompt.client.data.loading import open_dataset
     from fedprompt.client.data.splitting import why_part_is_empty
@@ -95,15 +100,23 @@ def check(
         dataset, (samples, left_out), split_notes = _split_as_site(
             dataset, chosen, flags, folder, advanced
         )
+    cases = gather_cases(samples, chosen.data.case_images)
     if samples and preview is not None:
-        previews.write_previews(samples, Path(preview))
-        previews.contact_sheet(samples).save(Path(preview, previews.CONTACT_SHEET_NAME), quality=90)
+        previews.write_previews(cases, Path(preview))
+        previews.contact_sheet(cases).save(Path(preview, previews.CONTACT_SHEET_NAME), quality=90)
     if samples and sheet is not None:
         Path(sheet).parent.mkdir(parents=True, exist_ok=True)
-        previews.contact_sheet(samples).save(sheet, quality=90)
+        previews.contact_sheet(cases).save(sheet, quality=90)
 
     leaks = checking.find_leaks(samples, dataset.duplicates, left_out)
-    counts = Counter((s.part, name) for s in samples for name in dataset.classes_of(s))
+    counts: Counter[object] = Counter()
+    case_counts: Counter[object] = Counter()
+    sites: Counter[str] = Counter()
+    for case in cases:
+        keys = [case.part, *((case.part, name) for name in dataset.classes_of(case))]
+        counts.update(dict.fromkeys(keys, size := count_images(case.files or [case])))
+        sites[case.site] += size
+        case_counts.update(keys)
     words, notes = None, dataset.notes + leaks.notes() + split_notes
     traits = [sample.trait for sample in samples]
     groups = chosen.evidence.groups or parse_subgroups(resolve_subgroups("auto", traits))
@@ -114,17 +127,21 @@ def check(
     except InputError as error:  # The codebook may be the coordinator's, and not on this machine.
         notes.append(f"The prompts cannot be shown: {error}")
     return DataReport(
-        images=len(samples),
+        images=count_images(samples),
         classes={name: sum(counts[part, name] for part in PARTS) for name in dataset.classes},
         splits={part: {name: counts[part, name] for name in dataset.classes} for part in PARTS},
-        sites=dict(sorted(Counter(sample.site for sample in samples if sample.site).items())),
+        sites={site: count for site, count in sorted(sites.items()) if site},
         skipped=[{"file": entry.file, "reason": entry.reason} for entry in dataset.skipped]
         + [{"file": name, "reason": "its patient is held out"} for name in leaks.left_out],
         duplicates=[asdict(entry) for entry in leaks.duplicates],
         straddling=leaks.straddling,
         notes=notes + (words.notes if words else []),
-        refusal=checking.why_unusable(dataset, chosen.data) or why_part_is_empty(samples),
-        parts={part: sum(sample.part == part for sample in samples) for part in PARTS},
+        refusal=checking.why_unusable(dataset, chosen.data)
+        or (None if chosen.folds else why_part_is_empty(samples)),
+        parts={part: counts[part] for part in PARTS},
+        cases=len(cases),
+        case_splits={p: {name: case_counts[p, name] for name in dataset.classes} for p in PARTS},
+        case_parts={part: case_counts[part] for part in PARTS},
         prompts=words.texts() if words else {},
         sentences={name: words.study.wording.text(name) for name in words.texts()} if words else {},
     )
@@ -161,7 +178,9 @@ def _split_as_site(
     from fedprompt.client.deployment.site_data import SiteData, list_own_data, overruled_notes
 
     chosen = {key: flags[key] for key in ("data.aliases", *SHARE_KEYS) if key in flags}
-    data = resolve(chosen).data.at_site(study.data.model_copy(update={"aliases": ()}))
+    data = resolve(chosen | {"data.case": study.data.case}).data.at_site(
+        study.data.model_copy(update={"aliases": ()})
+    )
     site = SiteData(data, state, Observer())
     if state is None and not study.classes and study.task == "single-label" and study.data == data:
         dataset = own = decode_dataset(listed, data, advanced)

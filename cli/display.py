@@ -56,8 +56,10 @@ def print_summary(summary: dict[str, Any] | None, run: Path) -> None:
         f"{summary['method']} on {summary['backbone']} ({summary['prompt_mode']}): "
         f"{counted(summary['rounds_completed'], 'round')}, "
         f"{counted(len(summary['sites']), 'site')}, "
-        f"{summary['images']} test images"
+        f"{summary['images']} test {summary.get('unit', 'image')}s"
     )
+    if folds := summary.get("folds"):
+        heading += f" in {folds}-fold cross-validation"
     lines = clinical_lines(summary) + list(_gains(summary["sites"]))
     lines.append(f"A site sends {summary['upload_values']:,} numbers a round.")
     for kind in ("global", "personal") if "base_to_novel" in summary else ():
@@ -107,7 +109,8 @@ def privacy_unit_line(unit: str | None) -> str:
 def clinical_lines(scores: dict[str, Any]) -> list[str]:
     if scores.get("auroc") is None:
         return []
-    limits = scores["intervals"]
+    limits, unit = scores["intervals"], scores.get("unit", "image")
+    by = " by patient" * (unit == "case" and scores.get("patients") == scores["images"])
     errors = [f"{scores['ece']:.3f} for the most probable answer"]
     if (worst := scores.get("worst_class_ece")) is not None:
         errors.insert(0, f"{worst:.3f} for the worst class")
@@ -115,13 +118,13 @@ def clinical_lines(scores: dict[str, Any]) -> list[str]:
         "Balanced accuracy lies between {:.1%} and {:.1%} (95% interval).".format(
             *limits["balanced_accuracy"]
         ),
-        "AUROC {:.3f} ({:.3f} to {:.3f}).".format(scores["auroc"], *limits["auroc"]),
+        "AUROC{} {:.3f} ({:.3f} to {:.3f}).".format(by, scores["auroc"], *limits["auroc"]),
         f"Calibration error {', and '.join(errors)}.",
     ]
     if scores.get("patients") != scores["images"]:
         lines.append(
-            "These are scores of single images, not of patients. The intervals allow for a patient "
-            "having several."
+            f"These are scores of single {unit}s, not of patients. The intervals allow for a "
+            "patient having several."
         )
     return lines
 

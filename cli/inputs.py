@@ -69,12 +69,14 @@ def clear_cache(
 
 def _print_report(report: "api.DataReport") -> None:
     table = number_table("class", *report.splits, "all", overflow="fold")
-    for name, total in report.classes.items():
-        table.add_row(printable(name), *(str(c[name]) for c in report.splits.values()), str(total))
+    for name in report.classes:
+        counts = [part[name] for part in report.case_splits.values()]
+        table.add_row(printable(name), *map(str, counts), str(sum(counts)))
     table.add_section()
-    table.add_row("all", *map(str, report.parts.values()), str(report.images))
+    table.add_row("all", *map(str, report.case_parts.values()), str(report.cases))
     console().print(table)
-    lines = [f"{report.images} images in {len(report.classes)} classes."]
+    cases = f"{report.cases} cases of " * (report.cases != report.images)
+    lines = [f"{cases}{report.images} images in {len(report.classes)} classes."]
     if report.sites:
         lines.append("Sites: " + ", ".join(f"{site} {n}" for site, n in report.sites.items()) + ".")
     lines += _prompt_lines(report) + report.notes

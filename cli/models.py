@@ -56,7 +56,7 @@ def predict(
     ] = False,
     assignments: SetOption = None,
 ) -> None:
-    """Classify images. Writes CSV: path, label, and a probability for each class."""
+    """Classify images, volumes or slides. Writes CSV, a row a case: path, label, probabilities."""
     model = _open_model(run, site, study, backbone)
     if flagged and not (model.calibration and model.calibration.operating_point):
         raise InputError(
@@ -208,14 +208,14 @@ def _print_scores(scores: dict[str, Any]) -> None:
     def cells(row: dict[str, Any], columns: tuple[str, ...] = _COLUMNS) -> list[str]:
         return ["-" if row.get(key) is None else f"{row[key]:.3f}" for key in columns]
 
-    table = number_table("class", "images", *_COLUMNS)
+    table = number_table("class", units := f"{scores['unit']}s", *_COLUMNS)
     for name, row in scores["per_class"].items():
         table.add_row(printable(name), str(row["images"]), *cells(row))
     if point := scores["operating_point"]:
         name = scores["calibration"]["operating_point"]["class"]
         table.add_row(printable(f"flagged as {name}"), "", *cells(point))
     print(
-        f"{scores['images']} images of {scores['patients']} patients: accuracy "
+        f"{scores['images']} {units} of {scores['patients']} patients: accuracy "
         f"{percent(scores['accuracy'])}, balanced accuracy {percent(scores['balanced_accuracy'])}."
     )
     console().print(table)
@@ -226,10 +226,10 @@ def _print_scores(scores: dict[str, Any]) -> None:
     print(*clinical_lines(scores), sep="\n")
     if scores["coverage"] is not None:
         print(
-            f"Candidate sets hold the truth for {scores['coverage']:.1%} of the images, and "
+            f"Candidate sets hold the truth for {scores['coverage']:.1%} of the {units}, and "
             f"{percent(scores['unfamiliar'])} are unfamiliar."
         )
     for name, group in (scores["sites"] | scores["subgroups"]).items():
         if group["images"]:
             score = percent(group["balanced_accuracy"])
-            echo(f"{name}: {group['images']} images, balanced accuracy {score}")
+            echo(f"{name}: {group['images']} {units}, balanced accuracy {score}")

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedprompt.client.data.dataset import Sample
+from fedprompt.client.data.dataset import Sample, images_of
 from fedprompt.client.data.splitting import split_unit
-from fedprompt.client.learners.base import Classifier, Learner
+from fedprompt.client.learners.base import Classifier, Learner, Tensors
 from fedprompt.common.errors import RunError
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.observer import Advanced
@@ -33,14 +33,49 @@ def zero_shot_classifier(learner: Learner, classes: Sequence[str]) -> Classifier
     return lambda samples: encoder.backbone.logits(encoder.features(samples), text)
 
 
+def cut_into_batches(cases: Sequence[Sample]) -> list[Sequence[Sample]]:
+    """Each has at most `BATCH_SIZE` images, or else one case."""
+    found: list[list[Sample]] = []
+    room = 0
+    for case in cases:
+        if (size := len(case.images) or 1) > room:
+            found.append([])
+            room = BATCH_SIZE
+        found[-1].append(case)
+        room -= size
+    return [*found]
+
+
 def batches(
     learner: Learner, samples: Sequence[Sample], advanced: Advanced
 ) -> Iterator[Sequence[Sample]]:
     """Yields the samples in batches, decodes the next batch meanwhile, and reports progress."""
-    parts = [samples[at : at + BATCH_SIZE] for at in range(0, len(samples), BATCH_SIZE)]
-    for number, batch in enumerate(learner.encoder.prefetch(parts, learner.need)):
+    done, total = 0, len(images_of(samples))
+    for batch in learner.encoder.prefetch(cut_into_batches(samples), learner.need):
         yield batch
-        advanced(number * BATCH_SIZE + len(batch), len(samples))
+        advanced(done := done + len(images_of(batch)), total)
+
+
+def out_of_fold_classifier(learner: Learner, models: Tensors) -> Classifier:
+    """Gives each case to the model that was fitted without its fold. `models` are stacked."""
+    classes, count = learner.study.classes, learner.study.fold_count
+    each = [
+        learner.classifier({k: v[fold] for k, v in models.items()}, classes)
+        for fold in range(count)
+    ]
+
+    def classify(cases: Sequence[Sample]) -> torch.Tensor:
+        logits = {fold: each[fold](cases) for fold in {case.fold for case in cases}}
+        return torch.stack([logits[case.fold][row] for row, case in enumerate(cases)])
+
+    return classify
+
+
+def scored_classifier(learner: Learner, model: Tensors) -> Classifier:
+    """Of the model that came with a query for scores."""
+    if learner.study.fold_count:
+        return out_of_fold_classifier(learner, model)
+    return learner.classifier(model, learner.study.classes)
 
 
 @torch.no_grad()

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from fedprompt.client import inference
-from fedprompt.client.data.checking import screen_images, skipped_notes
+from fedprompt.client.data.cases import gather_cases
+from fedprompt.client.data.checking import find_cases, screen_images, skipped_notes
 from fedprompt.client.data.dataset import Dataset, Sample, UnreadableImageError
 from fedprompt.client.data.images.decoding import Files
 from fedprompt.client.data.images.files import is_image
@@ -29,7 +30,7 @@ from fedprompt.common.statistics.calibration import Calibration
 from fedprompt.common.tasks.base import Prediction
 
 _Personal = Callable[[Learner], Tensors]
-# Each image with the path that is shown for it.
+# Each case with the path that is shown for it.
 _Images = list[tuple[str, Sample]]
 
 
@@ -47,7 +48,7 @@ def predict(
     calibration = model.calibration or Calibration.identity(learner.task)
     return (
         prediction
-        for batch in _readable_batches(images, unreadable)
+        for batch in _readable_batches(learner, images, unreadable)
         for prediction in _predict_batch(learner, classifier, calibration, batch, uncertainty)
     )
 
@@ -108,26 +109,41 @@ def _screen_inputs(
     """Leaves out what `check` does. Gives the images to classify, and the unreadable ones."""
     images, unreadable = [], []
     for path, dataset in listed:
-        advanced = partial(observer.advanced, "checking")
-        seen, skipped, notes = screen_images(dataset, study.data, advanced)
-        for note in notes + skipped_notes([entry for entry in skipped if not entry.is_fault]):
+        screened = screen_images(dataset, study.data, partial(observer.advanced, "checking"))
+        found, question = find_cases(screened, study.data, dataset.is_export, [])
+        if question:
+            raise InputError(question)
+        for note in found.notes + skipped_notes([e for e in found.skipped if not e.is_fault]):
             observer.note(note)
         source = dataset.samples[0].source if dataset.samples else None
         root = source.root if isinstance(source, Files) else None
-        images += [(str(root / s.name) if root else f"{path}:{s.name}", s) for s, _ in seen]
-        unreadable += [f"{(root or path) / e.file} ({e.reason})" for e in skipped if e.is_fault]
+        has_ids = study.data.case == "patient" or path.is_file()
+        for case in gather_cases((sample for sample, _ in found.seen), study.data.case_images):
+            first = case.files[0].name if case.files else case.name
+            is_path = first == case.name or (not has_ids and first.startswith(f"{case.name}/"))
+            shown = str(root / case.name) if root else f"{path}:{case.name}"
+            images.append((shown if is_path else case.name, case))
+        unreadable += [
+            f"{e.file if e.is_case and has_ids else (root or path) / e.file} ({e.reason})"
+            for e in found.skipped
+            if e.is_fault
+        ]
     if not images and not unreadable:
         raise InputError(f"No images to classify in {listing([str(path) for path, _ in listed])}.")
     return images, unreadable
 
 
-def _readable_batches(images: _Images, unreadable: list[str]) -> Iterator[_Images]:
-    for start in range(0, len(images), inference.BATCH_SIZE):
+def _readable_batches(
+    learner: Learner, images: _Images, unreadable: list[str]
+) -> Iterator[_Images]:
+    paths = iter(path for path, _ in images)
+    batches = inference.cut_into_batches([case for _, case in images])
+    for batch in learner.encoder.prefetch(batches, learner.need):
         readable = []
-        for path, sample in images[start : start + inference.BATCH_SIZE]:
+        for case, path in zip(batch, paths, strict=False):
             try:
-                sample.open()
-                readable.append((path, sample))
+                learner.encoder.require_pixels(case)
+                readable.append((path, case))
             except UnreadableImageError as error:
                 unreadable.append(f"{path} ({error.reason})")
         if readable:

@@ -1,6 +1,6 @@
 """The one local training loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -17,6 +17,9 @@ from fedprompt.client.privacy.gradients import noised_backward
 from fedprompt.common.observer import Advanced
 from fedprompt.common.seeding import generator
 from fedprompt.common.settings.study import Study, TrainingSettings
+
+# Of a case with more, each step takes so many at random. Their mean stands in for the case's.
+IMAGES_A_STEP = 8
 
 
 def train(
@@ -82,6 +85,7 @@ def _shuffled_batches(
         order = [samples[index] for index in random.permutation(len(samples))]
         if settings.views > 1:
             order = [_with_view(s, int(random.integers(settings.views)), settings) for s in order]
+        order = [_with_few_images(case, random.random) for case in order]
         size = settings.batch_size_for(len(order))
         starts = list(range(0, max(1, len(order) - smallest + 1), size))
         batches += [order[start:end] for start, end in pairwise([*starts, len(order)])]
@@ -98,7 +102,7 @@ def _poisson_batches(
     patients, batches = list(by_patient.values()), []
     for _ in range(charge.steps):
         drawn = randomness.poisson_sample(len(patients), charge.sample_rate)
-        chosen = [sample for index in drawn for sample in patients[index]]
+        chosen = [_with_few_images(s, randomness.uniform) for i in drawn for s in patients[i]]
         if settings.views > 1:
             views = (randomness.uniform(len(chosen)) * settings.views).astype(int).tolist()
             chosen = [_with_view(s, v, settings) for s, v in zip(chosen, views, strict=True)]
@@ -107,7 +111,17 @@ def _poisson_batches(
 
 
 def _with_view(sample: Sample, view: int, settings: TrainingSettings) -> Sample:
-    return replace(sample, view=view, augmentation=settings.augmentation) if view else sample
+    if not view:
+        return sample
+    images = tuple(_with_view(image, view, settings) for image in sample.images)
+    return replace(sample, view=view, augmentation=settings.augmentation, images=images)
+
+
+def _with_few_images(case: Sample, uniform: Callable[[int], np.ndarray]) -> Sample:
+    if len(case.images) <= IMAGES_A_STEP:
+        return case
+    drawn = sorted(uniform(len(case.images)).argsort()[:IMAGES_A_STEP])
+    return replace(case, images=tuple(case.images[index] for index in drawn))
 
 
 def learning_rate(study: Study, server_round: int) -> float:
@@ -152,7 +166,7 @@ def _rowwise(optimizer: torch.optim.Optimizer, prompt: Tensor) -> Tensors:
 def backward(learner: Learner, state: LocalState, batch: Batch, received: Received) -> Tensor:
     """Adds the gradient of the mean loss to the prompts, and returns the losses, (images,)."""
     encoded = learner.encode_prompts(state.prompts)
-    parts = learner.micro_batches(len(batch.labels), encoded.get("visual"))
+    parts = learner.micro_batches(batch.samples, encoded.get("visual"))
     if len(parts) == 1:
         losses = learner.batch_losses(encoded, state, batch, received)
         losses.mean().backward()

@@ -5,6 +5,7 @@ A step is a pure function on a file's JSON content, or on the header of a file o
 killed halfway loses nothing. To change a format, append a step to its constant below.
 """
 
+import hashlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -114,6 +115,10 @@ def study_as_approved_in_0_2(study: Content, section: str) -> Content:
         "secure_aggregation": (False, True),
         "given_model": (None, True),
         "given_study": (None, True),
+        "folds": (None, True),
+        "data.case": (None, True),
+        "data.case_images": (32, True),
+        "data.tile_microns": (112, True),
         "wording.sentence": ("a photo of a {}.", True),
         "wording.names": ([], True),
         "training.prior_weight": (0, section != "hybrid"),
@@ -141,6 +146,7 @@ _NEVER_SENT_IN_0_2 = (
     *("partition.max_class_train_images", "partition.max_class_evaluation_images"),
     *("partition.novel_classes", "partition.image_share"),
     *("data.encoding", "data.blank_label", "data.held_out", "data.keep_all_images"),
+    *("data.series", "data.pixel_microns"),
 )
 # In place of the digest of a query, which version 1 computed in another way. A reply that was paid
 # for then answers the same round or the same kind of sum, whatever else the query says.
@@ -166,12 +172,16 @@ def _ledger_2(ledger: Content) -> Content:
 
 
 def _release_record_2(header: Content) -> Content:
-    """Version 1 knew images by name. It did not note the class weights, so any may differ."""
+    """Version 1 knew images by name. It did not note the class weights, so any may differ.
+
+    Each of its images was a case.
+    """
     fingerprint = header["fingerprint"] or ""
     return header | {
         "secret": "features" if fingerprint else "replies",
         "groups": header["labelled"],
-        "shape": {} if fingerprint.endswith(" projected") else {"products": "not known"},
+        "shape": {"cases": hashlib.sha256(b"null").hexdigest()}
+        | ({} if fingerprint.endswith(" projected") else {"products": "not known"}),
         "known_by": "names",
     }
 

@@ -148,6 +148,7 @@ class Handshake:
         (self.roster.guarded.discard if hello.exact_counts else self.roster.guarded.add)(site)
         member = self.roster.members[site]
         member.made_model |= hello.made_model
+        self.roster.has_cases |= hello.has_cases
         if self.info.study.is_private:
             member.has_spent(hello.epsilon)
             self.roster.has_epsilon_by_image |= hello.privacy_unit == "image"

@@ -64,6 +64,11 @@ class History:
         return bool(self.summary) and is_study_id(self.study.given_study) and not is_shared
 
     @property
+    def unit(self) -> str:
+        """What its counts and scores are of: "image", or "case" where some have several."""
+        return str(self.rounds[-1].get("unit", "image")) if self.rounds else "image"
+
+    @property
     def backbone(self) -> str:
         return self.study.backbone.shown_name
 

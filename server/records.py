@@ -15,7 +15,6 @@ from fedprompt.common.queries.evaluation import (
 )
 from fedprompt.common.queries.training import TrainReply
 from fedprompt.common.tasks.scores import CLINICAL, Confusion
-from fedprompt.server import warnings
 from fedprompt.server.collect import Collected
 from fedprompt.server.run_folder import timestamp
 from fedprompt.server.session import Session
@@ -92,6 +91,7 @@ def round_record(
         "clipped": training.clipped,
         "epsilon": session.roster.epsilon(),
         **_privacy(session, evaluation, ()),
+        "unit": "case" if session.roster.has_cases else "image",
         "loss": training.loss,
         "upload_values": training.upload_values,
         "validated": validation is not None,
@@ -121,7 +121,7 @@ def summary(session: Session, evaluation: Evaluation) -> dict[str, Any]:
         if site not in roster.nodes
     }
     refusals = Counter(reason for record in rounds for reason in record["refused"].values())
-    found = {
+    return {
         "name": study.name,
         "method": study.method,
         "backbone": study.backbone.model,
@@ -131,6 +131,8 @@ def summary(session: Session, evaluation: Evaluation) -> dict[str, Any]:
         "rounds_completed": rounds[-1]["round"],
         "classes": list(study.classes),
         "secure_aggregation": study.secure_aggregation,
+        "unit": rounds[-1].get("unit", "image"),
+        "folds": study.fold_count or None,
         "train_images": roster.images(),
         "train_counts": None if study.given_model else roster.class_totals(),
         **_pooled(session, evaluation, "global", with_confusion=True),
@@ -161,7 +163,6 @@ def summary(session: Session, evaluation: Evaluation) -> dict[str, Any]:
         "clipped_updates": clipped_updates(rounds),
         "notes": list(session.info.notes),
     }
-    return found | {"warnings": warnings.of_summary(study, found)}
 
 
 def with_evidence(summary: dict[str, Any], evidence: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fedprompt.common.errors import RunError, listing
+from fedprompt.common.files.storage import Arrays
 from fedprompt.common.methods.spec import Capability
 from fedprompt.common.settings.rules import MissingCapabilityError
 from fedprompt.common.statistics.calibration import Calibration
@@ -95,6 +96,10 @@ class Session:
 
     def heading(self) -> dict[str, Any]:
         return self.info.heading()
+
+    def scored_model(self) -> Arrays:
+        """What the sites score. In a cross-validation it is all folds' models, stacked."""
+        return self.strategy.state()[0] if self.study.fold_count else self.strategy.model
 
     def calibration(self) -> Calibration | None:
         checkpoint = self.folder.checkpoint()

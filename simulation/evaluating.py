@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fedprompt.client.data.cases import gather_cases
 from fedprompt.client.data.checking import check_dataset
 from fedprompt.client.data.loading import open_dataset
 from fedprompt.client.inference import build_cases, model_outputs
@@ -87,6 +88,7 @@ class LabelledData:
             "classes": list(task.classes),
             "sites": {site: table.record(task, False) for site, table in sites.items()},
             "calibration": calibration and calibration.record(task.classes),
+            "unit": "case" if any(sample.images for sample in self._samples) else "image",
             "left_out": len(self._dataset.skipped),
             "used_by_model": unused.left_out,
             "warnings": unused.warnings,
@@ -112,7 +114,7 @@ class LabelledData:
 
     def _leave_out_used(self, run: Path | None, parts: tuple[Part, ...]) -> Unused:
         found = leave_out_used(self._dataset.samples, self.study, run, parts)
-        self._samples = found.samples
+        self._samples = gather_cases(found.samples, self.study.data.case_images)
         if images := found.left_out["images"]:
             self._observer.note(
                 f"Left out {images} images of {found.left_out['patients']} patients, whom the "

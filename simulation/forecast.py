@@ -10,11 +10,11 @@ from itertools import cycle, islice
 import torch
 
 from fedprompt.client import inference
-from fedprompt.client.data.dataset import Sample
+from fedprompt.client.data.dataset import Sample, images_of
 from fedprompt.client.learners.base import Batch, Learner, LocalState, Received, new_learner
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.privacy.gradients import clipped_sum
-from fedprompt.client.training import backward
+from fedprompt.client.training import IMAGES_A_STEP, backward
 from fedprompt.common.errors import counted
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.study import DEFAULT_BACKBONE, Study
@@ -152,18 +152,22 @@ def estimate_work(
     fitting = min(1.0, study.compute.cache_gb / (max(1, held) * entry_gb))
     missed = 0 if is_full else (1 - fitting) * times.frozen_image
 
-    def training_seconds(images: int) -> float:
-        steps = math.ceil(images / training.batch_size_for(images))
+    def training_seconds(cases: Sequence[Sample]) -> float:
+        steps = training.batches_for(len(cases))
+        images = sum(min(len(case.images) or 1, IMAGES_A_STEP) for case in cases)
         epoch = steps * times.text_step + images * (times.trained_image + missed)
         return training.epochs * epoch * learner.study.spec.trains
 
     def scoring_seconds(part: Part, more: float) -> list[float]:
         """A global and a personal model."""
-        return [times.text_step + len(s[part]) * (2 * times.scored_image + more) for s in sites]
+        return [
+            times.text_step + len(images_of(s[part])) * (2 * times.scored_image + more)
+            for s in sites
+        ]
 
     panel = min(1.0, study.validation_sites / len(sites))
     steps = [
-        (rounds, invited, [training_seconds(len(site["train"])) for site in sites]),
+        (rounds, invited, [training_seconds(site["train"]) for site in sites]),
         (math.ceil(rounds / study.validation_period), panel, scoring_seconds("validation", missed)),
         (1, 1, scoring_seconds("test", times.read_image + (1 - cached) * times.frozen_image)),
     ]
@@ -223,7 +227,7 @@ def _longest_queue(seconds: Iterable[float], workers: int) -> float:
 
 
 def _images(plan: Plan, *parts: Part) -> list[Sample]:
-    return [sample for site in plan.sites.values() for part in parts for sample in site[part]]
+    return images_of(case for site in plan.sites.values() for part in parts for case in site[part])
 
 
 def _cached_share(learner: Learner, encoder: ImageEncoder, images: Sequence[Sample]) -> float:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from fedprompt.client.data.cases import count_cases
 from fedprompt.client.data.cohort import Cohort, SiteParts
 from fedprompt.client.data.dataset import Dataset
 from fedprompt.client.gate.disclosure import count_patients
@@ -189,6 +190,7 @@ def _resolve_auto_settings(
     }
     if (key := study.spec.key("leave_one_out")) and study.value(key) == AUTO:
         is_allowed = (policy is None or policy.totals_to_sites) and not study.secure_aggregation
+        is_allowed = is_allowed and not study.folds
         values[key] = is_allowed and len(assigned.sites) <= _MOST_LEFT_OUT
     return values
 
@@ -198,11 +200,11 @@ def _image_counts(dataset: Dataset, unused: Dataset, assigned: Assignment) -> di
         part: sum(len(parts[part]) for parts in assigned.sites.values()) for part in PARTS
     }
     aside = {
-        "overlap": len(assigned.left_out),
-        "used_by_model": len(dataset.samples) - len(unused.samples),
+        "overlap": count_cases(assigned.left_out),
+        "used_by_model": count_cases(dataset.samples) - count_cases(unused.samples),
     }
     used |= {reason: count for reason, count in aside.items() if count}
-    return {"read": len(dataset.samples), "left_out": len(dataset.skipped), **used}
+    return {"read": count_cases(dataset.samples), "left_out": len(dataset.skipped), **used}
 
 
 def _patient_counts(dataset: Dataset, assigned: Assignment, study: Study) -> dict[str, list[int]]:

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from fedprompt.client.data.cohort import Cohort, pixel_digest
-from fedprompt.client.data.dataset import Sample, in_threads
+from fedprompt.client.data.cohort import Cohort
+from fedprompt.client.data.dataset import Sample, files_of
 from fedprompt.client.data.patients import identifying_digests, listed_unit, without_patients
 from fedprompt.client.data.site_cohort import StudyCohort
 from fedprompt.client.data.splitting import split_unit
@@ -48,14 +48,13 @@ def leave_out_used(
     """
     used: set[str] = set()
     warnings: list[str] = []
+    digests = identifying_digests(samples, (sample.content for sample in samples))
     if folder and (at_site := StudyCohort.read(folder)):
         images = [_Image(r.part, r.listed_unit, r.digest) for r in at_site.rows.values()]
         ids = [listed_unit(sample) if sample.listed_id else "" for sample in samples]
-        digests = identifying_digests(samples, (sample.content for sample in samples))
         used, warnings = _match(samples, ids, digests, images, parts)
     elif folder and _is_trained_simulation(folder):
         if images := _simulated_images(folder, study):
-            digests = identifying_digests(samples, in_threads(pixel_digest, samples))
             used, warnings = _match(samples, [s.group for s in samples], digests, images, parts)
         else:
             names = Cohort.read(folder).training_names()
@@ -95,7 +94,7 @@ def _simulated_images(run: Path, study: Study) -> list[_Image]:
         with suppress(InputError):
             sites, novel = cohort.open(amend(own, place | {"evidence.subgroups": ()}))
             digests = cohort.require_same_pixels(sites, novel)
-            held = (s for parts in sites.values() for part in parts.values() for s in part)
+            held = files_of(s for parts in sites.values() for part in parts.values() for s in part)
             return [_Image(s.part or "train", s.group, digests[s.name].hex()) for s in held]
     return []
 

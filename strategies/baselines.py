@@ -21,17 +21,17 @@ class Local(FedMAP):
 class Unchanged(PromptStrategy):
     """For a model that is there before round 1, and only needs scoring."""
 
-    # How the model was made, as far as the checkpoint of round 0 says.
-    _made: dict[str, Any] | None = None
+    # How the model was made, and the models of a cross-validation's folds.
+    _made: tuple[Arrays, dict[str, Any]] | None = None
 
     def describe(self, server_round: int, updates: Sequence[Update]) -> dict[str, Any]:
         return self.state()[1]
 
     def state(self) -> tuple[Arrays, dict[str, Any]]:
-        return {}, self._made or {}
+        return self._made or ({}, {})
 
     def load_state(self, arrays: Arrays, values: dict[str, Any]) -> None:
-        self._made = values
+        self._made = arrays, values
 
     def expected(self) -> Arrays:
         return {}

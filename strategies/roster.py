@@ -33,6 +33,8 @@ class Roster:
     keys: dict[str, str | None] = field(default_factory=dict)
     # Whether a site has said that its epsilon is for one image, as under release 0.2.0.
     has_epsilon_by_image: bool = False
+    # Whether some site's counts are of cases of several images.
+    has_cases: bool = False
     # All that a masked study knows of its members' training images.
     total_images: int | None = None
     total_counts: list[int] | None = None

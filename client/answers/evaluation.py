@@ -53,6 +53,10 @@ def evaluate(admitted: Admitted, query: EvaluateQuery, model: Arrays) -> Answer:
     for kind in kinds:
         if kind == "zero_shot":
             classifiers.append(inference.zero_shot_classifier(learner, classes))
+        elif query.study.fold_count:
+            classifiers.append(inference.out_of_fold_classifier(learner, got.prompts))
+            final = {name: stack[-1] for name, stack in model.items()}
+            _keep_models(admitted, query, final, final)
         elif kind == "personal":
             prompts = learner.personal_prompts(local_state(admitted, query), got)
             classifiers.append(learner.classifier(prompts, classes))
@@ -131,6 +135,7 @@ def site_scores(admitted: Admitted, query: SiteScoresQuery, model: Arrays) -> An
     if (kept := model_path(site.state_folder / query.study_id, False)).exists():
         with failing_as(Failure.STATE):
             replace(ModelFile.read(kept), calibration=calibration).write(kept)
+    calibration = calibration.as_scored(query.study.fold_count) if calibration else None
     point = calibration and calibration.operating_point
     tables: list[OwnScores | None] = []
     for table in assess(cases.answer, task, calibration, query.subgroups).tables if samples else ():
@@ -165,7 +170,7 @@ def _cases(
     if stored != header:
         if model is None:
             raise SiteError(Failure.DATA) from ValueError("the images changed during the scoring")
-        classifier = learner.classifier(learner.tensors(model), learner.study.classes)
+        classifier = inference.scored_classifier(learner, learner.tensors(model))
         advanced = partial(site.observer.advanced, "scoring")
         found = model_outputs(learner, classifier, samples, advanced)
         with failing_as(Failure.STATE):

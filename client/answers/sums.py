@@ -1,6 +1,7 @@
 """A site's sums of its frozen features, added up in float64. `queries/sums.py` lays them out."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,12 +10,13 @@ import torch
 from torch import Tensor
 
 from fedprompt.client import inference
-from fedprompt.client.data.dataset import Sample
+from fedprompt.client.data.dataset import Sample, images_of
 from fedprompt.client.gate import disclosure
 from fedprompt.client.gate.admission import Admitted
 from fedprompt.client.gate.release import Answer
 from fedprompt.client.inference import BATCH_SIZE
 from fedprompt.client.learners.base import Learner, Tensors
+from fedprompt.client.model.pooling import pool_cases
 from fedprompt.client.privacy import randomness
 from fedprompt.client.privacy.counts import patient_weights
 from fedprompt.client.site import bad_request, failing_as
@@ -60,12 +62,20 @@ def sums(admitted: Admitted, query: SumQuery, given: Arrays) -> Answer:
             return stored
 
     samples = admitted.summed or ()
+    if (query.fold is None) == bool(query.study.fold_count) or (query.fold or 0) >= (
+        query.study.fold_count or 1
+    ):
+        raise bad_request("this study has no such fold")
+    if query.fold is not None:
+        samples = [case for case in samples if case.fold == query.fold]
     if kind == "losses":
         held, fewest = admitted.parts["validation"], site.policy.fewest_in_a_sum
         samples = disclosure.without_small_classes(held, learner.task, fewest)
     elif kind == "moments" and not admitted.is_noised:
         members = learner.task.members(learner.task.encode_targets(samples))
-        disclosure.check_image_weights(_image_weights(members, weights), site.policy)
+        sizes = np.array([len(case.images) or 1 for case in samples], int)
+        each = np.repeat(_image_weights(members, weights) / sizes, sizes)
+        disclosure.check_image_weights(each, site.policy)
     charge = budget.plan_release(_SHARES[kind]) if budget else None
     advanced = partial(site.observer.advanced, "summing features")
     found, spent = sum_features(kind, learner, samples, learner.tensors(given), advanced), None
@@ -89,7 +99,8 @@ def sums(admitted: Admitted, query: SumQuery, given: Arrays) -> Answer:
             path = folder / f"sums-{digest}.safetensors"
             storage.write_tensors(path, sent, header, migrations.SENT_SUMS)
     if kind in ("classes", "moments"):
-        site.observer.note(f"{query.study.name}: summed the features of {len(samples)} images.")
+        images = len(images_of(samples))
+        site.observer.note(f"{query.study.name}: summed the features of {images} images.")
     return Answer(reply, sent)
 
 
@@ -134,18 +145,28 @@ def sum_features(
 ) -> dict[str, Real]:
     """The tensors of `sum_shapes`, without noise.
 
-    Under privacy the features are clipped first, and a patient's images together weigh 1.
+    A case's images together weigh 1. The products are those of single images, which tell the
+    covariance far better than a few cases' means. Under privacy the features are clipped first,
+    and it is a patient's images that together weigh 1.
     """
     given = {name: value.double() for name, value in given.items()}
-    chunks = _features(learner, samples, advanced)
     if kind == "losses":
-        return {"losses": _losses(learner, chunks, given).cpu().numpy()}
+        return {
+            "losses": _losses(learner, _features(learner, samples, advanced), given).cpu().numpy()
+        }
+    sizes = np.array([len(case.images) or 1 for case in samples], int)
+    images = [
+        replace(case, images=(image,)) if case.images else case
+        for case in samples
+        for image in case.images or (case,)
+    ]
     zeros = torch.zeros((), dtype=torch.float64, device=learner.backbone.device.kind).new_zeros
     groups, width = learner.task.groups, learner.summed_width
     counts, total, by_group = zeros(groups), zeros(width), zeros(groups, width)
     gram = zeros(width, width) if kind == "moments" else None
     later = patient_weights(samples) if learner.study.is_private else np.ones(len(samples))
-    for features, targets in chunks:
+    later = np.repeat(later / sizes, sizes)
+    for features, targets in _features(learner, images, advanced):
         shares, later = np.split(later, [len(features)])
         if learner.study.is_private:
             features = _clip((features - given.get("centre", 0)) / given.get("radius", 1))
@@ -181,14 +202,13 @@ def _image_weights(members: np.ndarray, group_weights: np.ndarray) -> np.ndarray
 def _features(
     learner: Learner, samples: Sequence[Sample], advanced: Advanced
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """(images, width) and the images' targets, in chunks."""
-    batches = [samples[at : at + BATCH_SIZE] for at in range(0, len(samples), BATCH_SIZE)]
+    """(cases, width) and the cases' targets, in chunks."""
     held: list[Tensor] = []
     start = done = 0
-    for batch in learner.encoder.prefetch(batches, learner.need):
+    for batch in inference.batches(learner, samples, advanced):
         with torch.no_grad():
-            held.append(learner.summed_features(batch).double())
-        advanced(done := done + len(batch), len(samples))
+            held.append(pool_cases(batch, learner.summed_features).double())
+        done += len(batch)
         if done - start >= _CHUNK or done == len(samples):
             targets = learner.task.target_tensor(samples[start:done])
             yield torch.cat(held), learner.backbone.device.put(targets)

@@ -5,6 +5,7 @@ from functools import partial
 
 from fedprompt.client import training
 from fedprompt.client.gate.admission import Admitted
+from fedprompt.client.gate.disclosure import count_patients
 from fedprompt.client.gate.release import Answer
 from fedprompt.client.learners.base import LocalState, Received, to_arrays
 from fedprompt.client.site import bad_request, failing_as, kept_state
@@ -28,12 +29,14 @@ def hello(admitted: Admitted, query: HelloQuery, given: Arrays) -> Answer:
             "class has too few patients here (the policy's min_summed_class; for sums of features "
             "also its min_count)."
         )
+    several = [case for part in admitted.parts.values() for case in part if len(case.images) > 1]
     reply = Hello(
         site=site.name,
         fingerprint=learner.backbone.fingerprint,
         classes=query.study.classes,
         train_images=admitted.told_size,
         label_counts=counts,
+        has_cases=not budget and count_patients(several) >= site.policy.min_count,
         made_model=site.made_model(query.study),
         rounds_kept=Snapshots(site.state_folder, query.study_id).rounds(),
         epsilon=budget.account.epsilon if budget else None,

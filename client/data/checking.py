@@ -7,17 +7,25 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedprompt.client.data import masks
+from fedprompt.client.data.case_finding import (
+    Found,
+    Seen,
+    find_scans,
+    name_cases,
+    require_named_cases,
+)
+from fedprompt.client.data.cases import count_cases
 from fedprompt.client.data.dataset import Dataset, Sample, Skipped, in_threads
 from fedprompt.client.data.images.summary import ImageSummary, summarize_image
 from fedprompt.client.data.paths import FEWEST_PATIENTS, infer_patients
 from fedprompt.client.data.patients import join_copies, separate_sites
+from fedprompt.client.data.series_kinds import choose_series
 from fedprompt.client.data.tables.cells import placeholder_ids
 from fedprompt.common.errors import InputError, listing
-from fedprompt.common.language.names import label_key
+from fedprompt.common.language.names import label_key, normalize_label
 from fedprompt.common.observer import Advanced
 from fedprompt.common.settings.data import DataSettings
 
-_Seen = list[tuple[Sample, ImageSummary]]
 _Summarize = Callable[[Sample], ImageSummary | Skipped]
 
 
@@ -88,7 +96,7 @@ def screen_images(
     settings: DataSettings,
     advanced: Advanced | None = None,
     summarize: _Summarize = summarize_image,
-) -> tuple[_Seen, list[Skipped], list[str]]:
+) -> Found:
     """Decodes every image once: the usable ones with their summaries, all else, and notes."""
     seen, skipped, notes = [], list(dataset.skipped), list(dataset.notes)
     summaries = zip(dataset.samples, in_threads(summarize, dataset.samples), strict=True)
@@ -117,7 +125,32 @@ def screen_images(
             f"{len(no_cases)} images are no cases, and are left out: "
             f"{_describe_skipped(no_cases, 2)}. --set data.keep_all_images=true takes them back in."
         )
-    return seen, skipped, notes + _tone_notes(seen, settings) + _content_notes(seen)
+    return Found(seen, skipped, notes)
+
+
+def find_cases(
+    found: Found, settings: DataSettings, is_export: bool, patient_notes: list[str]
+) -> tuple[Found, str | None]:
+    """Gives each file its patient, volume and case. Also says what the user must choose first."""
+    samples, notes = _with_patients(found.seen, settings, is_export)
+    patient_notes += notes
+    require_named_cases(samples, settings)
+    seen = [(sample, summary) for sample, (_, summary) in zip(samples, found.seen, strict=True)]
+    question = None
+    if any(sample.case or summary.header or summary.scan for sample, summary in seen) or (
+        settings.case == "patient"
+    ):
+        found, question = choose_series(
+            find_scans(replace(found, seen=seen), settings), settings.series
+        )
+        found = name_cases(found, settings)
+        # A case is never split, so it stands in for a patient who is not known.
+        seen = [
+            (replace(s, group=s.case) if s.case and not s.group else s, f) for s, f in found.seen
+        ]
+    plain = [each for each in seen if not each[0].scan or len(each[0].scan.files) == 1]
+    notes = found.notes + _tone_notes(plain, settings) + _content_notes(seen, settings)
+    return Found(seen, found.skipped, notes), question
 
 
 def decode_dataset(
@@ -126,20 +159,21 @@ def decode_dataset(
     advanced: Advanced | None = None,
     summarize: _Summarize = summarize_image,
 ) -> Dataset:
-    """Decodes every image once, keeps only a digest of it, and settles who is one patient."""
-    seen, skipped, notes = screen_images(dataset, settings, advanced, summarize)
-    good = [sample for sample, _ in seen]
-    if settings.group_column.lower() == "auto" and not any(sample.group for sample in good):
-        good, more = _with_dicom_patients(seen, dataset.is_export)
-        notes += more
-        if dataset.is_export and not any(sample.group for sample in good):
-            good, more = infer_patients(good)
-            notes += more
-    good, more = separate_sites(good)
-    notes += more
-    equal = _equal_digests([found.digest for _, found in seen])
-    duplicates = [[good[index].name for index in indices] for indices in equal]
-    good = join_copies(good, _copies(good, seen, equal))
+    """Decodes every file once, keeps only a digest of it, and settles patients and cases."""
+    patient_notes: list[str] = []
+    screened = screen_images(dataset, settings, advanced, summarize)
+    found, question = find_cases(screened, settings, dataset.is_export, patient_notes)
+    seen = found.seen
+    good, site_notes = separate_sites([sample for sample, _ in seen])
+    equal = _equal_digests([summary.digest for _, summary in seen])
+    duplicates = [
+        [good[index].name for index in indices]
+        for indices in equal
+        # Slices of one volume, and the empty ones of all volumes, are often alike.
+        if not good[indices[0]].scan
+        or (seen[indices[0]][1].tone == "plain" and len({good[i].scan for i in indices}) > 1)
+    ]
+    good = join_copies(good, [*_copies(good, seen, equal), *_cases_of_several_ids(good)])
     # A folder of masks beside the classes' folders is no class.
     emptied = {sample.label for sample in dataset.samples} - {sample.label for sample in good}
     classes = (c for c in dataset.classes if not (c in emptied and masks.is_mask_name(c)))
@@ -147,10 +181,49 @@ def decode_dataset(
         dataset,
         classes=tuple(classes),
         samples=good,
-        notes=notes,
-        skipped=skipped,
+        notes=found.notes + patient_notes + site_notes + _case_notes(good, settings),
+        skipped=found.skipped,
         duplicates=duplicates,
+        question=question,
     )
+
+
+def _with_patients(
+    seen: Seen, settings: DataSettings, is_export: bool
+) -> tuple[list[Sample], list[str]]:
+    """Where no column names them: by DICOM's Patient ID, by the paths, or else by a table's row."""
+    samples, notes = [sample for sample, _ in seen], list[str]()
+    if settings.group_column.lower() == "auto" and not any(sample.group for sample in samples):
+        samples, notes = _with_dicom_patients(seen, is_export, settings.case == "patient")
+        if is_export and not any(sample.group for sample in samples):
+            samples, more = infer_patients(samples)
+            notes += (
+                more if any(s.group for s in samples) or not all(s.case for s in samples) else []
+            )
+    return [
+        replace(s, group=normalize_label(s.case)) if s.case and not s.group else s for s in samples
+    ], notes
+
+
+def _cases_of_several_ids(samples: Sequence[Sample]) -> list[list[Sample]]:
+    members = defaultdict(list)
+    for sample in samples:
+        if sample.case:
+            members[sample.case].append(sample)
+    return [files for files in members.values() if len({file.group for file in files}) > 1]
+
+
+def _case_notes(samples: Sequence[Sample], settings: DataSettings) -> list[str]:
+    if not (cases := {sample.case for sample in samples} - {""}):
+        return []
+    note = (
+        f"{len(cases)} cases are volumes, slides or sets of images: {listing(sorted(cases), 3)}. "
+        f"Each has one label and gets one prediction, from at most {settings.case_images} of its "
+        "images (data.case_images)."
+    )
+    if any(sample.scan and sample.scan.kind == "slide" for sample in samples):
+        note += f" A slide's images are tiles of tissue, {settings.tile_microns:g} microns wide."
+    return [note]
 
 
 def _equal_digests(digests: list[bytes]) -> list[list[int]]:
@@ -163,7 +236,7 @@ def _equal_digests(digests: list[bytes]) -> list[list[int]]:
     return list(copies.values())
 
 
-def _copies(samples: list[Sample], seen: _Seen, equal: list[list[int]]) -> Iterator[list[Sample]]:
+def _copies(samples: list[Sample], seen: Seen, equal: list[list[int]]) -> Iterator[list[Sample]]:
     """The sets of images that are of one patient, since they have the same pixels."""
     if any(found.is_dicom for _, found in seen):  # Two files may show them in different windows.
         equal = equal + _equal_digests([found.content for _, found in seen])
@@ -174,18 +247,25 @@ def _copies(samples: list[Sample], seen: _Seen, equal: list[list[int]]) -> Itera
             yield same
 
 
-def _find_non_scans(seen: _Seen) -> dict[str, str]:
+def _find_non_scans(seen: Seen) -> dict[str, str]:
     by_header = {sample.name: found.why_no_scan for sample, found in seen if found.why_no_scan}
     return masks.find_by_content(seen) | by_header
 
 
-def _content_notes(seen: _Seen) -> list[str]:
+def _content_notes(seen: Seen, settings: DataSettings) -> list[str]:
     notes = []
     if names := [sample.name for sample, found in seen if found.has_more_frames]:
         notes.append(
-            f"{len(names)} files have several pages or frames, and only the first page, or the "
-            f"middle frame of a DICOM file, is used: {listing(names, 3)}. Save channels as one RGB "
-            "picture, and slices as files of their own."
+            f"{len(names)} files have several pages or frames, and only the first page"
+            f"{', or the middle frame of a DICOM file,' * (not settings.case)} is used: "
+            f"{listing(names, 3)}. Save channels as one RGB picture, and a volume as NIfTI."
+        )
+    if not settings.window and any(
+        s.scan and f.header and f.header.modality == "CT" for s, f in seen
+    ):
+        notes.append(
+            "A CT volume is shown from air to bone, whatever window its files state. For one "
+            "tissue, have the study set a window, such as data.window = [40, 400]."
         )
     if names := [sample.name for sample, found in seen if found.has_burned_in_text]:
         notes.append(
@@ -195,7 +275,7 @@ def _content_notes(seen: _Seen) -> list[str]:
     return notes
 
 
-def _tone_notes(seen: _Seen, settings: DataSettings) -> list[str]:
+def _tone_notes(seen: Seen, settings: DataSettings) -> list[str]:
     notes = []
     for tone, words in (("blank", "all one colour"), ("faint", "nearly blank or saturated")):
         if names := [sample.name for sample, found in seen if found.tone == tone]:
@@ -208,10 +288,12 @@ def _tone_notes(seen: _Seen, settings: DataSettings) -> list[str]:
     return notes
 
 
-def _with_dicom_patients(seen: _Seen, is_export: bool) -> tuple[list[Sample], list[str]]:
-    patients = [found.patient for _, found in seen]
+def _with_dicom_patients(
+    seen: Seen, is_export: bool, is_asked: bool
+) -> tuple[list[Sample], list[str]]:
+    patients = [normalize_label(found.patient) for _, found in seen]
     count = len(set(patients) - {""})
-    if count < FEWEST_PATIENTS:
+    if count < (1 if is_asked else FEWEST_PATIENTS):
         note = f"The DICOM files have only {count} patient ids, so splits ignore them."
         return [sample for sample, _ in seen], [note] if count else []
     blank = placeholder_ids(patients) if is_export else set()
@@ -221,21 +303,30 @@ def _with_dicom_patients(seen: _Seen, is_export: bool) -> tuple[list[Sample], li
             f"The Patient ID {listing(sorted(blank))} is taken for not known, so those images are "
             "split one by one. --set data.group_column=folder:N takes the patient from the path."
         )
-    return [replace(s, group="" if f.patient in blank else f.patient) for s, f in seen], notes
+    pairs = zip(seen, patients, strict=True)
+    return [replace(s, group="" if own in blank else own) for (s, _), own in pairs], notes
 
 
 def why_unusable(dataset: Dataset, settings: DataSettings) -> str | None:
     """Why decoded data is too damaged to train on, if it is."""
     faults = [entry for entry in dataset.skipped if entry.is_fault]
-    total = len(dataset.samples) + len(faults)
-    if dataset.samples and len(faults) <= settings.max_skipped_share * total:
+    if dataset.question:
+        return dataset.question
+    lost, what = sum(entry.files for entry in faults), "images"
+    total = len(dataset.samples) + lost
+    # A case that is missing has no files to count.
+    cases = count_cases(dataset.samples)
+    lost_cases = sum(entry.is_case for entry in faults)
+    if lost_cases * total > lost * (cases + lost_cases):
+        lost, total, what = lost_cases, cases + lost_cases, "cases"
+    if dataset.samples and lost <= settings.max_skipped_share * total:
         return _why_class_is_lost(dataset)
     if not faults:
         return f"No images are left to train on: {_describe_skipped(dataset.skipped, 3)}."
     return (
-        f"{len(faults)} of {total} images cannot be read or have no usable label, and "
+        f"{lost} of {total} {what} cannot be read or have no usable label, and "
         f"data.max_skipped_share is {settings.max_skipped_share:g}: {_describe_skipped(faults, 3)}."
-    ) + (f" {lost}" if dataset.samples and (lost := _why_class_is_lost(dataset, 0)) else "")
+    ) + (f" {why}" if dataset.samples and (why := _why_class_is_lost(dataset, 0)) else "")
 
 
 def _why_class_is_lost(dataset: Dataset, examples: int = 3) -> str | None:

@@ -1,14 +1,17 @@
-"""A cohort: each image's name, label, patient, site and part, stored when a run begins.
+"""A cohort: each case's name, label, patient, site and part, stored when a run begins.
 
 From then on the run opens its images by name, so a better reader cannot change its split.
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from fedprompt.client.data.dataset import Sample, UnreadableImageError, in_threads
+from fedprompt.client.data.cases import gather_cases
+from fedprompt.client.data.dataset import Sample, Scan, UnreadableImageError, files_of, in_threads
+from fedprompt.client.data.images.summary import content_of
 from fedprompt.client.data.labels import parse_findings
 from fedprompt.client.data.loading import open_source, open_study_data
 from fedprompt.common import migrations
@@ -38,12 +41,19 @@ class Cohort:
     digest: str
     # Release 0.1.0 listed some data and decoded some images differently. Messages say so.
     from_first_release: bool = False
+    # Of each case that is not one plain image: the names of its plain images, and its scans.
+    cases: dict[str, list[str | dict[str, Any]]] = field(default_factory=dict)
+    # By case, in a cross-validation. The first fold is left unsaid.
+    folds: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def from_samples(cls, sites: Mapping[str, SiteParts], novel: SiteParts) -> "Cohort":
         samples = _flatten(sites, novel)
         labels = {site: _labels(parts) for site, parts in sites.items()}
-        return cls(labels, _labels(novel), _patients(samples), _total(_digests(samples)))
+        cases = {sample.name: _members(sample) for sample in samples if sample.files}
+        digest = _total(_digests(_files(samples)))
+        folds = {sample.name: sample.fold for sample in samples if sample.fold}
+        return cls(labels, _labels(novel), _patients(samples), digest, cases=cases, folds=folds)
 
     @staticmethod
     def exists(folder: Path) -> bool:
@@ -64,7 +74,17 @@ class Cohort:
         return self.sites == {site: _labels(parts) for site, parts in sites.items()}
 
     def training_names(self) -> set[str]:
-        return {name for parts in self.sites.values() for name in parts["train"]}
+        """Of the files."""
+        cases = (name for parts in self.sites.values() for name in parts["train"])
+        return {file for name in cases for file, _ in self._files(name)}
+
+    def _files(self, case: str) -> Iterator[tuple[str, Scan | None]]:
+        for member in self.cases.get(case, [case]):
+            if isinstance(member, str):
+                yield member, None
+            else:
+                scan = Scan(member["kind"], tuple(member["files"]), member["size"])
+                yield from ((name, scan) for name in scan.files)
 
     def open(self, study: Study) -> tuple[dict[str, SiteParts], SiteParts]:
         """Each site's images and those of the novel classes, from the study's `data.path`.
@@ -75,9 +95,14 @@ class Cohort:
         listed = self._list_data(study) if study.evidence.groups else {}
 
         def sample(site: str, part: Part, name: str, label: str) -> Sample:
-            found = Sample(source, name, label, part, patients.get(name, ""), site)
-            found = replace(found, trait=listed[name].trait) if name in listed else found
-            return parse_findings(found, study.classes) if study.task == "multi-label" else found
+            fold = self.folds.get(name, 0)
+            found = Sample(source, name, label, part, patients.get(name, ""), site, fold=fold)
+            found = parse_findings(found, study.classes) if study.task == "multi-label" else found
+            if name in self.cases:
+                files = (replace(found, name=n, case=name, scan=s) for n, s in self._files(name))
+                (found,) = gather_cases(files, study.data.case_images)
+            row = listed.get(found.files[0].name if found.files else name)
+            return replace(found, trait=row.trait) if row else found
 
         def samples(site: str, labels: _Labels) -> SiteParts:
             return {p: [sample(site, p, *row) for row in labels[p].items()] for p in labels}
@@ -96,12 +121,12 @@ class Cohort:
     def require_same_pixels(
         self, sites: Mapping[str, SiteParts], novel: SiteParts
     ) -> dict[str, bytes]:
-        """Decodes what `open` gave, and returns each image's digest by its name.
+        """Decodes what `open` gave, and returns each file's `content_digest` by its name.
 
         Raises `InputError` if an image is gone or has changed.
         """
-        if _total(digests := _digests(_flatten(sites, novel))) == self.digest:
-            return digests
+        if _total(digests := _digests(_files(_flatten(sites, novel)))) == self.digest:
+            return {name: content for name, (_, content) in digests.items()}
         if not self.from_first_release:
             raise InputError(f"{_CHANGED}: the same names hold other images.")
         raise InputError(
@@ -133,8 +158,24 @@ def open_sites(folder: Path, study: Study) -> dict[str, SiteParts]:
     return Cohort.read(folder).open(study)[0]
 
 
-def pixel_digest(sample: Sample) -> bytes:
-    return hashlib.sha256(sample.decode().tobytes()).digest()
+def _members(case: Sample) -> list[str | dict[str, Any]]:
+    found = dict.fromkeys(file.scan or file.name for file in case.files)
+    return [each if isinstance(each, str) else vars(each) for each in found]
+
+
+def _files(cases: list[Sample]) -> list[Sample]:
+    """Those of a case in order of name, and without a slice that its volume has twice."""
+    scans = {
+        file.scan: {*file.scan.files}
+        for file in files_of(cases)
+        if file.scan and file.name == file.scan.files[0]
+    }
+    return [
+        file
+        for case in cases
+        for file in sorted(case.files or [case], key=lambda file: file.name)
+        if not file.scan or file.name in scans[file.scan]
+    ]
 
 
 def _flatten(sites: Mapping[str, SiteParts], novel: SiteParts) -> list[Sample]:
@@ -149,14 +190,19 @@ def _patients(samples: Iterable[Sample]) -> dict[str, str]:
     return {sample.name: sample.group for sample in samples if sample.group}
 
 
-def _total(digests: Mapping[str, bytes]) -> str:
-    return hashlib.sha256(b"".join(digests.values())).hexdigest()
+def _total(digests: Mapping[str, tuple[bytes, bytes]]) -> str:
+    return hashlib.sha256(b"".join(own for own, _ in digests.values())).hexdigest()
 
 
-def _digests(samples: list[Sample]) -> dict[str, bytes]:
-    def digest(sample: Sample) -> bytes:
+def _digests(samples: list[Sample]) -> dict[str, tuple[bytes, bytes]]:
+    """For each file, what goes into the cohort's digest, and its `content_digest`."""
+
+    def digest(sample: Sample) -> tuple[bytes, bytes]:
+        if sample.case and sample.content:
+            return sample.content, sample.content
         try:
-            return pixel_digest(sample)
+            content = content_of(image := sample.decode())
+            return content if sample.case else hashlib.sha256(image.tobytes()).digest(), content
         except UnreadableImageError as error:
             raise InputError(
                 f"{_CHANGED}: {sample.name} of the class {sample.label!r} is gone or cannot be "

@@ -2,10 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol, TypeVar
 
 from cachetools import LRUCache, cached
 from PIL import Image
@@ -50,9 +50,24 @@ def _no_trait(column: str) -> str:
     return ""
 
 
+ScanKind = Literal["volume", "slide"]
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """A volume or a slide."""
+
+    kind: ScanKind
+    files: tuple[str, ...]  # of a DICOM series, in order of position
+    size: int  # how many slices, or tiles of tissue
+
+
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """One image and what is known about it. Its pixels are decoded on demand."""
+    """A file or a case, and what is known about it. Its pixels are decoded on demand.
+
+    Most often one plain image is both. `cases.gather_cases` turns the others into cases.
+    """
 
     source: Source
     name: str  # unique within the source, such as a file's relative path
@@ -74,6 +89,17 @@ class Sample:
     content: bytes = field(default=b"", compare=False, repr=False)
     # The data's own id, if `group` is another: it was joined with a copy's, or got its site.
     renamed_from: str | None = field(default=None, compare=False, repr=False)
+
+    # Of a file: the name of its case unless it is one plain image, and its volume or slide.
+    case: str = field(default="", compare=False, repr=False)
+    scan: Scan | None = field(default=None, compare=False, repr=False)
+    # Whether a table's row names this very file. A slice is then no part of a volume.
+    has_own_row: bool = field(default=False, compare=False, repr=False)
+    # Of a case that is not one plain image: the images that a model sees, and all its files.
+    images: tuple["Sample", ...] = field(default=(), compare=False, repr=False)
+    files: tuple["Sample", ...] = field(default=(), compare=False, repr=False)
+    # In a cross-validation, the fold that its patient is tested in.
+    fold: int = field(default=0, compare=False, repr=False)
 
     @property
     def listed_id(self) -> str:
@@ -98,6 +124,9 @@ class Skipped:
     is_no_case: bool = False  # not a scan but, say, a mask, which `data.keep_all_images` keeps
     # Of an image that should have been used, its class or findings.
     classes: tuple[str, ...] = ()
+    # A volume or a table's row can stand for several files, and for a whole case.
+    files: int = 1
+    is_case: bool = False
 
     @classmethod
     def no_case(cls, file: str, reason: str) -> "Skipped":
@@ -115,9 +144,24 @@ class Dataset:
     knows_other_findings: bool = True  # Whether a finding that the data never names is absent.
     # A user's folder or table, not a public set: masks and patients' folders are looked for.
     is_export: bool = False
+    # What the user must choose before the data can be used, such as a kind of series.
+    question: str | None = None
 
     def classes_of(self, sample: Sample) -> tuple[str, ...]:
         return sample.findings if self.multi_label else (sample.label,)
+
+
+def images_of(cases: Iterable[Sample]) -> list[Sample]:
+    return [image for case in cases for image in case.images or (case,)]
+
+
+def files_of(cases: Iterable[Sample]) -> list[Sample]:
+    """Each with its case's part, which it may have got after the case was gathered."""
+    return [
+        file if file.part == case.part else replace(file, part=case.part)
+        for case in cases
+        for file in case.files or (case,)
+    ]
 
 
 def in_threads(work: Callable[[Sample], _Result], samples: Sequence[Sample]) -> Iterator[_Result]:

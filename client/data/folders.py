@@ -49,7 +49,7 @@ def read_folders(root: Path, settings: DataSettings, known: Collection[str] = ()
     if not place:
         place, notes = _class_level(inside, 2 if parts else 1, settings)
         _refuse_patient_folders(root, inside, place, bool(parts), known)
-    source, samples = Files(root, settings.window), []
+    source, samples = Files(root, settings), []
     skipped = [Skipped.no_case(name, reason) for name, reason in aside.items()]
     where = "the class folders" + (f" of {listing(sorted(parts))}" if parts else "")
     classes: dict[str, str] = {}

@@ -60,7 +60,7 @@ def list_images(data: Path | list[Path], study: Study) -> Dataset:
     """
     settings, labels = study.data, dict[str, str]()
     if isinstance(data, list):
-        source = Files(Path(), settings.window)
+        source = Files(Path(), settings)
         listed = Dataset((), [Sample(source, str(path)) for path in data])
         labels = {str(path): path.parent.name for path in data}
     elif (kind := _kind_of(data)) == "public":
@@ -85,7 +85,7 @@ def list_images(data: Path | list[Path], study: Study) -> Dataset:
 
 
 def _list_folder(root: Path, settings: DataSettings) -> Dataset:
-    source, samples, skipped = Files(root, settings.window), [], []
+    source, samples, skipped = Files(root, settings), [], []
     for name in visible_files(root):
         if is_image(root / name):
             samples.append(Sample(source, name))
@@ -103,7 +103,7 @@ def open_source(settings: DataSettings) -> Source:
         return open_dataset(settings.path).samples[0].source
     if kind == "npz":
         return Npz(path)
-    return Files(path if kind == "folder" else image_root(path, settings), settings.window)
+    return Files(path if kind == "folder" else image_root(path, settings), settings)
 
 
 def _kind_of(data: str | Path | None) -> Literal["public", "folder", "npz", "table"]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from fedprompt.client.data.dataset import Sample
+from fedprompt.client.data.folds import dealing_order
 from fedprompt.client.data.patients import identifying_digests, listed_unit
 from fedprompt.client.data.splitting import drop_overlap, split_samples, split_unit
 from fedprompt.common import migrations
@@ -40,6 +41,8 @@ class SiteSplit:
 
     images: dict[str, list[Part]] = field(default_factory=dict)
     patients: dict[str, list[Part]] = field(default_factory=dict)
+    # By pixels and by id: a patient's number in the dealing of folds, from the first such study on.
+    numbers: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def read(cls, state: Path) -> Self:
@@ -81,6 +84,18 @@ class SiteSplit:
         by_site = len({sample.site for sample in samples}) > 1
         return Split(split_samples(kept, settings, _SEED, at_least, by_site, earlier), left_out)
 
+    def number_patients(self, samples: Sequence[Sample]) -> dict[str, int]:
+        """The number of each `split_unit`. Its fold is what is left over by the number of folds."""
+        pixels = [
+            (split_unit(s), key) for s, key in zip(samples, _digests(samples), strict=True) if key
+        ]
+        keys = [*pixels, *((split_unit(sample), listed_unit(sample)) for sample in samples)]
+        found = {unit: self.numbers[key] for unit, key in reversed(keys) if key in self.numbers}
+        new = (unit for unit in dealing_order(samples, _SEED) if unit not in found)
+        found |= {unit: n for n, unit in enumerate(new, max(self.numbers.values(), default=-1) + 1)}
+        self.numbers |= {key: found[unit] for unit, key in keys}
+        return found
+
     def _known_parts(self, samples: Sequence[Sample]) -> dict[str, Part]:
         by_pixels: _PartsOf = defaultdict(set)
         by_id: _PartsOf = defaultdict(set)
@@ -109,6 +124,8 @@ class Row(NamedTuple):
     patient: str
     listed_unit: str
     digest: str
+    case: str
+    fold: int
 
 
 @dataclass(frozen=True)
@@ -121,7 +138,15 @@ class StudyCohort:
     def from_samples(cls, samples: Sequence[Sample]) -> Self:
         return cls(
             {
-                s.name: Row(s.label, s.part or "train", s.group, listed_unit(s), s.content.hex())
+                s.name: Row(
+                    s.label,
+                    s.part or "train",
+                    s.group,
+                    listed_unit(s),
+                    s.content.hex(),
+                    s.case,
+                    s.fold,
+                )
                 for s in samples
             }
         )
@@ -158,7 +183,10 @@ class StudyCohort:
                 f"The data has changed since the study began: {'; '.join(causes)}. Put them back "
                 "as they were, or have the study submitted under a new name."
             )
-        return [replace(sample, part=row.part, group=row.patient) for _, row, sample in there]
+        return [
+            replace(s, part=row.part, group=row.patient, case=row.case, fold=row.fold)
+            for _, row, s in there
+        ]
 
     def patients_in(self, parts: Collection[Part], samples: Sequence[Sample]) -> set[str]:
         """The `split_unit` of those of the site's `samples` whom the study had in these parts."""

@@ -31,7 +31,7 @@ from fedprompt.common.settings.study import ComputeSettings
 from fedprompt.common.wire.kits import SiteKit, read_certificate
 from fedprompt.common.wire.transport import ReceivedObjects
 
-_DATA_KEYS = [*(f"data.{key}" for key in (*LOCAL_KEYS, "aliases")), *SHARE_KEYS]
+_DATA_KEYS = [*(f"data.{key}" for key in (*LOCAL_KEYS, "aliases", "case")), *SHARE_KEYS]
 _WATCHDOG_SECONDS = 60
 # Checks are counted, and not seconds, so that time spent suspended is not held against the work.
 _MAX_IDLE_CHECKS = 30

@@ -1,25 +1,27 @@
 """A real site's data, from its files to each study's parts. No study decides who is in which."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from fedprompt.client.data.case_finding import Found, find_scans
+from fedprompt.client.data.cases import gather_cases
 from fedprompt.client.data.checking import (
     check_dataset,
     decode_dataset,
     find_leaks,
     why_unusable,
 )
-from fedprompt.client.data.dataset import Dataset, Sample, in_threads
+from fedprompt.client.data.dataset import Dataset, Sample, Skipped, in_threads
 from fedprompt.client.data.images.summary import ImageSummary, SummaryCache, file_stamp
 from fedprompt.client.data.labels import MULTI_LABEL_ADVICE, SeveralLabelsError, UnknownClassError
 from fedprompt.client.data.loading import open_dataset
 from fedprompt.client.data.patients import listed_unit, without_patients
 from fedprompt.client.data.site_cohort import COHORT_NAME, SiteSplit, Split, StudyCohort
-from fedprompt.client.data.splitting import split_samples, why_part_is_empty
+from fedprompt.client.data.splitting import split_samples, split_unit, why_part_is_empty
 from fedprompt.client.deployment.older_studies import OlderStudy, find_older_studies
 from fedprompt.common.errors import InputError
 from fedprompt.common.files.model_file import is_study_id
@@ -55,6 +57,7 @@ class _OpenStudy:
     stamps: list[str | None]
     # Until the study has been admitted, the site's split with the patients who are new.
     unsaved: SiteSplit | None = None
+    cases: list[Sample] = field(default_factory=list)
 
 
 class SiteData:
@@ -85,12 +88,15 @@ class SiteData:
 
     def parts_for(self, study_id: str, study: Study) -> dict[Part, list[Sample]]:
         """Raises `InputError` if a file that the study began with is gone or has changed."""
-        wanted, held = (study.prediction_task, study.data, study.given_study), self._open
+        wanted, held = (
+            (study.prediction_task, study.data, study.given_study, study.fold_count),
+            self._open,
+        )
         is_open = held is not None and (held.study_id, held.settings) == (study_id, wanted)
         if held is None or not is_open or held.stamps != list(map(file_stamp, held.watched)):
             self._open = None
             held = self._open = self._read(study_id, study, wanted)
-        return {part: [s for s in held.samples if s.part == part] for part in PARTS}
+        return {part: [case for case in held.cases if case.part == part] for part in PARTS}
 
     def keep_cohort(self) -> None:
         """Stores what `parts_for` gave. A study that is declined or still waits stores nothing."""
@@ -132,14 +138,7 @@ class SiteData:
         watched = [s for s in listed.samples if not stored or s.name in stored.rows]
         held = _OpenStudy(study_id, wanted, [], watched, list(map(file_stamp, watched)))
         if stored:
-            seen = zip(watched, in_threads(summarize, watched), strict=True)
-            held.samples = stored.restore(
-                [
-                    replace(s, content=each.content)
-                    for s, each in seen
-                    if isinstance(each, ImageSummary)
-                ]
-            )
+            held.samples = _restore(stored, watched, settings, summarize)
         elif older := self._older.get(study_id):
             held.samples, held.unsaved = self._older_split(older), SiteSplit()
         else:
@@ -148,11 +147,13 @@ class SiteData:
             dataset = check(listed, settings, summarize=summarize)
             held.samples = self._new_cohort(study, dataset, held.unsaved)
         self.summaries.save()
-        counts = Counter(sample.part for sample in held.samples)
+        held.cases = gather_cases(held.samples, settings.case_images)
+        counts = Counter(case.part for case in held.cases)
         sizes = ", ".join(f"{counts[part]} {part}" for part in PARTS)
         for note in ungrouped_notes(study.evidence.groups, [s.trait for s in held.samples]):
             self._observer.note(note)
-        self._observer.note(f"Images for the study {study.name}: {sizes}.")
+        what = "Cases" if any(case.images for case in held.cases) else "Images"
+        self._observer.note(f"{what} for the study {study.name}: {sizes}.")
         return held
 
     def _new_cohort(self, study: Study, dataset: Dataset, split: SiteSplit) -> list[Sample]:
@@ -179,6 +180,13 @@ class SiteData:
                     *notes,
                     f"Left out {count} images of patients whom the model's study used.",
                 ]
+        elif study.fold_count:
+            numbers = split.number_patients(placed := own.samples + _only_in(dataset, own))
+            every = sorted(_relabel(placed, dataset), key=lambda sample: sample.name)
+            samples = [
+                replace(s, part="train", fold=numbers[split_unit(s)] % study.fold_count)
+                for s in every
+            ]
         else:
             if (problem := why_part_is_empty(samples)) and not _hides_labels(study):
                 raise InputError(problem)
@@ -240,6 +248,22 @@ class SiteData:
     def _folder(self, study_id: str = "") -> Path:
         assert self._state
         return self._state / study_id
+
+
+def _restore(
+    stored: StudyCohort,
+    listed: list[Sample],
+    settings: DataSettings,
+    summarize: Callable[[Sample], ImageSummary | Skipped],
+) -> list[Sample]:
+    """The files that a study began with, in their stored cases and with their volumes."""
+    found = zip(listed, in_threads(summarize, listed), strict=True)
+    seen = [(replace(s, content=f.content), f) for s, f in found if isinstance(f, ImageSummary)]
+    summaries = {sample.name: summary for sample, summary in seen}
+    samples = stored.restore([sample for sample, _ in seen])
+    in_cases = Found([(sample, summaries[sample.name]) for sample in samples if sample.case])
+    scans = {sample.name: sample.scan for sample, _ in find_scans(in_cases, settings).seen}
+    return [replace(s, scan=scans.get(s.name)) if s.case else s for s in samples]
 
 
 def overruled_notes(dataset: Dataset, samples: Sequence[Sample]) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from flwr.app import RecordDict
 
-from fedprompt.client.data.dataset import Sample
+from fedprompt.client.data.dataset import Sample, images_of
 from fedprompt.client.gate import disclosure
 from fedprompt.client.gate.approval import Approvals
 from fedprompt.client.gate.approval_text import describe_study
@@ -156,7 +156,7 @@ def _check_private_size(admitted: Admitted) -> None:
     train = admitted.parts["train"]
     if summed is not None:
         disclosure.check_summed(summed, policy)
-    policy.check_sizes(0, len(train), disclosure.count_patients(train))
+    policy.check_sizes(0, len(images_of(train)), disclosure.count_patients(train))
 
 
 def _prepare(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Admitted:
@@ -171,9 +171,9 @@ def _prepare(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Adm
     with failing_as(Failure.DATA):
         parts = dict(site.parts_for(query))
     every = [sample for part in PARTS for sample in parts.get(part, ())]
+    if isinstance(query, TrainQuery) and (study.given_model or study.fold_count):
+        raise bad_request("this study trains nothing")
     if study.given_model:
-        if isinstance(query, TrainQuery):
-            raise bad_request("this study trains nothing")
         parts = {"train": [], "validation": [], "test": every}
     elif budget and site.has_policy:
         parts = dict(enforcement.disjoint_parts(parts))
@@ -189,13 +189,16 @@ def _prepare(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Adm
     if study.sums_features:
         summed = disclosure.summable(parts["train"], study, policy, is_noised)
         parts["train"] = parts["train"] if study.spec.trains else summed
+    if study.fold_count:
+        # Projected features of the cases that the sums lack would show in the difference.
+        parts |= {"validation": parts["train"], "test": every}
     train, counts = parts["train"], learner.task.label_counts(parts["train"])
     values = 0 if study.given_model else sum(map(math.prod, learner.shapes.values()))
     used = every if study.given_model else train
     if budget:
         policy.check_values(values)
     else:
-        policy.check_sizes(values, len(used), disclosure.count_patients(used))
+        policy.check_sizes(values, len(images_of(used)), disclosure.count_patients(used))
     for kind in needed_sums(study)[:1]:  # So that it declines now, not after its frozen pass.
         shapes = sum_shapes(kind, study, learner.summed_width)
         policy.check_values(sum(map(math.prod, shapes.values())))

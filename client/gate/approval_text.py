@@ -18,6 +18,10 @@ _LEFT_OUT = (
     "If it names a study of this site as the model's own, the patients whom that one trained or "
     "calibrated on are left out."
 )
+_FOLDS = (
+    "It uses all patients, those held out for testing too. They are divided into {} groups, and "
+    "each group is scored by a model made from the others (cross-validation)."
+)
 
 
 def describe_study(
@@ -32,6 +36,7 @@ def describe_study(
         "What it is": [
             f"{doing} this site's images of: {listing(study.classes, 30)}.",
             *([f"It counts these labels as classes: {listing(merged, 100)}."] if merged else []),
+            *([_FOLDS.format(study.fold_count)] if study.fold_count else []),
             f"The method is {study.spec.title}, on the backbone {study.backbone.model}.",
             _LEFT_OUT if study.given_model else study.spec.description,
         ],
@@ -72,11 +77,12 @@ def _leaving(
         is_whole = study.spec.sums_features
         shapes = sum_shapes(needed_sums(study)[0], study, learner.summed_width) if learner else None
         products = " and of their products, which can show whether an image was among them"
+        when = "For each group" if study.fold_count else "Once"
         yield (
-            f"Once: sums of the images' features by class{products * is_whole} "
+            f"{when}: sums of the images' features by class{products * is_whole} "
             f"({_size(shapes, 8)})."
         )
-        if is_whole and not study.is_private:
+        if "losses" in needed_sums(study):
             yield "Once: how well each of a few candidate models does on the validation images."
     if study.leaves_one_out:
         yield (

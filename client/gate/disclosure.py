@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedprompt.client.data.dataset import Sample
+from fedprompt.client.data.dataset import Sample, images_of
 from fedprompt.client.data.splitting import split_unit
 from fedprompt.client.gate.policy import DeclinedError, Policy
 from fedprompt.client.learners.base import Learner
@@ -87,15 +87,19 @@ def summable(
     Enough noise hides a small class, and leaving it out would then give it away.
     """
     fewest = 1 if is_noised else policy.fewest_in_a_sum
-    kept = without_small_classes(samples, study.prediction_task, fewest)
-    if not study.is_private:  # Its size is checked once it has been paid for.
-        check_summed(kept, policy)
-    return kept
+    kept = set[Sample]()
+    for fold in range(study.fold_count or 1):  # Each is a sum of its own.
+        own = [case for case in samples if case.fold == fold]
+        kept.update(own := without_small_classes(own, study.prediction_task, fewest))
+        # A private study's size is checked once it has been paid for.
+        if not study.is_private and (own or not study.fold_count or policy.min_summed_images > 1):
+            check_summed(own, policy, "a fold's" if study.fold_count else "the")
+    return [case for case in samples if case in kept]
 
 
-def check_summed(samples: Sequence[Sample], policy: Policy) -> None:
-    if len(samples) < policy.min_summed_images:
-        raise DeclinedError(Rule.MIN_SUMMED_IMAGES, f"the sums would hold {len(samples)} images")
+def check_summed(samples: Sequence[Sample], policy: Policy, which: str = "the") -> None:
+    if (images := len(images_of(samples))) < policy.min_summed_images:
+        raise DeclinedError(Rule.MIN_SUMMED_IMAGES, f"{which} sums would hold {images} images")
 
 
 def without_small_classes(samples: Sequence[Sample], task: Task, fewest: int) -> list[Sample]:

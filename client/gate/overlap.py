@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import get_args
 
 import numpy as np
@@ -145,12 +146,16 @@ class Overlap:
             return None
         members = learner.task.members(learner.task.encode_targets(self.summed))
         shape = dict(self._shape(members, has_weights))
+        if count := query.study.fold_count:
+            folds = np.array([case.fold for case in self.summed], int)[:, None]
+            members = np.hstack([members & (folds == fold) for fold in range(count)])
         return Release(self.site.state_folder, query, self.summed, "features", members, shape)
 
     def _shape(self, members: np.ndarray, has_weights: bool) -> Iterator[tuple[str, object]]:
         """All that decides how much of each image a sum holds, besides which images it holds."""
         study, query = self.query.study, self.query
         yield "window", study.data.window  # It changes DICOM images, and no others.
+        yield "cases", self._case_shape(self.summed or ())
         own = study.method_settings.model_dump(mode="json") if study.method_settings else {}
         if has_weights:
             unbound = {*COORDINATOR_SETTINGS, "name", "rounds", "sites", "validation_period"}
@@ -161,18 +166,24 @@ class Overlap:
             recipe = [own.get("layers"), own.get("views")]
             yield f"features of {self.learner.backbone.feature_id}", recipe
         if isinstance(query, SumQuery) and query.kind == "moments":
-            weights, ids = self.arrays.get("class_weights"), image_ids(self.summed or ())
+            weights, summed = self.arrays.get("class_weights"), self.summed or ()
             if weights is not None and weights.shape == members.shape[1:]:
                 held = members.any(0)
                 shares = (weights[held] / (weights[held].max() or 1)).round(6).tolist()
-                groups = [set_digest(ids[own]) for own in members.T[held]]
+                groups = [set_digest(image_ids(compress(summed, own))) for own in members.T[held]]
                 yield "products", sorted(zip(groups, shares, strict=True))
+
+    def _case_shape(self, cases: Sequence[Sample]) -> object:
+        """Another cap, or other cases of the same files, can change just one patient's share."""
+        data = self.query.study.data
+        groups = sorted(set_digest(image_ids([case])) for case in cases if case.images)
+        return [data.case_images, data.tile_microns, groups] if groups else None
 
     @cached_property
     def _projections(self) -> Release:
         """Without copies of training images, which would make a study overlap with itself."""
         validation, study = self.parts["validation"], self.query.study
-        is_copy = np.isin(image_ids(validation), image_ids(self.parts["train"]))
-        own = [sample for sample, copy in zip(validation, is_copy, strict=True) if not copy]
-        shape = {"window": study.data.window}
+        trained = {*image_ids(self.parts["train"]).tolist()}
+        own = [case for case in validation if not trained.issuperset(image_ids([case]).tolist())]
+        shape = {"window": study.data.window, "cases": self._case_shape(own)}
         return Release(self.site.state_folder, self.query, own, "features", None, shape)

@@ -152,7 +152,8 @@ class Release:
         offers = query.masking.offers.values() if query.masking else ()
         is_needed = any(self.secret in offer.needs_cover for offer in offers)
         members = np.ones((len(self.samples), 1), bool) if self.members is None else self.members
-        groups = [set_digest(self._contents[own]) for own in members.T if own.any()]
+        by_file = members.repeat([len(case.files) or 1 for case in self.samples], axis=0)
+        groups = [set_digest(self._contents[own]) for own in by_file.T if own.any()]
         return Record(
             study=query.study.name,
             study_id=query.study_id,
@@ -170,14 +171,15 @@ class Release:
 
     @cached_property
     def _names(self) -> Ids:
-        return _ids(hashlib.sha256(json.dumps(s.name).encode()).digest() for s in self.samples)
+        names = (file.name for case in self.samples for file in case.files or (case,))
+        return _ids(hashlib.sha256(json.dumps(name).encode()).digest() for name in names)
 
 
 def image_ids(samples: Iterable["Sample"]) -> Ids:
-    """By their pixels, so that a renamed copy is the same image."""
+    """Of all their files. By their pixels, so that a renamed copy is the same image."""
     from fedprompt.client.data.images.summary import content_digest
 
-    return _ids(map(content_digest, samples))
+    return _ids(content_digest(file) for case in samples for file in case.files or (case,))
 
 
 def set_digest(images: Ids) -> str:

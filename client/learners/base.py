@@ -14,6 +14,7 @@ from torch import Tensor
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.model.backbone import PROMPT_DEVIATION, class_anchors
 from fedprompt.client.model.image_encoder import ImageEncoder, Need
+from fedprompt.client.model.pooling import for_each_image, pool_cases
 from fedprompt.client.model.text_tower import Sentences
 from fedprompt.client.task import TORCH_TASKS
 from fedprompt.common.errors import InputError
@@ -231,8 +232,12 @@ class Learner(ABC):
         return kept.prompts if kept else received.prompts
 
     def image_features(self, samples: Sequence[Sample], visual: Tensor | None) -> Tensor:
-        """(groups, images, features): `raw_features`, less the centre of any measured anchors."""
-        features = self.raw_features(samples, visual)
+        """(groups, cases, features): `raw_features`, less the centre of any measured anchors.
+
+        Those of a case of several images are the mean of theirs, so a loss sees it as one image.
+        """
+        each = None if visual is None else for_each_image(visual, samples)
+        features = pool_cases(samples, lambda images: self.raw_features(images, each))
         return features - self.measured.centre if self.measured else features
 
     def summed_features(self, samples: Sequence[Sample]) -> Tensor:
@@ -267,7 +272,7 @@ class Learner(ABC):
         mode = self.study.backbone.prompt_mode
         if torch.is_grad_enabled():
             return self.encoder.prompted(samples, visual, mode)
-        parts = self.micro_batches(len(samples), visual)
+        parts = self.micro_batches(samples, visual)
         return torch.cat([self.encoder.prompted(samples[p], visual, mode) for p in parts], dim=1)
 
     def loss(self, logits: Tensor, labels: Tensor, received: Received) -> Tensor:
@@ -306,16 +311,16 @@ class Learner(ABC):
             return anchors - self.backbone.zero_shot_text(references, self.study.wording)
         return anchors
 
-    def micro_batches(self, images: int, visual: Tensor | None) -> list[slice]:
+    def micro_batches(self, samples: Sequence[Sample], visual: Tensor | None) -> list[slice]:
         """Cuts a batch so that each part's activations fit `compute.step_gb`."""
         if visual is None or self.study.backbone.prompt_mode != "full":
-            return [slice(images)]
+            return [slice(len(samples))]
         device = self.backbone.device
         is_small = device.kind == "cpu" and not self.needs_whole_batch
         step_gb = device.step_gb or (_SMALL_STEP_GB if is_small else _LARGE_STEP_GB)
         fitting = step_gb * 1e9 // self.backbone.image.training_bytes(visual)
-        size = max(1, int(fitting))
-        return [slice(start, start + size) for start in range(0, images, size)]
+        size = max(1, int(fitting) // max((len(s.images) or 1 for s in samples), default=1))
+        return [slice(start, start + size) for start in range(0, len(samples), size)]
 
     def random_init(self, purpose: str, deviation: float, *shape: int) -> Tensor:
         """Normal values of `shape` that depend only on the study's seed and on `purpose`."""

@@ -29,7 +29,7 @@ class LinearLearner(Learner):
         if not self.patch_layers:
             return super().raw_features(samples, visual)
         mode, count = self.study.backbone.prompt_mode, self.patch_layers
-        slices = self.micro_batches(len(samples), None if torch.is_grad_enabled() else visual)
+        slices = self.micro_batches(samples, None if torch.is_grad_enabled() else visual)
         parts = [self.encoder.with_patch_means(samples[p], visual, mode, count) for p in slices]
         return torch.cat(parts, dim=1)
 

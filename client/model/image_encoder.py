@@ -3,15 +3,17 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from fedprompt.client.data.dataset import Sample
+from fedprompt.client.data.dataset import Sample, images_of
 from fedprompt.client.model.backbone import Backbone, l2_normalize
 from fedprompt.client.model.frozen_cache import FrozenCache
+from fedprompt.client.model.pooling import for_each_image, pool_cases
 from fedprompt.client.model.prefetch import DIHEDRAL, Prefetcher
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.study import PromptMode
@@ -67,11 +69,17 @@ class ImageEncoder:
             self.cache.begin_run()
 
     def features(self, samples: Sequence[Sample]) -> Tensor:
-        """(images, features) of the frozen model."""
-        return self.backbone.device.put(torch.stack(self._frozen(samples, "features"))).float()
+        """(cases, features) of the frozen model."""
+        put = self.backbone.device.put
+        return pool_cases(
+            samples, lambda own: put(torch.stack(self._frozen(own, "features"))).float()
+        )
 
     def prompted(self, samples: Sequence[Sample], prompts: Tensor, mode: PromptMode) -> Tensor:
-        """(groups, images, features), for prompts as `ImageTower` takes them."""
+        """(groups, cases, features), for prompts as `ImageTower` takes them."""
+        if any(sample.images for sample in samples):
+            each = for_each_image(prompts, samples)
+            return pool_cases(samples, lambda images: self.prompted(images, each, mode))
         tower, device = self.backbone.image, self.backbone.device
         tokens = self.backbone.visual_unit * prompts
         if mode == "read-only":
@@ -118,7 +126,8 @@ class ImageEncoder:
         """The last frozen vector that `need` computes anyway, so that it costs no other pass."""
         tower = self.backbone.extractor
         if isinstance(need, LayerPooling) and need.depth < tower.layers:
-            return self.pool_layers(samples, LayerPooling(need.depth))[:, -tower.width :]
+            layers = partial(self.pool_layers, wanted=LayerPooling(need.depth))
+            return pool_cases(samples, layers)[:, -tower.width :]
         return self.features(samples)
 
     def prefetch(
@@ -127,12 +136,17 @@ class ImageEncoder:
         """Gives out the batches, and decodes the next one's images meanwhile, unless cached."""
         try:
             for index, batch in enumerate(batches):
-                coming = [sample for near in batches[index : index + 2] for sample in near]
+                coming = images_of(case for near in batches[index : index + 2] for case in near)
                 coming = need.with_views(coming) if isinstance(need, LayerPooling) else coming
                 self._prefetcher.expect(s for s in coming if self._needs_pixels(s, need))
                 yield batch
         finally:
             self._prefetcher.expect(())
+
+    def require_pixels(self, case: Sample) -> None:
+        """Raises `UnreadableImageError` now, and not in the middle of a batch."""
+        for image in images_of([case]):
+            self._prefetcher(image)
 
     def frozen_pass(self, samples: Sequence[Sample], need: Need) -> None:
         """For timing: of at most `pass_size` images, whatever the cache holds."""

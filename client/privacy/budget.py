@@ -51,6 +51,7 @@ class Budget:
         """A digest of the settings that decide which images the study has, under which labels."""
         study = self._study
         chosen = [study.task, study.classes, study.data.aliases, study.data.window]
+        chosen += [study.data.case, study.data.case_images, study.data.tile_microns]
         return hashlib.sha256(json.dumps(chosen).encode()).hexdigest()
 
     def draw_size(self, patients: int) -> int:

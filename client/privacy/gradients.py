@@ -97,9 +97,7 @@ def _pieces(learner: Learner, batch: Batch, visual: Tensor | None) -> Iterator[B
     for start in range(0, len(batch.samples), _IMAGES_AT_ONCE):
         part = slice(start, start + _IMAGES_AT_ONCE)
         samples, labels = batch.samples[part], batch.labels[part]
-        yield from (
-            Batch(samples[p], labels[p]) for p in learner.micro_batches(len(samples), visual)
-        )
+        yield from (Batch(samples[p], labels[p]) for p in learner.micro_batches(samples, visual))
 
 
 def _towards_encoded(

@@ -77,6 +77,11 @@ class Query(Body):
         """Of the tensors that must come with the query."""
         return {}
 
+    def model_shapes(self, layout: Layout) -> Shapes:
+        """A cross-validation's models come stacked: one for each fold, and last the final one."""
+        stacked = (self.study.fold_count + 1,) if self.study.fold_count else ()
+        return {name: (*stacked, *shape) for name, shape in layout.model.items()}
+
     def echo(self) -> dict[str, Any]:
         """The fields in which a reply repeats the query, so that a stale one can be told."""
         return {}
@@ -104,7 +109,7 @@ class RoundQuery(Query):
     base_round: Count = 0
 
     def given_shapes(self, layout: Layout) -> Shapes:
-        return layout.model
+        return self.model_shapes(layout)
 
     def echo(self) -> dict[str, Any]:
         return {"round": self.round}

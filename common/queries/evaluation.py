@@ -182,7 +182,7 @@ class ScoreQuery(Query):
 
     def given_shapes(self, layout: Layout) -> Shapes:
         if self.question.kind == "cases":
-            return layout.model
+            return self.model_shapes(layout)
         return self.question.asked_shapes(len(self.study.classes), _edges(layout))
 
     def echo(self) -> dict[str, Any]:

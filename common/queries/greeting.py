@@ -29,6 +29,8 @@ class Hello(Body):
     public_key: PublicKey | None = None
     # Whether it took part in the given model's study, and so leaves out the patients of that one.
     made_model: bool = False
+    # Whether its counts are of cases of several images. A private study is not told.
+    has_cases: bool = False
 
 
 class HelloQuery(Query):
@@ -45,7 +47,7 @@ class HelloQuery(Query):
             **dict.fromkeys(("site", "fingerprint", "classes", "rounds_kept"), Disclosure.METADATA),
             **dict.fromkeys(("exact_counts", "public_key"), Disclosure.METADATA),
             **dict.fromkeys(("train_images", "label_counts"), Disclosure.COUNTS),
-            "made_model": Disclosure.METADATA,
+            **dict.fromkeys(("made_model", "has_cases"), Disclosure.METADATA),
             **dict.fromkeys(("epsilon", "privacy_unit"), Disclosure.EPSILON),
         }
 

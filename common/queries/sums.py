@@ -25,7 +25,7 @@ from fedprompt.common.queries.base import (
 from fedprompt.common.settings.study import Study
 from fedprompt.common.statistics.discriminant import triangle
 from fedprompt.common.statistics.fixed_point import Real
-from fedprompt.common.wire.messages import Body, Score, Scores, Spent, Summed
+from fedprompt.common.wire.messages import Body, Count, Score, Scores, Spent, Summed
 
 SumKind = Literal["mean", "classes", "moments", "losses"]
 
@@ -47,6 +47,8 @@ class SumReply(Contribution, Summed):
 
 class SumQuery(Query):
     kind: SumKind
+    # In a cross-validation, the one fold whose cases are summed.
+    fold: Count | None = None
 
     reply_type = SumReply
 
@@ -129,6 +131,8 @@ def needed_sums(study: Study) -> list[SumKind]:
     """Losses get no noise, so a private study may not ask for them."""
     if not study.sums_features:
         return []
+    if study.fold_count:
+        return ["moments"]
     if study.spec.sums_features:
         return ["moments", "mean" if study.is_private else "losses"]
     return ["classes", "mean"] if study.is_private else ["classes"]

@@ -25,8 +25,10 @@ PUBLIC = "public:"
 LOCAL_KEYS = (
     *("image_column", "label_column", "group_column", "site_column", "split_column"),
     *("sheet", "image_folder", "max_skipped_share", "encoding"),
-    *("blank_label", "held_out", "keep_all_images"),
+    *("blank_label", "held_out", "keep_all_images", "series", "pixel_microns"),
 )
+# Any other value of `data.case` is the name of a table's column.
+CASE_WORDS = ("auto", "file", "series", "patient")
 # They draw a simulation's split. A real site has its own, and ignores a study's.
 SHARE_KEYS = ("data.validation_share", "data.test_share")
 
@@ -45,6 +47,10 @@ class DataSettings(Section):
     aliases: Pairs = ()
     unknown_labels: Literal["error", "skip"] = "error"
     window: Window | None = None
+    # `None` in a study of 0.2.0: each file is one image, and of several frames the middle one.
+    case: Text | None = None
+    case_images: int = Field(default=32, ge=1, le=256)
+    tile_microns: float = Field(default=112, ge=8, le=4096)
 
     image_column: Text = "auto"
     label_column: Text = "auto"
@@ -58,6 +64,23 @@ class DataSettings(Section):
     blank_label: Text | None = None
     held_out: Pairs = ()
     keep_all_images: bool = False
+    series: Annotated[tuple[Text, ...], ENTRIES] = ()
+    pixel_microns: Annotated[float, Field(ge=0.01, le=100)] | None = None
+
+    @field_validator("case")
+    @classmethod
+    def _word_in_any_case(cls, name: str | None) -> str | None:
+        return name.lower() if name and name.lower() in CASE_WORDS else name
+
+    @field_validator("series", mode="before")
+    @classmethod
+    def _one_as_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @property
+    def case_column(self) -> str | None:
+        """The table's column that `case` names, if it names one."""
+        return None if self.case in CASE_WORDS else self.case
 
     @field_validator("encoding")
     @classmethod
@@ -104,10 +127,19 @@ class DataSettings(Section):
         return self
 
     def at_site(self, own: "DataSettings") -> "DataSettings":
-        """A study's settings with a site's own local keys, and its aliases on top."""
+        """A study's settings with a site's own local keys, and its aliases and its case on top.
+
+        Only the site can name a column: the number of cases would tell of any column's values.
+        """
         aliases = {normalize_label(pair[0]): pair for pair in (*self.aliases, *own.aliases)}
         local = {key: getattr(own, key) for key in ("path", *LOCAL_KEYS)}
+        if self.case and (own.case not in (None, "auto") or self.case_column):
+            local["case"] = own.case or "auto"
         return self.model_copy(update=local | {"aliases": tuple(sorted(aliases.values()))})
+
+    def shareable(self) -> "DataSettings":
+        """Without the keys that describe this machine's files."""
+        return self.at_site(DataSettings(case=self.case))
 
 
 class PartitionSettings(Section):

@@ -39,6 +39,7 @@ def default_values(study: Study, given: Collection[str]) -> Values:
     values: Values = {
         "backbone.prompt_mode": "read-only",
         "backbone.corrections": True,
+        "data.case": "auto",
         "wording.known_codes": True,
         SHARED_CODEBOOK: AUTO,
         "evidence.calibrate": not study.is_private,
@@ -74,8 +75,11 @@ def inherit_from_model(stored: Values, given: Values) -> Values:
                 f"A study of a given model trains nothing, and keeps the model's {key} = "
                 f"{stored.get(key)!r}. Leave that setting out."
             )
-    kept = ("backbone.model", "data.aliases", "data.window")
+    kept = (
+        *("backbone.model", "data.aliases", "data.window"),
+        *("data.case", "data.case_images", "data.tile_microns"),
+    )
     values = {k: v for k, v in stored.items() if not k.startswith(_FREE_OF_THE_MODEL) or k in kept}
-    values |= {"name": "validation", "rounds": 1}
+    values |= {"name": "validation", "rounds": 1, "folds": None}
     values |= {"evidence.subgroups": AUTO, "compute.precision": "fp32"}
     return values | {k: v for k, v in given.items() if k.startswith(_FREE_OF_THE_MODEL)}

@@ -44,6 +44,23 @@ CONFLICTS = (
         at_sites=True,
     ),
     Conflict(
+        lambda s: s.folds and not s.spec.sums_features,
+        "folds needs --method oneshot, which gets every fold's model from one pass over the "
+        "images. {study.method} would have to train each anew.",
+        at_sites=True,
+    ),
+    Conflict(
+        lambda s: s.folds and s.is_private,
+        "folds cannot go with privacy.epsilon: each patient would pay for both training and "
+        "testing. Leave one of them out.",
+        at_sites=True,
+    ),
+    Conflict(
+        lambda s: s.folds and s.leaves_one_out,
+        "oneshot.leave_one_out scores test patients, and with folds none are held out.",
+        at_sites=True,
+    ),
+    Conflict(
         lambda s: s.is_private and s.evidence.calibrate,
         "evidence.calibrate would fit the model to validation images, which privacy.epsilon "
         "does not cover. Calibrate it afterwards, with `fedprompt calibrate`.",

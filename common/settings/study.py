@@ -160,6 +160,7 @@ class Study(Section):
     # Read from the given model: the id of the study that made it, or for an older file its name.
     given_study: Text | None = None
     rounds: Rounds = 10
+    folds: Annotated[int, Field(ge=2, le=10)] | None = None
     seed: Seed = 0
     classes: Annotated[tuple[TextOrEmpty, ...], ENTRIES] = ()
     secure_aggregation: bool = False
@@ -251,6 +252,11 @@ class Study(Section):
         return not self.given_model and (self.anchors == "measured" or self.spec.sums_features)
 
     @property
+    def fold_count(self) -> int:
+        """The folds of its cross-validation, or 0 if it holds out the test patients instead."""
+        return 0 if self.given_model else self.folds or 0
+
+    @property
     def leaves_one_out(self) -> bool:
         """Whether sites get the totals of all sums. Noise would not cover their use of them."""
         is_asked = getattr(self.method_settings, "leave_one_out", None) is True
@@ -327,7 +333,7 @@ class Study(Section):
         return self.model_copy(
             update={
                 "given_model": self.given_model and "given",
-                "data": self.data.at_site(DataSettings()),
+                "data": self.data.shareable(),
                 "partition": PartitionSettings(),
                 "compute": ComputeSettings(),
                 **{s: self.value(s).model_copy(update={"codebook": None}) for s in sections},

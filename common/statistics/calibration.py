@@ -84,6 +84,11 @@ class Calibration(_Stored):
         """The calibration that changes nothing."""
         return cls(task=task.name, temperature=1, offsets=(0,) * len(task.classes))
 
+    def as_scored(self, folds: int) -> "Calibration":
+        """A cross-validation would score thresholds on the patients that they were chosen on."""
+        kept = self.model_dump(include={"task", "temperature", "offsets", "images", "notes"})
+        return Calibration(**kept) if folds else self
+
     def fits(self, classes: int) -> bool:
         point = self.operating_point
         sizes = {len(self.offsets), len(self.candidate_log_odds) or classes}

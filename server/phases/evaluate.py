@@ -53,7 +53,8 @@ def test(session: Session) -> None:
         if not is_noised:  # Clinical scores get no noise, so such sites do not give them.
             found = gather_evidence(session, result.found.replies, bool(result.found.attempt))
         folder.write_evidence(found)
-        folder.write_summary(records.with_evidence(summary, found) | {"notes": session.info.notes})
+        summary = records.with_evidence(summary, found) | {"notes": session.info.notes}
+        folder.write_summary(summary | {"warnings": warnings.of_summary(study, summary)})
 
 
 def evaluate(
@@ -68,13 +69,13 @@ def evaluate(
     strategy, query = session.strategy, session.strategy.evaluate_query(number, models, is_test)
 
     def configure(some: list[str]) -> Iterable[Message]:
-        model = to_record(strategy.model)
+        model = to_record(session.scored_model())
         config = ConfigRecord({"sites": some, "test": is_test, "models": list[str](models)})
         return strategy.configure_evaluate(number, model, config, session.exchange.grid)
 
     roster = session.count_roster(query.part)
     found = collect(
-        *(session, f"scoring {query.part} images", query, strategy.model),
+        *(session, f"scoring {query.part} images", query, session.scored_model()),
         sites=list(sites),
         needed=min(session.study.min_sites, len(sites)),
         configure=configure,

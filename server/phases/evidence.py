@@ -95,7 +95,7 @@ class _Panel:
         while self.sites:
             with suppress(_SiteLostError):
                 question = Question(kind="cases", subgroups=self.subgroups)
-                counts = self.ask(question, self.session.strategy.model)
+                counts = self.ask(question, self.session.scored_model())
                 return work(counts) if counts["images"][-1] >= fewest_images else None
         return None
 
@@ -106,13 +106,14 @@ def gather_evidence(session: Session, sites: Collection[str], was_masked: bool) 
     calibration, groups = session.calibration(), study.evidence.groups
     if study.evidence.calibrate and not study.is_private:
         calibration = _calibrate(session, {*sites}, silent)
+    scored = calibration.as_scored(study.fold_count) if calibration else None
     # One that was silent does not get to hold the study up twice.
     here, roster = {*sites} - silent, session.count_roster("test") if was_masked else None
     test = _Panel(session, "test", {*roster} if roster else here, roster, subgroups=groups)
 
     def assessed(counts: Totals) -> Record:
         safe = _safe_subgroups(test, counts["subgroups"])
-        return assess(test.ask, task, calibration, safe).record(task, safe)
+        return assess(test.ask, task, scored, safe).record(task, safe)
 
     can_pool = roster.keys() <= here if roster else not session.roster.guarded & here
     pooled = test.whole(assessed, 1) if can_pool else None
@@ -131,7 +132,7 @@ def gather_evidence(session: Session, sites: Collection[str], was_masked: bool) 
         "pooled": pooled,
         "sites": {site: each[0].record(task, False) for site, each in own.items() if each[0]},
         "missing": missing | dict.fromkeys(sorted(silent), Refusal.NO_REPLY.value),
-        "calibration": calibration and calibration.record(task.classes),
+        "calibration": scored and scored.record(task.classes),
     }
 
 
@@ -191,7 +192,7 @@ def _site_tables(
     query = SiteScoresQuery(
         **session.heading(), round=study.rounds, calibration=calibration, subgroups=tuple(groups)
     )
-    activity, model = "gathering the sites' scores", session.strategy.model
+    activity, model = "gathering the sites' scores", session.scored_model()
     found = collect(session, activity, query, model, sites=sites, check=check)
     told = {site: reply.tables for site, reply in found.replies.items() if reply.tables}
     return {s: [each and each.table() for each in told[s]] for s in told}, found.refused

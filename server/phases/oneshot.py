@@ -1,11 +1,13 @@
 """The one round of `oneshot`: gathers the sums, solves, and chooses on validation images."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from fedprompt.common.errors import RunError
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.queries.sums import TEMPERATURES, LeaveOutQuery
 from fedprompt.common.statistics.discriminant import NEVER, ClassMeans
@@ -15,7 +17,7 @@ from fedprompt.server.collect import collect
 from fedprompt.server.phases.sums import Sums, class_means, collect_sums, private_frame
 from fedprompt.server.phases.train import run_round
 from fedprompt.server.records import Training
-from fedprompt.server.session import Session
+from fedprompt.server.session import Session, TooFewSitesError
 
 SHRINKAGES = (30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)
 # Where validation images cannot choose. Under privacy they do not: losses get no noise.
@@ -31,16 +33,22 @@ _PRIVATE_WEIGHT = 0.7
 def run(session: Session) -> None:
     session.observer.started(session.study, session.completed or 0)
     if not session.completed:
-        run_round(session, 1, partial(_fit_private if session.study.is_private else _fit, session))
+        study = session.study
+        fit = _fit_private if study.is_private else _fit_folds if study.fold_count else _fit
+        run_round(session, 1, partial(fit, session))
 
 
-def _fit(session: Session) -> Training:
+def _class_weights(session: Session) -> Arrays:
     """An image weighs 1 / sqrt(its class's size), or the largest class would be the covariance."""
     study, roster, task = session.study, session.roster, session.study.prediction_task
     counts = [roster.total_counts, *(member.label_counts for member in roster.members.values())]
     told = [each for each in counts if each] or [[1] * len(study.classes)]
     sizes = task.covariance_sizes(np.maximum(np.sum(told, axis=0), 1))
-    given = _as_sent({"class_weights": np.sqrt(sizes.min() / sizes)})
+    return _as_sent({"class_weights": np.sqrt(sizes.min() / sizes)})
+
+
+def _fit(session: Session) -> Training:
+    study, task, given = session.study, session.study.prediction_task, _class_weights(session)
     sums, class_weights = (
         collect_sums(session, "moments", given),
         given["class_weights"].astype("d"),
@@ -62,6 +70,57 @@ def _fit(session: Session) -> Training:
     if study.leaves_one_out and len(sums.found.messages) > 1:
         _leave_each_out(session, sums, class_weights, shrinkages[best])
     return _adopt(session, sums, weights[best] / temperature, bias[best] / temperature, details)
+
+
+def _fit_folds(session: Session) -> Training:
+    """A model without each fold, and the final one of all.
+
+    The shrinkage is not chosen by the scores: every patient is a test patient.
+    """
+    study, task, given = session.study, session.study.prediction_task, _class_weights(session)
+    folds = [collect_sums(session, "moments", given, fold) for fold in range(study.fold_count)]
+    if len({frozenset(each.found.messages) for each in folds}) > 1:
+        refused = {site: why for each in folds for site, why in each.found.refused.items()}
+        raise TooFewSitesError(
+            "A site sent the sums of only some folds.", session.left_out(refused)
+        )
+    whole = _joined(folds)
+    class_means(session, whole)
+    chosen = study.method_settings.shrinkage
+    shrinkage = _USUAL_SHRINKAGE if chosen == "auto" else chosen
+    models = []
+    for number, left_out in enumerate([*(each.totals for each in folds), {}], 1):
+        session.observer.working(f"solving model {number} of {len(folds) + 1}")
+        totals = {name: value - left_out.get(name, 0) for name, value in whole.totals.items()}
+        classes = ClassMeans.of(totals["counts"], totals["sums"])
+        if classes.present.sum() < 2:
+            raise RunError(
+                f"Without fold {number}, fewer than two classes are left to fit a model to. "
+                "A cross-validation needs each class in two folds or more."
+            )
+        class_weights = given["class_weights"].astype("d")
+        models.append(
+            task.fit_lda(classes, totals["gram"], class_weights, [shrinkage], whole.widths)
+        )
+    weights, bias = (
+        np.concatenate(each) / _USUAL_TEMPERATURE for each in zip(*models, strict=True)
+    )
+    session.strategy.load_state(_as_sent({"weights": weights, "bias": bias}), {})
+    details = {"shrinkage": shrinkage, "temperature": _USUAL_TEMPERATURE, "chosen": False}
+    training = _adopt(session, whole, weights[-1], bias[-1], details)
+    return replace(training, upload_values=len(folds) * training.upload_values)
+
+
+def _joined(folds: Sequence[Sums]) -> Sums:
+    """As if each site had sent the sums of all its folds in one reply."""
+    last = folds[-1]
+    for site, message in last.found.messages.items():
+        examples = sum(each.found.replies[site].examples for each in folds)
+        reply = message.opened.reply.model_copy(update={"examples": examples})
+        message.opened = replace(message.opened, reply=reply)
+    return replace(
+        last, totals={name: sum(each.totals[name] for each in folds) for name in last.totals}
+    )
 
 
 def choose(losses: Real, shrinkages: Sequence[float]) -> tuple[int, int]:

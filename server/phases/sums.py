@@ -60,18 +60,19 @@ def measure_anchors(session: Session) -> None:
     session.amend(codebook=codebook.with_measured(np.vstack([anchors, centre])))
 
 
-def collect_sums(session: Session, kind: SumKind, given: Arrays) -> Sums:
+def collect_sums(session: Session, kind: SumKind, given: Arrays, fold: int | None = None) -> Sums:
     """There is no later round, so a site that drops out is waited for once."""
-    study, query = session.study, SumQuery(**session.heading(), kind=kind)
+    study, query = session.study, SumQuery(**session.heading(), kind=kind, fold=fold)
     needed = 0 if kind == "losses" else study.min_sites
 
     def check(each: SiteReply[SumReply]) -> None:
         if study.is_private and each.reply.noise_multiplier is None:
             raise RefusedError(Refusal.NOT_PRIVATE)
-        if needed and not each.is_masked and each.reply.examples == 0:
+        if needed and not each.is_masked and each.reply.examples == 0 and fold is None:
             raise RefusedError(Refusal.NO_SAMPLES)
 
     activity = _ACTIVITIES.get(kind, "summing features")
+    activity += "" if fold is None else f" of fold {fold + 1}"
     found = collect(
         session, activity, query, given, needed=needed, check=check, waits_for_lost=True
     )

@@ -28,7 +28,7 @@ def conclusions(results: Results, sites: Sequence[SiteRow], study: Study) -> Ite
         study.prediction_task.main_score != "accuracy"
         and scores.get("balanced_accuracy") is not None
     ):
-        images = counted(scores["images"], f"{results.part} image")
+        images = counted(scores["images"], f"{results.part} {results.unit}")
         yield (
             f"The global model judged each finding by itself, on {images}. The mean of its "
             f"sensitivities and specificities is {percent(scores['balanced_accuracy'])}."
@@ -37,8 +37,8 @@ def conclusions(results: Results, sites: Sequence[SiteRow], study: Study) -> Ite
         about = "roughly " if results.get("mean_of_sites") else ""
         yield (
             f"The given model named the right class for {percent(given.value)} of these sites' "
-            f"{about}{counted(given.images or 0, 'image')}. With every class weighing the same, "
-            f"that is {percent(scores['balanced_accuracy'])}."
+            f"{about}{counted(given.images or 0, results.unit)}. With every class weighing the "
+            f"same, that is {percent(scores['balanced_accuracy'])}."
         )
     elif trained := results.accuracy("global"):
         yield from _pooled(results, trained)
@@ -48,8 +48,11 @@ def conclusions(results: Results, sites: Sequence[SiteRow], study: Study) -> Ite
         yield from _by_site(results, sites)
     if (auroc := results.models.get("global", {}).get("auroc")) is not None:
         low, high = results.get("intervals")["auroc"]
+        scored = "of single images" if results.unit == "image" else "by case"
+        if results.unit == "case" and results.clinical.get("patients") == scores["images"]:
+            scored = "by patient"
         yield (
-            f"The AUROC of single images, as a mean over the classes, is {auroc:.2f} (95% interval "
+            f"The AUROC {scored}, as a mean over the classes, is {auroc:.2f} (95% interval "
             f"{low:.2f} to {high:.2f}), where 0.5 is guessing and 1 is perfect."
         )
 
@@ -74,11 +77,19 @@ def _by_site(results: Results, sites: Sequence[SiteRow]) -> Iterator[str]:
 
 def _pooled(results: Results, trained: Proportion) -> Iterator[str]:
     untrained, lacking = results.accuracy("zero_shot"), len(results.without_counts)
-    images = counted(trained.images, f"{results.part} image") if trained.images else "the images"
+    images = (
+        counted(trained.images, f"{results.part} {results.unit}")
+        if trained.images
+        else "the images"
+    )
     images = f"about {images}" if results.get("mean_of_sites") else images
     yield (
         f"The global model named the right class for {percent(trained.value)} of {images} "
         "that were held back from training."
+        if not results.folds
+        else f"In a {results.folds}-fold cross-validation, the right class was named for "
+        f"{percent(trained.value)} of {images}. Each was judged by a model that was fitted without "
+        "its patient. The model that the study gives is fitted on all."
     )
     if lacking:
         yield f"That leaves out the {counted(lacking, 'site')} that sent no counts."
@@ -147,8 +158,8 @@ def _independence(history: History) -> Iterator[str]:
         )
     if count := history.info.images.get("used_by_model"):
         yield (
-            f"This is no external test: {counted(count, 'image')} of this data belong to patients "
-            "whom the model's own study trained or calibrated on, and are left out."
+            f"This is no external test: {counted(count, history.unit)} of this data belong to "
+            "patients whom the model's own study trained or calibrated on, and are left out."
         )
     if not is_study_id(history.study.given_study):
         yield (
@@ -164,6 +175,11 @@ def cautions(history: History, results: Results) -> Iterator[str]:
         yield "The backbone “tiny” is untrained and exists for tests. Its scores mean nothing."
     if history.backbone == "vit-minilm":
         yield "The backbone “vit-minilm” is a stand-in for demonstrations, much weaker than CLIP."
+    if history.unit == "case":
+        yield (
+            "A case is a volume, a slide or a set of images with one label. It gets one "
+            f"prediction, from the mean of at most {study.data.case_images} of its images."
+        )
     if study.given_model:
         yield from _independence(history)
     elif study.spec.reference:
@@ -202,7 +218,7 @@ def cautions(history: History, results: Results) -> Iterator[str]:
     if few := [name for name in classes if classes[name]["images"] < FEW_IMAGES]:
         yield (
             f"Recall is uncertain for {counted(len(few), 'class')} with fewer than {FEW_IMAGES} "
-            f"{results.part} images: {listing(few)}."
+            f"{results.part} {results.unit}s: {listing(few)}."
         )
     if classes and (unscored := [name for name in study.classes if name not in classes]):
         yield f"No {results.part} image was scored for: {listing(unscored)}."

@@ -63,11 +63,13 @@ def render(history: History) -> bytes:
     return fill(
         "report.html",
         history=history,
+        unit=history.unit,
         clinical=scores and clinical.sections(study, scores),
         study=study,
         method=study.spec.title,
         description=Template(study.spec.description).safe_substitute(details),
         method_caption=diagnostics.caption(),
+        is_cross_validated=bool(study.fold_count),
         is_reference=bool(study.spec.reference),
         results=results,
         warnings=warnings.of_summary(study, history.summary) if history.summary else [],
@@ -95,14 +97,25 @@ def companion_files(history: History) -> dict[str, bytes]:
     scores = _clinical_scores(history)
     warned = warnings.of_summary(history.study, history.summary)
     card = fill(
-        "model-card.html", history=history, study=history.study, scores=scores, warnings=warned
+        "model-card.html",
+        history=history,
+        unit=history.unit,
+        study=history.study,
+        scores=scores,
+        warnings=warned,
     )
     return {"model-card.html": card} | (clinical.tables(scores) if scores else {})
 
 
 def evaluation_files(study: Study, scores: Record) -> dict[str, bytes]:
     """The report and the tables of `fedprompt evaluate`, by name."""
-    page = fill("evaluation.html", study=study, clinical=clinical.sections(study, scores))
+    page = fill(
+        "evaluation.html",
+        study=study,
+        unit=scores["unit"],
+        is_cross_validated=False,
+        clinical=clinical.sections(study, scores),
+    )
     return clinical.tables(scores) | {"report.html": page}
 
 

@@ -57,18 +57,21 @@ class Results:
     # The global model's pooled clinical scores, and each site's.
     clinical: Record = field(default_factory=dict)
     site_clinical: dict[str, Record] = field(default_factory=dict)
+    unit: str = "image"
+    folds: int = 0
 
     @classmethod
     def of(cls, history: History) -> "Results":
+        basis = history.unit, history.study.fold_count
         if summary := history.summary:
             means, evidence = site_means(summary["sites"].values()), history.evidence or {}
             clinical = evidence.get("pooled") or {}, evidence.get("sites", {})
-            return cls("test", models_of(summary), means, *clinical)
+            return cls("test", models_of(summary), means, *clinical, *basis)
         if not history.validated:
             return cls("validation", {})
         last = history.last_validated
         own = (site.get("validation", {}) for site in last["sites"].values())
-        return cls("validation", models_of(last["validation"]), site_means(own))
+        return cls("validation", models_of(last["validation"]), site_means(own), {}, {}, *basis)
 
     def get(self, key: str, model: str = "global") -> Record:
         return self.models.get(model, {}).get(key) or {}

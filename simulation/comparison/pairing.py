@@ -105,7 +105,7 @@ def _samples(
     run: RunScores, labels: Iterable[tuple[str, str]], patients: dict[str, str]
 ) -> Iterator[Sample]:
     """They are never opened, so the data need not be there."""
-    source = Files(Path(), run.study.data.window)
+    source = Files(Path())
     for name, label in labels:
         sample = Sample(source, name, label, group=patients.get(name, ""))
         yield (

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fedprompt.client.data.cases import gather_cases
 from fedprompt.client.data.checking import check_dataset, find_leaks
 from fedprompt.client.data.cohort import SiteParts
-from fedprompt.client.data.dataset import Dataset, Sample
+from fedprompt.client.data.dataset import Dataset, Sample, files_of
 from fedprompt.client.data.labels import match_labels
 from fedprompt.client.data.loading import open_study_data
 from fedprompt.client.data.site_cohort import Split
@@ -46,11 +47,11 @@ class Assignment:
 def assign_sites(study: Study, dataset: Dataset | None = None) -> Assignment:
     """Splits and partitions the study's data. `dataset` is from `load_data`, if already loaded."""
     dataset = dataset or load_data(study)
-    if study.partition.split_anew:
+    if study.partition.split_anew or study.fold_count:
         dataset = replace(dataset, samples=[replace(s, part=None) for s in dataset.samples])
     # A given model is scored on all parts alike.
     kept, left_out = (dataset.samples, []) if study.given_model else drop_overlap(dataset.samples)
-    dataset = replace(dataset, samples=kept)
+    dataset = replace(dataset, samples=gather_cases(kept, study.data.case_images))
     if dataset.multi_label:
         require_fit_for_findings(study.partition)
     trainable = (sample for sample in dataset.samples if sample.part in (None, "train"))
@@ -67,7 +68,7 @@ def assign_sites(study: Study, dataset: Dataset | None = None) -> Assignment:
     base, novel = hold_out_novel(match_labels(dataset, study.all_classes, DataSettings()), study)
     sites = partition(base, study)
     assigned = [sample for parts in sites.values() for part in parts.values() for sample in part]
-    notes += find_leaks(assigned, dataset.duplicates, left_out).notes()
+    notes += find_leaks(files_of(assigned), dataset.duplicates, left_out).notes()
     notes = dataset.notes + notes + _shortage_notes(study, base, sites)
     return Assignment(settings, sites, novel, notes, left_out)
 
@@ -79,7 +80,7 @@ def simulated_split(study: Study, dataset: Dataset) -> Split:
         amend(study, {f"partition.{k}": getattr(usual, k) for k in _CAPS}), dataset
     )
     held = (*assigned.sites.values(), assigned.novel)
-    parts = {s.name: part for each in held for part in PARTS for s in each[part]}
+    parts = {s.name: part for each in held for part in PARTS for s in files_of(each[part])}
     names = {sample.name for sample in assigned.left_out}
     samples = [s for s in dataset.samples if s.name not in names]
     return Split([replace(s, part=parts.get(s.name, "train")) for s in samples], assigned.left_out)
@@ -103,7 +104,7 @@ def _shortage_notes(study: Study, dataset: Dataset, sites: dict[str, SiteParts])
                 f"partition.shots asks for {shots} training images of a class, but a site has "
                 f"fewer, down to {min(short)[0]}, of: {listing(names)}."
             )
-    for part in PARTS:
+    for part in () if study.fold_count else PARTS:
         if empty := [name for name, parts in sites.items() if not parts[part]]:
             notes.append(
                 f"There are too few {part} images for these sites to get any: {listing(empty)}."
@@ -114,12 +115,14 @@ def _shortage_notes(study: Study, dataset: Dataset, sites: dict[str, SiteParts])
 def export_sites(sites: Mapping[str, SiteParts], out: Path, if_missing: bool) -> list[str]:
     """Returns the sites written. Each holds PNG files under `train/`, `validation/` and `test/`.
 
-    They lie in class folders, or with several findings an image, have rows in `labels.csv`.
+    They lie in class folders. With several findings an image, or several images a case, they have
+    rows in `labels.csv`, and such a case is a folder of the images that a model sees.
     Where a patient has several images, each file's name ends in a number for its patient.
     """
     every = [sample for parts in sites.values() for part in parts.values() for sample in part]
     findings = sorted({name for sample in every for name in sample.findings + sample.unknown})
-    for label in set() if findings else {sample.label for sample in every}:
+    has_table = findings or any(sample.images for sample in every)
+    for label in set() if has_table else {sample.label for sample in every}:
         if label.startswith(".") or "/" in label or "\\" in label:
             raise InputError(f"The class {label!r} cannot be the name of a folder.")
     numbers: dict[str, int] = {}
@@ -133,17 +136,20 @@ def export_sites(sites: Mapping[str, SiteParts], out: Path, if_missing: bool) ->
         # Staged inside the site's folder, which may be a mount point and so cannot be replaced.
         staging = out / name / _STAGING
         shutil.rmtree(staging, ignore_errors=True)
-        rows: list[list[object]] = [["image", "split", *findings]]
+        rows: list[list[object]] = [["image", "split", *(findings or ["label"])]]
         for part, samples in sites[name].items():
             # Numbered in the order of their names, which the order of training follows from.
             for number, sample in enumerate(sorted(samples, key=lambda sample: sample.name)):
                 patient = f"_patient{numbers[split_unit(sample)]}" * (len(numbers) < len(every))
-                file = Path(part, "" if findings else sample.label, f"{number:07}{patient}.png")
-                (staging / file).parent.mkdir(parents=True, exist_ok=True)
-                sample.decode().save(staging / file)
+                file = Path(part, "" if has_table else sample.label, f"{number:07}{patient}")
+                file = file if sample.images else file.with_suffix(".png")
+                for index, image in enumerate(sample.images or [sample]):
+                    path = staging / file / f"{index:03}.png" if sample.images else staging / file
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    image.decode().save(path)
                 cells = (-1 if f in sample.unknown else int(f in sample.findings) for f in findings)
-                rows.append([file.as_posix(), part, *cells])
-        if findings:
+                rows.append([file.as_posix(), part, *(cells if findings else [sample.label])])
+        if has_table:
             with (staging / "labels.csv").open("w", encoding="utf-8", newline="") as table:
                 csv.writer(table).writerows(rows)
         for entry in list(staging.iterdir()):

@@ -7,12 +7,14 @@ shares of each class, so that a site is tested on the mix of classes that it tra
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedprompt.client.data.cohort import SiteParts
 from fedprompt.client.data.dataset import Dataset, Sample
+from fedprompt.client.data.folds import dealing_order
 from fedprompt.client.data.splitting import (
     hash_fraction,
     split_samples,
@@ -40,13 +42,15 @@ def partition(dataset: Dataset, study: Study) -> dict[str, SiteParts]:
     """Each site's training, validation and test images, as `study.partition` says."""
     settings = study.partition
     scheme, clients, _ = choose_scheme(dataset, settings)
-    if scheme == "natural":
+    if study.fold_count:
+        samples = [replace(sample, part="train") for sample in dataset.samples]
+    elif scheme == "natural":
         samples = split_samples(dataset.samples, study.data, study.split_seed, by_site=True)
     else:
         _require_enough(dataset, clients)
         samples = split_samples(dataset.samples, study.data, study.split_seed, at_least=clients)
     pools = _pools(dataset, samples, study)
-    if dataset.is_export and (problem := why_part_is_empty(samples)):
+    if dataset.is_export and not study.fold_count and (problem := why_part_is_empty(samples)):
         raise InputError(problem)
     if settings.imbalance > 1:
         _make_long_tail(pools, settings)
@@ -77,7 +81,19 @@ def partition(dataset: Dataset, study: Study) -> dict[str, SiteParts]:
     if empty := [name for name, parts in sites.items() if not parts["train"]]:
         advice = "Choose another partition.scheme" if scheme == "natural" else "Lower --clients"
         raise InputError(f"Too few images are left for {empty[0]} to train on. {advice}.")
-    return sites
+    return _with_folds(sites, study) if study.fold_count else sites
+
+
+def _with_folds(sites: dict[str, SiteParts], study: Study) -> dict[str, SiteParts]:
+    """A patient's fold does not depend on how the patients were dealt to the sites."""
+    order = dealing_order([s for parts in sites.values() for s in parts["train"]], study.split_seed)
+    if len(order) < study.fold_count:
+        raise InputError(f"There are more folds ({study.fold_count}) than patients ({len(order)}).")
+    folds = {unit: number % study.fold_count for number, unit in enumerate(order)}
+    return {
+        name: parts | {"train": [replace(s, fold=folds[split_unit(s)]) for s in parts["train"]]}
+        for name, parts in sites.items()
+    }
 
 
 def apportion(total: int, weights: Sequence[float], random: np.random.Generator) -> list[int]:
@@ -120,7 +136,7 @@ def _pools(dataset: Dataset, samples: list[Sample], study: Study) -> _Pools:
     pools: _Pools = {part: [[] for _ in range(count)] for part in PARTS}
     for sample in sorted(samples, key=place):
         pools[sample.part or "train"][stratum_of(sample)].append(sample)
-    if not any(pools["test"]):
+    if not any(pools["test"]) and not study.fold_count:
         raise InputError("The classes have too few images to hold any out for testing.")
     return pools
 

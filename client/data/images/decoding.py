@@ -1,31 +1,37 @@
 """Decodes an image file, of whichever kind."""
 
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION, TiffImageFile
+from pydicom import Dataset
 from pydicom.misc import is_dicom
 
 from fedprompt.client.data.dataset import NoImageError, UnreadableImageError
-from fedprompt.client.data.images import pixels
-from fedprompt.client.data.images.dicom import read_dicom
+from fedprompt.client.data.images import dicom, nifti, pixels, series, slides
 from fedprompt.client.data.images.files import (
     FORMATS,
     KINDS,
     SUFFIXES,
+    TIFF_SUFFIXES,
     is_bare_dicom,
     only_looks_like_tiff,
     stem,
+    suffix,
     unsupported_format,
 )
 from fedprompt.common.errors import first_line
-from fedprompt.common.settings.data import Window
+from fedprompt.common.settings.data import DataSettings, Window
 
+# Of a file that is read whole.
 _MOST_BYTES = 2**30
+_TOO_LARGE = f"it is over {_MOST_BYTES >> 30} GB"
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
@@ -33,42 +39,82 @@ _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "
 @dataclass(frozen=True, eq=False)
 class Files:
     root: Path
-    window: Window | None = None
+    settings: DataSettings = field(default_factory=DataSettings)
+
+    @property
+    def window(self) -> Window | None:
+        return self.settings.window
 
     def open(self, name: str) -> Image.Image:
-        return read_image(self.root / name, self.window)
+        """In RGB, as a viewer shows it. Of a volume or slide, one image and its size in `info`."""
+        with decoding(path := self.root / name):
+            return self._decoded(name, path)
+
+    def slide(self, name: str) -> slides.Slide:
+        microns = self.settings.tile_microns, self.settings.pixel_microns
+        return slides.open_slide(self, self.root / name, *microns)
+
+    def _decoded(self, name: str, path: Path) -> Image.Image:
+        size, end = path.stat().st_size, suffix(path.name)
+        if not size or not path.is_file():
+            raise ValueError("it is empty")
+        if end in nifti.SUFFIXES:
+            self._require_cases("a NIfTI volume")
+            return nifti.open_nifti(path).preview(self.window)
+        if only_looks_like_tiff(path.name):
+            raise _format_error(path)
+        if not is_dicom(path):  # It comes first, since its preamble may hold a TIFF header.
+            is_tiff = end in TIFF_SUFFIXES and self.settings.case is not None
+            if end in slides.SUFFIXES or (is_tiff and slides.is_pyramid(path)):
+                self._require_cases("a whole-slide image")
+                return self.slide(name).preview()
+            if size > _MOST_BYTES:
+                too_large = ValueError(_TOO_LARGE)
+                raise _format_error(path) if unsupported_format(path.name) else too_large
+            try:
+                # Given a path, Pillow maps a plain TIFF into memory, and scrambles one on its side.
+                with path.open("rb") as file:
+                    return _picture(file)
+            except UnidentifiedImageError as error:
+                if not is_bare_dicom(path):
+                    raise _format_error(path) from error
+        header = dicom.open_dicom(path)
+        image = self._dicom(name, header)
+        image.info |= dicom.describe(header)
+        return image
+
+    def _dicom(self, name: str, file: Dataset) -> Image.Image:
+        if dicom.is_slide(file):
+            self._require_cases("a DICOM whole-slide image")
+            slide = self.slide(name)
+            if slide.file.dimensions[0] != file.get("TotalPixelMatrixColumns"):
+                raise NoImageError(self.root / name, "it is a smaller level of a slide")
+            return slide.preview()
+        if self.settings.case and int(file.get("NumberOfFrames") or 1) > 1:
+            return series.open_frames(file).preview(self.window)
+        if (self.root / name).stat().st_size > _MOST_BYTES:
+            raise ValueError(_TOO_LARGE)
+        return dicom.show_frame(file, self.window)
+
+    def _require_cases(self, kind: str) -> None:
+        if self.settings.case is None:
+            raise ValueError(
+                f"it is {kind}, and this model takes each file for one image. --set "
+                "data.case=auto reads it"
+            )
 
 
-def read_image(path: Path, window: Window | None = None) -> Image.Image:
-    """In RGB, as a viewer shows it. `window` replaces that of a grey DICOM file."""
+@contextmanager
+def decoding(path: Path) -> Iterator[None]:
+    """Turns whatever a decoder raises into `UnreadableImageError`."""
     try:
-        return _decoded(path, window)
+        yield
     except (MemoryError, UnreadableImageError):
         raise
     except Image.DecompressionBombError as error:
         raise UnreadableImageError(path, pixels.TOO_LARGE) from error
-    except Exception as error:  # Decoders raise all kinds of errors on a damaged file.
+    except Exception as error:
         raise UnreadableImageError(path, first_line(error).rstrip(":")) from error
-
-
-def _decoded(path: Path, window: Window | None) -> Image.Image:
-    if only_looks_like_tiff(path.name):
-        raise _format_error(path)
-    size = path.stat().st_size
-    if not size or not path.is_file():
-        raise ValueError("it is empty")
-    if size > _MOST_BYTES:
-        too_large = ValueError(f"it is over {_MOST_BYTES >> 30} GB")
-        raise _format_error(path) if unsupported_format(path.name) else too_large
-    if not is_dicom(path):  # It comes first, since its preamble may hold a TIFF header.
-        try:
-            # Given a path, Pillow maps a plain TIFF into memory, and scrambles one on its side.
-            with path.open("rb") as file:
-                return _picture(file)
-        except UnidentifiedImageError as error:
-            if not is_bare_dicom(path):
-                raise _format_error(path) from error
-    return read_dicom(path, window)
 
 
 def _format_error(path: Path) -> UnreadableImageError:

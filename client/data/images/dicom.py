@@ -1,4 +1,4 @@
-"""Shows a DICOM file as a viewer does (PS3.3, C.11). Of several frames, the middle one.
+"""Shows a DICOM file as a viewer does (PS3.3, C.11).
 
 It also recognises files that are not scans: reports, segmentations, localizers, dose screens,
 raw detector images, and the photographs of a slide.
@@ -6,8 +6,9 @@ raw detector images, and the photographs of a slide.
 
 import hashlib
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pydicom
@@ -16,11 +17,17 @@ from PIL import Image
 from pydicom import Dataset, uid
 from pydicom.multival import MultiValue
 from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
-from pydicom.pixels.utils import pixel_array
+from pydicom.pixels.utils import iter_pixels, pixel_array
 
 from fedprompt.client.data.dataset import NoImageError
 from fedprompt.client.data.images import jpeg
-from fedprompt.client.data.images.pixels import full_scale, normalize, size_problem, to_8_bit
+from fedprompt.client.data.images.pixels import (
+    apply_window,
+    full_scale,
+    normalize,
+    size_problem,
+    to_8_bit,
+)
 from fedprompt.common.settings.data import Window
 
 _PIXEL_DATA = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
@@ -41,52 +48,135 @@ _SERIES = re.compile(
 )
 
 
-def read_dicom(path: Path, window: Window | None) -> Image.Image:
-    """The picture. Its `info` has the file's patient, and why it is no scan, if it is none."""
-    file = pydicom.dcmread(path, defer_size="64 KB", force=True)
+class Plane(NamedTuple):
+    """Where a slice lies in the patient, in millimetres."""
+
+    position: tuple[float, ...]
+    directions: tuple[float, ...]  # along a row, and then down a column
+    spacing: tuple[float, ...]  # between rows, and between columns
+    shape: tuple[int, ...]
+    number: int
+
+
+class Header(NamedTuple):
+    """What says which volume a file belongs to."""
+
+    series: str
+    study: str
+    modality: str
+    description: str
+    plane: Plane | None
+
+
+def read_header(path: Path) -> Dataset:
+    """The pixels are read when they are first needed."""
+    return pydicom.dcmread(path, defer_size="64 KB", force=True)
+
+
+def open_dicom(path: Path) -> Dataset:
+    """Raises `NoImageError` for a document, and for the photographs of a slide."""
+    file = read_header(path)
     if not any(name in file for name in _PIXEL_DATA):
         if kind := _document_kind(file):
             raise NoImageError(path, f"it is a DICOM report or other document ({kind})")
         raise ValueError("it is a DICOM file with no image, or one that was cut short")
-    _refuse_slide(path, file)
+    # A slide's label and overview can show the patient's name.
+    if _is_microscopy(file) and (
+        kinds := _SLIDE_PHOTOGRAPHS & {*map(str.upper, _image_type(file))}
+    ):
+        raise NoImageError(path, f"it is the {min(kinds)} image of a slide")
     if problem := size_problem(file.Columns, file.Rows):
         raise ValueError(problem)
+    return file
+
+
+def show_frame(file: Dataset, window: Window | None) -> Image.Image:
+    """Its only frame, or the middle one."""
     frames = int(file.get("NumberOfFrames") or 1)
     frame = frames // 2
-    stored = _stored_values(file, frame)
-    if file.PhotometricInterpretation == "PALETTE COLOR":
-        colours = apply_color_lut(stored, file)[..., :3]
-        # Some files put 8-bit entries into a table that they declare as 16-bit.
-        shown = colours / (65535 if colours.max() > 255 else 255)
-    elif stored.ndim == 3:  # pydicom has turned YBR into RGB.
-        top = 2**file.BitsStored - 1
-        is_deep = top > 255
-        shown = normalize(stored, min(top, full_scale(stored) or top)) if is_deep else stored / top
+    stored = pixel_array(file, index=frame, decoding_plugin=_plugin(file))
+    if is_colour(file):
+        shown = _colours(file, stored)
     else:
         shown = _grey_levels(file, frame, stored, window)
-        is_inverse = file.get("PresentationLUTShape") == "INVERSE"
-        if file.PhotometricInterpretation == "MONOCHROME1" or is_inverse:
-            shown = 1 - shown
+        shown = 1 - shown if is_negative(file) else shown
     image = to_8_bit(shown).convert("RGB")
     image.info["stored_digest"] = hashlib.sha256(stored.tobytes()).digest()[:16]
-    image.info["patient"] = str(file.get("PatientID") or "").strip()
-    image.info["why_no_scan"] = _why_no_scan(file)
     image.info["has_more_frames"] = frames > 1
-    image.info["has_burned_in_text"] = _code(file, "BurnedInAnnotation") == "YES"
     return image
 
 
-def _refuse_slide(path: Path, file: Dataset) -> None:
-    """A slide's frames are its tiles, and its label and overview can show the patient's name."""
+def describe(file: Dataset) -> dict[str, Any]:
+    """For a picture's `info`: the patient and series, and why the file is no scan, if so."""
+    texts = ("SeriesInstanceUID", "StudyInstanceUID", "Modality", "SeriesDescription")
+    series, study, modality, description = (str(file.get(name) or "").strip() for name in texts)
+    return {
+        "patient": str(file.get("PatientID") or "").strip(),
+        "why_no_scan": _why_no_scan(file),
+        "has_burned_in_text": _code(file, "BurnedInAnnotation") == "YES",
+        "header": Header(series, study, modality, description, plane_of(file, 0)),
+    }
+
+
+def read_frames(file: Dataset, frames: Sequence[int]) -> Iterator[NDArray[Any]]:
+    """Values such as Hounsfield units, before any window, or else colours from 0 to 1."""
+    # From its path pydicom reads one frame at a time, and from a dataset all at once.
+    is_usual = file.preamble and "TransferSyntaxUID" in file.file_meta
+    plugin = _plugin(file)
+    is_streamed = (
+        is_usual and "NumberOfFrames" in file and not file.file_meta.TransferSyntaxUID.is_deflated
+    )
+    source: Any = file.filename if is_streamed else file
+    found = iter_pixels(source, indices=frames, decoding_plugin=plugin)
+    for frame, stored in zip(frames, found, strict=True):
+        yield _colours(file, stored) if is_colour(file) else _modality_values(file, frame, stored)
+
+
+def plane_of(file: Dataset, frame: int) -> Plane | None:
+    """`None` unless the file says where the frame lies."""
+    measures = _for_frame(file, frame, "PixelMeasuresSequence")
+    placed = _for_frame(file, frame, "PlanePositionSequence")
+    try:
+        directions = _for_frame(file, frame, "PlaneOrientationSequence").ImageOrientationPatient
+        across, down = np.array(directions, float).reshape(2, 3)
+        position = np.array(placed.ImagePositionPatient, float).reshape(3)
+        spacing = np.array(measures.get("PixelSpacing") or (1, 1), float).reshape(2)
+        if placed is file and frame:  # It has one position for all frames.
+            step = measures.get("SpacingBetweenSlices") or measures.get("SliceThickness") or 0
+            position += frame * float(step) * np.cross(across, down)
+        number = frame + int(file.get("InstanceNumber") or 0)
+    except (AttributeError, TypeError, ValueError):
+        return None
+    if not np.isfinite([*position, *across, *down, *spacing]).all() or spacing.min() <= 0:
+        return None
+    at, directions, spaced = (
+        tuple(v.tolist()) for v in (position, np.append(across, down), spacing)
+    )
+    return Plane(at, directions, spaced, (file.Rows, file.Columns), number)
+
+
+def is_colour(file: Dataset) -> bool:
+    return file.PhotometricInterpretation == "PALETTE COLOR" or file.get("SamplesPerPixel") == 3
+
+
+def is_negative(file: Dataset) -> bool:
+    is_inverse = file.get("PresentationLUTShape") == "INVERSE"
+    return not is_colour(file) and (file.PhotometricInterpretation == "MONOCHROME1" or is_inverse)
+
+
+def is_slide(file: Dataset) -> bool:
+    """Whether its frames are the tiles of one picture."""
     is_whole_slide = _sop_class(file) == uid.VLWholeSlideMicroscopyImageStorage
-    is_microscopy = is_whole_slide or _code(file, "Modality") in ("SM", "GM")
-    if is_microscopy and (kinds := _SLIDE_PHOTOGRAPHS & {*map(str.upper, _image_type(file))}):
-        raise NoImageError(path, f"it is the {min(kinds)} image of a slide")
-    if is_whole_slide or (is_microscopy and "TotalPixelMatrixColumns" in file):
-        raise ValueError("it is a DICOM whole-slide image, a format that is not read")
+    return is_whole_slide or (_is_microscopy(file) and "TotalPixelMatrixColumns" in file)
 
 
-def _stored_values(file: Dataset, frame: int) -> NDArray[Any]:
+def _is_microscopy(file: Dataset) -> bool:
+    is_whole_slide = _sop_class(file) == uid.VLWholeSlideMicroscopyImageStorage
+    return is_whole_slide or _code(file, "Modality") in ("SM", "GM")
+
+
+def _plugin(file: Dataset) -> str:
+    """The decoder for pydicom to use. It also fills in a transfer syntax that the file lacks."""
     if "TransferSyntaxUID" not in file.file_meta:
         is_implicit = file.original_encoding[0]
         file.file_meta.TransferSyntaxUID = (
@@ -96,29 +186,39 @@ def _stored_values(file: Dataset, frame: int) -> NDArray[Any]:
     # Lossy decoders round differently, and a picture should not depend on what else is installed.
     # 12-bit JPEG is left to pydicom's choice: stored runs began with pylibjpeg-libjpeg's pixels.
     is_plain_jpeg = syntax in (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit) and file.BitsStored == 8
-    plugin = "pillow" if is_plain_jpeg else jpeg.PLUGIN if syntax in jpeg.LOSSLESS else ""
-    return pixel_array(file, index=frame, decoding_plugin=plugin)
+    return "pillow" if is_plain_jpeg else jpeg.PLUGIN if syntax in jpeg.LOSSLESS else ""
+
+
+def _colours(file: Dataset, stored: NDArray[Any]) -> NDArray[Any]:
+    if file.PhotometricInterpretation == "PALETTE COLOR":
+        colours = apply_color_lut(stored, file)[..., :3]
+        # Some files put 8-bit entries into a table that they declare as 16-bit.
+        return np.asarray(colours / (65535 if colours.max() > 255 else 255))
+    top = 2**file.BitsStored - 1  # pydicom has turned YBR into RGB.
+    return normalize(stored, min(top, full_scale(stored) or top)) if top > 255 else stored / top
+
+
+def _modality_values(file: Dataset, frame: int, stored: NDArray[Any]) -> NDArray[Any]:
+    rescale = _for_frame(file, frame, "PixelValueTransformationSequence")
+    if _sop_class(file) in _SHOWN_AS_STORED:
+        return stored.astype(np.float32)
+    if rescale.get("ModalityLUTSequence"):
+        return apply_modality_lut(stored, rescale).astype(np.float32)
+    # Files lack either number, or have it blank or zero.
+    slope, intercept = (_first_number(rescale.get(k)) for k in ("RescaleSlope", "RescaleIntercept"))
+    return (stored * (slope or 1.0) + (intercept or 0.0)).astype(np.float32)
 
 
 def _grey_levels(
     file: Dataset, frame: int, stored: NDArray[Any], window: Window | None
 ) -> NDArray[Any]:
-    rescale = _for_frame(file, frame, "PixelValueTransformationSequence")
-    if _sop_class(file) in _SHOWN_AS_STORED:
-        values = stored.astype(np.float32)
-    elif rescale.get("ModalityLUTSequence"):
-        values = apply_modality_lut(stored, rescale).astype(np.float32)
-    else:  # Files lack either number, or have it blank or zero.
-        slope, intercept = (
-            _first_number(rescale.get(key)) for key in ("RescaleSlope", "RescaleIntercept")
-        )
-        values = (stored * (slope or 1.0) + (intercept or 0.0)).astype(np.float32)
+    values = _modality_values(file, frame, stored)
     if window:
-        return _apply_window(values, *window, "LINEAR")
+        return apply_window(values, *window, "LINEAR")
     view = _for_frame(file, frame, "FrameVOILUTSequence")
     centre, width = _first_number(view.get("WindowCenter")), _first_number(view.get("WindowWidth"))
     if centre is not None and width is not None and width > 0:
-        return _apply_window(values, centre, width, view.get("VOILUTFunction") or "LINEAR")
+        return apply_window(values, centre, width, view.get("VOILUTFunction") or "LINEAR")
     if view.get("VOILUTSequence"):
         return _apply_voi_lut(values, view.VOILUTSequence[0], file.file_meta.TransferSyntaxUID)
     is_plain = stored.dtype.kind == "u" and np.array_equal(values, stored)
@@ -136,15 +236,6 @@ def _unpadded_pixels(file: Dataset, stored: NDArray[Any]) -> NDArray[np.bool_] |
     if stored.itemsize == 2:  # Some makers write them with the wrong sign.
         ends = ends.astype(stored.dtype)
     return np.asarray((stored < ends.min()) | (stored > ends.max()))
-
-
-def _apply_window(values: NDArray[Any], centre: float, width: float, function: str) -> NDArray[Any]:
-    """From 0 to 1 inside the window. pydicom's own gives a range that depends on the file."""
-    if function == "SIGMOID":
-        return np.asarray((1 + np.tanh(2 * (values - centre) / width)) / 2)
-    if function == "LINEAR" and width > 1:
-        centre, width = centre - 0.5, width - 1
-    return np.asarray((values - centre) / width + 0.5)
 
 
 def _apply_voi_lut(values: NDArray[Any], lookup: Dataset, syntax: uid.UID) -> NDArray[Any]:
@@ -166,7 +257,7 @@ def _apply_voi_lut(values: NDArray[Any], lookup: Dataset, syntax: uid.UID) -> ND
 
 
 def _for_frame(file: Dataset, frame: int, name: str) -> Dataset:
-    """An enhanced file keeps rescale and window in groups, for each frame or for all."""
+    """An enhanced file keeps geometry, rescale and window in groups, for each frame or for all."""
     own = file.get("PerFrameFunctionalGroupsSequence") or []
     shared = file.get("SharedFunctionalGroupsSequence") or []
     for group in (*own[frame : frame + 1], *shared):

@@ -10,10 +10,16 @@ from pathlib import Path
 from PIL import Image
 from pydicom import dcmread, misc
 
+from fedprompt.client.data.images import nifti, slides
 from fedprompt.common.errors import InputError, first_line
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".dcm", ".dicom")
-KINDS = "PNG, JPEG, TIFF, BMP, WebP or DICOM"
+TIFF_SUFFIXES = (".tif", ".tiff")
+SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", *TIFF_SUFFIXES, ".bmp", ".webp", ".dcm", ".dicom"),
+    *nifti.SUFFIXES,
+    *slides.SUFFIXES,
+)
+KINDS = "PNG, JPEG, TIFF, BMP, WebP, DICOM, NIfTI or SVS"
 # A folder of previews has this file, and is never taken for data.
 PREVIEW_MARK = ".fedprompt-preview"
 
@@ -24,9 +30,8 @@ _HEADER_BYTES = 2048
 
 # Image formats that we cannot read. Their files are listed as images, so that they are counted.
 _UNSUPPORTED_SUFFIXES = {
-    "a NIfTI volume": ".nii .nii.gz",
     "a volume": ".hdr .img .nrrd .nhdr .mha .mhd .mnc .mgh .mgz .e2e",
-    "a whole-slide image": ".svs .ndpi .scn .bif .qptiff .vsi .mrxs .vms .vmu .isyntax .kfb",
+    "a whole-slide image": ".qptiff .vsi .mrxs .vms .vmu .isyntax .kfb",
     "a microscope's image": ".czi .nd2 .lif .lsm .oib .oir .ims",
     "a camera's raw image": ".dng .cr2 .cr3 .nef .arw .orf .raf .rw2",
     "a picture": ".gif .pbm .pgm .ppm .pnm .pam .heic .heif .avif .jp2 .j2k .jpx .jxl .jls .ljpeg "
@@ -70,7 +75,7 @@ def has_image_suffix(name: str) -> bool:
 
 
 def unsupported_format(name: str) -> str | None:
-    """What a file is by its suffix, such as "a NIfTI volume (.nii)", if we cannot read that."""
+    """What a file is by its suffix, such as "a volume (.nrrd)", if we cannot read that."""
     kind = _UNSUPPORTED.get(suffix(name))
     return kind and f"{kind} ({suffix(name)})"
 
@@ -88,6 +93,12 @@ def stem(name: str) -> str:
     """A file's name without its suffix. The last number of a DICOM UID is no suffix."""
     base, _, end = name[: -3 if name.lower().endswith(".nii.gz") else None].rpartition(".")
     return base if base and end.isalnum() and not end.isdigit() else name
+
+
+def natural_key(name: str) -> list[tuple[str, int, str]]:
+    """Sorts `slice_2` before `slice_10`."""
+    runs = re.findall(r"(\D*)0*(\d*)", name)
+    return [(text, len(number), number) for text, number in runs]
 
 
 def is_hidden(name: str) -> bool:

@@ -51,3 +51,12 @@ def normalize(
 
 def to_8_bit(values: NDArray[Any]) -> Image.Image:
     return Image.fromarray((np.nan_to_num(values).clip(0, 1) * 255).round().astype(np.uint8))
+
+
+def apply_window(values: NDArray[Any], centre: float, width: float, function: str) -> NDArray[Any]:
+    """From 0 to 1 inside the window. pydicom's own gives a range that depends on the file."""
+    if function == "SIGMOID":
+        return np.asarray((1 + np.tanh(2 * (values - centre) / width)) / 2)
+    if function == "LINEAR" and width > 1:
+        centre, width = centre - 0.5, width - 1
+    return np.asarray((values - centre) / width + 0.5)

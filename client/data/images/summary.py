@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 from importlib import metadata
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -14,22 +14,25 @@ from PIL import Image
 from fedprompt.client.data.dataset import (
     NoImageError,
     Sample,
+    ScanKind,
     Skipped,
     Source,
     UnreadableImageError,
 )
 from fedprompt.client.data.images.decoding import Files
+from fedprompt.client.data.images.dicom import Header, Plane
+from fedprompt.client.data.images.files import TIFF_SUFFIXES, suffix
 from fedprompt.client.data.npz import Npz
 from fedprompt.common import migrations
 from fedprompt.common.errors import InputError
 from fedprompt.common.files import storage
-from fedprompt.common.language.names import normalize_label
+from fedprompt.common.settings.data import DataSettings
 
 # Of 256 levels. 12-bit values that are taken for 16-bit ones span just as many.
 _NARROW = 16
 _OUTLIER_SHARE = 0.002
 _MASK_COLOURS = 8
-_DECODERS = ("fedprompt", "pillow", "pydicom", "imagecodecs")
+_DECODERS = ("fedprompt", "pillow", "pydicom", "imagecodecs", "nibabel", "openslide-bin")
 
 Tone = Literal["blank", "faint", "plain"]
 
@@ -44,6 +47,9 @@ class ImageSummary(NamedTuple):
     is_dicom: bool
     has_more_frames: bool  # than the one page or frame that is used
     has_burned_in_text: bool
+    scan: ScanKind | None  # if the file is a whole volume or slide
+    size: int  # its slices, or its tiles of tissue
+    header: Header | None
 
 
 def summarize_image(sample: Sample) -> ImageSummary | Skipped:
@@ -56,10 +62,20 @@ def summarize_image(sample: Sample) -> ImageSummary | Skipped:
     tone: Tone = "blank" if len(colours or ()) == 1 else "faint" if _is_faint(image) else "plain"
     patient, aside = (str(image.info.get(key, "")) for key in ("patient", "why_no_scan"))
     is_flat, is_dicom = colours is not None and tone != "blank", "why_no_scan" in image.info
-    content = image.info["stored_digest"] if is_dicom else digest
-    flags = (bool(image.info.get(key)) for key in ("has_more_frames", "has_burned_in_text"))
+    info, content = image.info, image.info.get("stored_digest", digest)
     return ImageSummary(
-        digest, content, normalize_label(patient), aside, tone, is_flat, is_dicom, *flags
+        digest=content if "scan" in info else digest,
+        content=content,
+        patient=patient,
+        why_no_scan=aside,
+        tone=tone,
+        is_flat=info.get("is_flat", is_flat),
+        is_dicom=is_dicom,
+        has_more_frames=bool(info.get("has_more_frames")),
+        has_burned_in_text=bool(info.get("has_burned_in_text")),
+        scan=info.get("scan"),
+        size=info.get("size", 1),
+        header=info.get("header"),
     )
 
 
@@ -82,30 +98,34 @@ class SummaryCache:
     def __init__(self, folder: Path | None) -> None:
         self._path = folder / "checked-images.json" if folder else None
         self._decoders = [d.version for n in _DECODERS for d in metadata.distributions(name=n)]
-        # By name, and for a DICOM file in a study's window, by that and its name.
+        # By name, and for a file that a study's settings change, by those and its name.
         self._entries: dict[str, tuple[str, ImageSummary]] = {}
-        self._window, self._is_saved = "", True
+        self._prefix, self._is_saved = "", True
         if self._path and self._path.exists():
             with suppress(InputError, AttributeError, KeyError, TypeError, ValueError):
                 stored = storage.read_json(self._path, migrations.IMAGE_SUMMARIES)
                 if stored["decoders"] == self._decoders:
                     self._entries = {
-                        key: (stamp, ImageSummary(bytes.fromhex(shown), bytes.fromhex(own), *rest))
-                        for key, (stamp, shown, own, *rest) in stored["images"].items()
+                        key: (stamp, _from_json(*row))
+                        for key, (stamp, *row) in stored["images"].items()
                     }
 
     def summarize(self, sample: Sample) -> ImageSummary | Skipped:
         """As `summarize_image`. A file that could not be read is tried again."""
-        stamp, window = file_stamp(sample), getattr(sample.source, "window", None)
-        prefix = f"{window}\0" if window else ""
-        self._window = prefix or self._window
+        stamp, source = file_stamp(sample), sample.source
+        prefix = _key_prefix(source.settings) if isinstance(source, Files) else ""
+        self._prefix = prefix or self._prefix
         for key in (prefix + sample.name, sample.name):
             known_stamp, known = self._entries.get(key, (None, None))
-            if known and known_stamp == stamp and (key.startswith(prefix) or not known.is_dicom):
+            if (
+                known
+                and known_stamp == stamp
+                and (key.startswith(prefix) or _is_fixed(sample, known))
+            ):
                 return known
         found = summarize_image(sample)
         if stamp and isinstance(found, ImageSummary):
-            key = prefix + sample.name if found.is_dicom else sample.name
+            key = sample.name if _is_fixed(sample, found) else prefix + sample.name
             self._entries[key], self._is_saved = (stamp, found), False
         return found
 
@@ -113,13 +133,13 @@ class SummaryCache:
         self._entries, self._is_saved = {}, False
 
     def save(self) -> None:
-        """Of the studies' windows, only the latest is kept."""
+        """Of the studies' settings, only the latest are kept."""
         if self._path is None or self._is_saved:
             return
         self._entries = {
             key: entry
             for key, entry in self._entries.items()
-            if "\0" not in key or key.startswith(self._window)
+            if "\0" not in key or key.startswith(self._prefix)
         }
         images = {
             key: (stamp, found.digest.hex(), found.content.hex(), *found[2:])
@@ -132,6 +152,27 @@ class SummaryCache:
             self._is_saved = True
 
 
+def _key_prefix(settings: DataSettings) -> str:
+    """Of the settings that can change a summary. It is empty for the usual ones."""
+    usual, keys = DataSettings(case="auto"), ("window", "tile_microns", "pixel_microns")
+    own, others = ([not s.case, *(getattr(s, key) for key in keys)] for s in (settings, usual))
+    return "" if own == others else f"{own}\0"
+
+
+def _is_fixed(sample: Sample, summary: ImageSummary) -> bool:
+    """Whether no setting can change it. A TIFF file may be read as a slide."""
+    return not (summary.is_dicom or summary.scan or suffix(sample.name) in TIFF_SUFFIXES)
+
+
+def _from_json(digest: str, content: str, *rest: Any) -> ImageSummary:
+    summary = ImageSummary(bytes.fromhex(digest), bytes.fromhex(content), *rest)
+    if summary.header is None:
+        return summary
+    header = Header(*summary.header)
+    plane = header.plane and Plane._make([*map(tuple, header.plane[:-1]), header.plane[-1]])
+    return summary._replace(header=header._replace(plane=plane))
+
+
 def content_digest(sample: Sample) -> bytes:
     """What identifies an image whatever its name, its kind of file and the study's window."""
     return sample.content or _unchecked_content(sample.source, sample.name)
@@ -139,7 +180,10 @@ def content_digest(sample: Sample) -> bytes:
 
 @lru_cache(maxsize=2**17)
 def _unchecked_content(source: Source, name: str) -> bytes:
-    image = source.open(name)
+    return content_of(source.open(name))
+
+
+def content_of(image: Image.Image) -> bytes:
     return image.info.get("stored_digest") or _digest(image)
 
 

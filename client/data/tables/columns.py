@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from fedprompt.client.data.dataset import PART_NAMES
 from fedprompt.client.data.images.files import has_image_suffix
 from fedprompt.client.data.labels import SeveralLabelsError
 from fedprompt.client.data.paths import fold_note
+from fedprompt.client.data.tables.by_id import files_by_id
+from fedprompt.client.data.tables.locating import Locator
 from fedprompt.client.data.tables.one_hot import (
     is_binary,
     is_mostly_binary,
@@ -43,6 +46,7 @@ _LIKELY = {
 _PLURAL = {"label": "findings findinglabel findinglabels diagnoses"}
 _KNOWN = {name for names in (*_USUAL.values(), *_LIKELY.values()) for name in names.split()}
 _LESION = {*_USUAL["lesion"].split(), *_LIKELY["lesion"].split()}
+_IDS = _LESION | {*_USUAL["patient"].split(), *_LIKELY["patient"].split()}
 _ID = "(id|uid|key|code|no|nr|num|number|nummer|hash)"
 # The last resort: any name that ends like one of these.
 _ENDINGS = {
@@ -59,6 +63,11 @@ _SITE = re.compile(
     r"(name|code|id|no|nr)?|(study|source|acquisition)site|site(name|code|no|nr)"
 )
 _MOST_FOLDS = 20
+_ROWS_TRIED = 200
+_NO_IDS = (
+    " In a table of patients, each id must begin the name of a folder or file beside the table, "
+    "or in data.image_folder."
+)
 
 
 @dataclass(frozen=True)
@@ -71,6 +80,8 @@ class Columns:
     lesion: int | None
     site: int | None
     split: int | None
+    # Whether `image` holds ids that begin the names of a patient's folders or files.
+    has_ids: bool = False
 
     def unused(self, header: list[str]) -> list[int]:
         used = {self.image, *self.labels, self.patient, self.lesion, self.site, self.split}
@@ -81,13 +92,13 @@ class Columns:
         labels = listing([repr(header[column]) for column in self.labels], 30)
         is_one_hot = len(self.labels) > 1 and not multi_label
         chosen = [
-            f"image {header[self.image]!r}",
+            f"{'id' if self.has_ids else 'image'} {header[self.image]!r}",
             f"{'findings' if multi_label else 'label'} {labels}" + " (one-hot)" * is_one_hot,
             *(f"{r} {header[c]!r}" for r, c in roles.items() if c is not None),
         ]
         unused, hint = [repr(header[column]) for column in self.unused(header)], ""
         is_grouped = {self.patient, self.lesion} != {None} or place_in_path(settings.group_column)
-        if unused and not is_grouped:
+        if unused and not is_grouped and not self.has_ids:
             hint = (
                 f" None is taken for the patient. If one of {listing(unused, 8)} is, set "
                 "data.group_column, or a patient may be both trained and tested on."
@@ -100,19 +111,27 @@ def is_known(name: str, settings: DataSettings) -> bool:
     return _key_of(name) in _KNOWN or fold_name(name) in map(fold_name, given)
 
 
-def choose_image_column(path: Path, table: Table, settings: DataSettings) -> int:
-    return _Chooser(path, table, settings).image()
-
-
-def choose_columns(path: Path, table: Table, settings: DataSettings, multi_label: bool) -> Columns:
+def choose_columns(
+    path: Path, table: Table, settings: DataSettings, locator: Locator, multi_label: bool | None
+) -> Columns:
+    """With a `multi_label` of `None` it needs no labels, and looks only for patients and sites."""
     chooser = _Chooser(path, table, settings)
-    image = chooser.image()
+    image, has_ids = chooser.image(locator)
+    if multi_label is None and settings.case != "patient" and not has_ids:
+        return Columns(image, [], None, None, None, None)
     split, site, patient = chooser.find("split"), chooser.find("site"), chooser.find("patient")
     lesion = chooser.find("lesion") if settings.group_column.lower() == "auto" else None
     split = chooser.by_parts() if split is None else split
     if patient is None and (patient := chooser.by_ending("patient")) is None and lesion is None:
         lesion = chooser.by_ending("lesion")
-    return Columns(image, chooser.labels(multi_label), patient, lesion, site, split)
+    chooser.free = [column for column in chooser.free if column != image]
+    labels = [] if multi_label is None else chooser.labels(multi_label, has_ids)
+    return Columns(image, labels, patient, lesion, site, split, has_ids)
+
+
+def case_column(path: Path, table: Table, settings: DataSettings) -> int | None:
+    name = settings.case_column
+    return None if name is None else _Chooser(path, table, settings).named("data.case", name)
 
 
 class _Chooser:
@@ -128,7 +147,7 @@ class _Chooser:
         key, value = self._setting(role)
         if value.lower() != "auto":
             is_elsewhere = role not in ("image", "label") and place_in_path(value)
-            return None if value.lower() == "none" or is_elsewhere else self._named(key, value)
+            return None if value.lower() == "none" or is_elsewhere else self.named(key, value)
         for tier in tiers:
             names = tier[role].split()
             found = [n for n in self.free if _key_of(self.table.header[n]) in names]
@@ -145,12 +164,41 @@ class _Chooser:
                 return found[0]
         return None
 
-    def image(self) -> int:
+    def image(self, locator: Locator) -> tuple[int, bool]:
+        """The column that finds the files, and whether it does so by ids."""
         self._require_separators()
         column = self.find("image") if self.settings.image_column.lower() != "none" else None
-        if column is None:
+        if column is not None:
+            cells = [*filter(None, self.table.columns[column])]
+            cells = cells[:: 1 + len(cells) // _ROWS_TRIED]
+            exact = sum(bool(locator.find(cell)[0]) for cell in cells)
+            if 2 * exact >= len(cells) or self._holds_files(column) or not self.settings.case:
+                return column, False
+            return column, len(files_by_id(cells, locator.images)) > exact
+        label = fold_name(self.settings.label_column)
+        others = [
+            n for n, name in enumerate(self.table.header) if name and fold_name(name) != label
+        ]
+        if self._data_in_header() or (column := self._id_column(others, locator)) is None:
             raise self.lacking("image")
-        return column
+        return column, True
+
+    def _id_column(self, columns: Sequence[int], locator: Locator) -> int | None:
+        """The one that finds the most files, and of those the one with the most ids.
+
+        A label or a hospital's code can begin names too, but has many rows for each value.
+        """
+        finds: dict[int, tuple[int, int]] = {}
+        for column in columns:
+            key, cells = _key_of(self.table.header[column]), self.table.cells(column)
+            is_id = key in _IDS or any(form.fullmatch(key) for form in _ENDINGS.values())
+            is_id |= fold_name(self.table.header[column]) == fold_name(self.settings.group_column)
+            ids = {*cells} - {""}
+            if is_id or (2 * len(ids) > len(cells) and key not in _USUAL["label"].split()):
+                found = files_by_id(ids, locator.images)
+                if found and (is_id or 4 * len(found) > len(ids)):
+                    finds[column] = (sum(map(len, found.values())), len(found))
+        return max(finds, key=finds.__getitem__, default=None)
 
     def _require_separators(self) -> None:
         """Spaces are no separators, since the names of files and classes have them too."""
@@ -194,15 +242,17 @@ class _Chooser:
         self.free.remove(found[0])
         return found[0]
 
-    def labels(self, multi_label: bool) -> list[int]:
+    def labels(self, multi_label: bool, has_ids: bool) -> list[int]:
         key, value = self._setting("label")
         if "," in value and fold_name(value) not in map(fold_name, self.table.header):
-            chosen = [self._named(key, name) for name in value.split(",")]
+            chosen = [self.named(key, name) for name in value.split(",")]
             if wrong := [n for n in chosen if not self._is_binary(n)]:
                 raise InputError(f"{self._names(wrong)} in {self.path} must hold only 0 and 1.")
             return chosen
         if (named := self.find("label", (_USUAL,))) is not None:
             return [named]
+        if has_ids and len(self.free) == 1 and not multi_label:
+            return self.free
         unknown = [n for n in self.free if _key_of(self.table.header[n]) not in _KNOWN - _LESION]
         binary = [n for n in unknown if self._is_binary(n)]
         if multi_label:
@@ -251,7 +301,7 @@ class _Chooser:
         return InputError(
             f"{self.path} has no {role} column of a usual name. Its header reads: "
             f"{listing(list(filter(None, self.table.header)), 20)}. "
-            f"Name one with --set data.{role}_column=NAME."
+            f"Name one with --set data.{role}_column=NAME." + (_NO_IDS if role == "image" else "")
         )
 
     def _question(self, role: str, candidates: str) -> InputError:
@@ -264,7 +314,7 @@ class _Chooser:
         name = "group_column" if role in ("patient", "lesion") else f"{role}_column"
         return f"data.{name}", getattr(self.settings, name)
 
-    def _named(self, key: str, name: str) -> int:
+    def named(self, key: str, name: str) -> int:
         header = self.table.header
         found = [n for n, title in enumerate(header) if title == name] or [
             n for n, title in enumerate(header) if fold_name(title) == fold_name(name)

@@ -1,28 +1,31 @@
-"""A label table as data: a row for each image, or for each folder of images."""
+"""A label table as data: a row for each image, for each folder of images, or for each patient."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from fedprompt.client.data import masks
 from fedprompt.client.data.dataset import PART_NAMES, Dataset, Sample, Skipped
 from fedprompt.client.data.images.decoding import Files
 from fedprompt.client.data.labels import MULTI_LABEL_ADVICE, with_findings
 from fedprompt.client.data.paths import held_out_part, require_held_out
+from fedprompt.client.data.tables.by_id import files_by_id
 from fedprompt.client.data.tables.cells import (
     expand_exponent,
     find_rounded_ids,
     is_blank,
+    is_not_known,
     outsized_id,
     placeholder_ids,
     unify_spelling,
 )
 from fedprompt.client.data.tables.columns import (
     Columns,
+    case_column,
     choose_columns,
-    choose_image_column,
     is_known,
     unused_column_notes,
 )
@@ -42,19 +45,18 @@ def read_labelled(
     path: Path, classes: Collection[str], settings: DataSettings, multi_label: bool
 ) -> Dataset:
     """Lists a table's images. `multi_label` reads its label columns as findings."""
-    table = _open_table(path, settings)
-    columns = choose_columns(path, table, settings, multi_label)
+    table, root = _open_table(path, settings), image_root(path, settings)
+    locator, source = Locator(root), Files(root, settings)
+    columns = choose_columns(path, table, settings, locator, multi_label)
     if multi_label:
         targets = read_findings(table, columns.labels)
     else:
         named = {normalize_label(name) for name in (*classes, *dict(settings.aliases))}
         targets = read_classes(path, table, columns.labels, named, settings.blank_label)
-    root = image_root(path, settings)
-    locator, source = Locator(root), Files(root, settings.window)
     groups, group_notes = _read_groups(table, columns)
     rows = zip(
         table.numbers,
-        table.columns[columns.image],
+        _locate_rows(path, table, columns, locator, settings),
         targets.rows,
         _parts(path, table, columns, settings),
         groups,
@@ -65,8 +67,7 @@ def read_labelled(
     uses = Counter(name for target in targets.rows for name in target.present)
     titled = zip(map(fold_name, table.header), table.columns, strict=True)
     by_name = {name: mark_ambiguous_sexes(name, cells) for name, cells in titled}
-    for row, (number, cell, target, part, group, site) in enumerate(rows):
-        names = locator.find(cell) if cell else []
+    for row, (number, (cell, names, case, is_file), target, part, group, site) in enumerate(rows):
         listed.update(names)
         if not cell:
             found.skipped.append(Skipped(f"row {number}", "it names no image"))
@@ -76,13 +77,26 @@ def read_labelled(
         elif not names:
             # A label that one row has may be a remark or a total, and then no class is lost.
             own = tuple(name for name in target.present if uses[name] > 1)
-            found.skipped.append(replace(_missing_file(cell, number), classes=own))
+            found.skipped.append(replace(_missing_file(cell, number, columns), classes=own))
         elif target.problem:
-            found.skipped += [target.skipped(name, number) for name in names]
+            entries = [target.skipped(name, number) for name in names]
+            is_one = case and not is_file and settings.case != "file"
+            whole = replace(entries[0], file=cell, files=len(names), is_case=True)
+            found.skipped += [whole] if is_one else entries
         else:
             trait, label = partial(_cell, by_name, row), "".join(target.present[:1])
             for name in names:
-                sample = Sample(source, name, label, part, group, site, trait=trait)
+                sample = Sample(
+                    source,
+                    name,
+                    label,
+                    part,
+                    group,
+                    site,
+                    trait=trait,
+                    case=case,
+                    has_own_row=is_file,
+                )
                 if multi_label:
                     sample = with_findings(sample, target.present, target.unknown)
                 found.add(sample, number)
@@ -122,21 +136,51 @@ def read_labelled(
 
 def list_table_images(path: Path, settings: DataSettings) -> Dataset:
     """The images that a table names, once each and in its order. It needs no labels."""
-    table = _open_table(path, settings)
-    column, root = choose_image_column(path, table, settings), image_root(path, settings)
-    locator, source = Locator(root), Files(root, settings.window)
+    table, root = _open_table(path, settings), image_root(path, settings)
+    locator, source = Locator(root), Files(root, settings)
+    columns = choose_columns(path, table, settings, locator, None)
     samples, skipped = dict[str, Sample](), list[Skipped]()
-    for number, cell in zip(table.numbers, table.columns[column], strict=True):
-        if not cell:
+    located = _locate_rows(path, table, columns, locator, settings)
+    others = _read_groups(table, columns)[0], unify_spelling(table.cells(columns.site))
+    for number, row, group, site in zip(table.numbers, located, *others, strict=True):
+        if not row.cell:
             skipped.append(Skipped(f"row {number}", "it names no image"))
-        elif names := locator.find(cell):
-            samples.update((name, Sample(source, name)) for name in names)
-        else:
-            skipped.append(_missing_file(cell, number))
+        elif not row.names:
+            skipped.append(_missing_file(row.cell, number, columns))
+        for name in row.names:
+            samples[name] = Sample(
+                source, name, group=group, site=site, case=row.case, has_own_row=row.is_file
+            )
     if not samples:
-        raise _no_images_error(path, table, column, root, skipped)
+        raise _no_images_error(path, table, columns.image, root, skipped)
     notes = table.notes + _unlisted_notes(locator, set(samples))
     return Dataset((), list(samples.values()), notes, skipped)
+
+
+class _Row(NamedTuple):
+    cell: str
+    names: list[str]
+    case: str
+    is_file: bool
+
+
+def _locate_rows(
+    path: Path, table: Table, columns: Columns, locator: Locator, settings: DataSettings
+) -> Iterator[_Row]:
+    """Each row's files, and their case: the row itself, unless it names one file."""
+    cells = table.columns[columns.image]
+    by_id = files_by_id(cells, locator.images) if columns.has_ids else None
+    named = case_column(path, table, settings)
+    if settings.case == "patient":
+        named = columns.lesion if columns.patient is None else columns.patient
+    for cell, case in zip(cells, table.cells(named), strict=True):
+        if by_id is not None:
+            names, is_file = by_id.get(cell, []), False
+        else:
+            names, is_file = locator.find(cell) if cell else ([], False)
+        is_named = case and not is_not_known(case)
+        own = "" if is_file or (settings.case is None and by_id is None) else cell
+        yield _Row(cell, names, case if is_named else own, is_file)
 
 
 def _open_table(path: Path, settings: DataSettings) -> Table:
@@ -146,7 +190,11 @@ def _open_table(path: Path, settings: DataSettings) -> Table:
     return table
 
 
-def _missing_file(cell: str, number: int) -> Skipped:
+def _missing_file(cell: str, number: int, columns: Columns) -> Skipped:
+    if columns.has_ids:
+        return Skipped(
+            cell, f"no name of a folder or file begins with the id in row {number}", is_case=True
+        )
     return Skipped(cell, f"the file of row {number} is missing")
 
 

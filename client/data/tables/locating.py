@@ -35,18 +35,18 @@ class Locator:
                     self._add(key, self._first[key])
                 self._add(key, name)
 
-    def find(self, cell: str) -> list[str]:
-        """A file's name relative to the root, or those of a folder's images."""
+    def find(self, cell: str) -> tuple[list[str], bool]:
+        """A file's name relative to the root, or those of a folder's images, and which it is."""
         typed = cell.replace("\\", "/")
         if name := self._file(cell, typed):
-            return [name]
+            return [name], True
         # A path may begin above the root, with the names of the folders that lead to it.
         steps = [step for step in typed.split("/") if step not in ("", ".")]
         above = range(min(len(steps) - 1, len(self._own)), 0, -1)
         count = next((n for n in above if tuple(map(fold_name, steps[:n])) == self._own[-n:]), 0)
         if count and (name := self._file(cell, "/".join(steps[count:]))):
-            return [name]
-        return self._folder(cell, steps) or self._folder(cell, steps[count:])
+            return [name], True
+        return self._folder(cell, steps) or self._folder(cell, steps[count:]), False
 
     def _folder(self, cell: str, steps: list[str]) -> list[str]:
         wanted = tuple(map(normalize_label, steps))
@@ -91,6 +91,10 @@ class Locator:
         if len(found) > 1:
             raise _ambiguous("file", cell, found)
         return found[0] if found else None
+
+    @cached_property
+    def images(self) -> list[str]:
+        return self.unlisted(set())
 
     def unlisted(self, listed: set[str]) -> list[str]:
         names = (name for name in visible_files(self.root) if name not in listed)

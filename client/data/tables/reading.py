@@ -171,5 +171,5 @@ def _build_table(path: Path, rows: Iterator[_Row], header_row: _Row) -> Table:
         for column, cell in zip(table.columns, cells, strict=False):
             column.append(sys.intern(cell))
     if not table.numbers:
-        raise InputError(f"{path} needs a header and, below it, a row for each image.")
+        raise InputError(f"{path} needs a header and, below it, a row for each image or patient.")
     return table

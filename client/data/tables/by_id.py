@@ -1,0 +1,42 @@
+"""Finds each patient's files by an id that begins the name of a folder or a file."""
+
+import re
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+
+from fedprompt.common.language.names import fold_name, normalize_label
+
+_WORD = re.compile(r"[^\W_]+")
+
+
+def files_by_id(ids: Iterable[str], names: Sequence[str]) -> dict[str, list[str]]:
+    """The files of each id that has any. An id ends at a word's end, and the longest one wins.
+
+    So `B22-10` never takes `B22-101`. Ids are sought at the depth that has most of them, which
+    keeps patient 7 from taking every other patient's slice `7.dcm`.
+    """
+    keys = {each: normalize_label(each) for each in ids}
+    wanted = {*keys.values()} - {""}
+    steps = {step: _leading_id(step, wanted) for name in names for step in name.split("/")}
+    # For each depth and id, the folders in which it is found.
+    parents: dict[int, dict[str, set[tuple[str, ...]]]] = defaultdict(lambda: defaultdict(set))
+    for name in names:
+        for depth, step in enumerate(path := name.split("/")):
+            if key := steps[step]:
+                parents[depth][key].add(tuple(path[:depth]))
+    usual = max(
+        sorted(parents), key=lambda d: sum(1 / len(p) for p in parents[d].values()), default=0
+    )
+    found = defaultdict(list)
+    for name in names:
+        own = [steps[step] for step in name.split("/")]
+        elsewhere = (key for key in own if key and not key.isdecimal())
+        if key := "".join(own[usual : usual + 1]) or next(elsewhere, ""):
+            found[key].append(name)
+    return {each: found[key] for each, key in keys.items() if key in found}
+
+
+def _leading_id(step: str, wanted: Container[str]) -> str:
+    text = fold_name(step)
+    ends = [len(text), *reversed([word.end() for word in _WORD.finditer(text)])]
+    return next((key for end in ends if (key := normalize_label(text[:end])) in wanted), "")
