@@ -6,18 +6,20 @@ import tomllib
 from pathlib import Path
 
 _REQUIREMENT = re.compile(r"(?P<name>[\w.-]+)(\[.*?\])?(?P<versions>.*)")
+_SITE_EXTRAS = ("slides",)
 
 
 def lists() -> dict[str, list[str]]:
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))
     site = project["project"]["dependencies"]
+    extras = project["project"]["optional-dependencies"]
     versions = {
         found["name"]: found["versions"] for found in map(_REQUIREMENT.match, site) if found
     }
     return {
         # Without extras, since Flower's brings Ray.
         "server": [name + versions[name] for name in project["dependency-groups"]["server"]],
-        "site": site,
+        "site": site + [each for name in _SITE_EXTRAS for each in extras[name]],
         "build": project["build-system"]["requires"],
     }
 

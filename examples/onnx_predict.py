@@ -1,5 +1,6 @@
-"""Classifies images with an exported model: python onnx_predict.py MODEL.onnx IMAGE...
+"""Classifies images with an exported model: python onnx_predict.py MODEL.onnx PATH...
 
+A folder is one case, such as the slices of a volume, and gets one row.
 It needs only onnxruntime, numpy and pillow.
 """
 
@@ -39,6 +40,27 @@ def read_pixels(path, about):
     return np.asarray(square, np.float32).transpose(2, 0, 1)[None] / 255
 
 
+def pool(probabilities, about):
+    """A case's outputs from its images' (images, classes): its logits are the mean of theirs."""
+    each = probabilities.astype(float).clip(1e-38, 1 - 2**-25)
+    has_findings = about["task"] == "multi-label"
+    logits = np.log(each / (1 - each) if has_findings else each).mean(0)
+    raw, odds = logits - json.loads(about["offsets"]), np.exp(logits)
+    pooled = odds / (1 + odds if has_findings else odds.sum())
+    outputs = [pooled, raw > 0 if has_findings else raw.argmax()]
+    if "flagged_class" in about:
+        index = json.loads(about["classes"]).index(about["flagged_class"])
+        outputs.append(pooled[index] >= float(about["flagged_probability"]))
+    return outputs
+
+
+def classify(session, path, about):
+    is_case = Path(path).is_dir()
+    files = sorted(Path(path).iterdir()) if is_case else [path]
+    outputs = session.run(None, {"pixels": np.concatenate([read_pixels(f, about) for f in files])})
+    return pool(outputs[0], about) if is_case else [output[0] for output in outputs]
+
+
 def main(model, *paths):
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     about = session.get_modelmeta().custom_metadata_map
@@ -46,8 +68,7 @@ def main(model, *paths):
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["path", "label", *classes, *["flagged"] * ("flagged_class" in about)])
     for path in paths:
-        outputs = session.run(None, {"pixels": read_pixels(path, about)})
-        probabilities, label, *flagged = (output[0] for output in outputs)
+        probabilities, label, *flagged = classify(session, path, about)
         named = label.nonzero()[0] if about["task"] == "multi-label" else [label]
         text = "|".join(classes[index] for index in named)
         writer.writerow([path, text, *(f"{p:.6f}" for p in probabilities), *flagged])

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -155,14 +155,19 @@ def name_cases(found: Found, settings: DataSettings) -> Found:
     A case whose files disagree on their label or split is left out.
     """
     result = Found([], list(found.skipped), list(found.notes))
-    named = [(replace(s, case=_case_of(s, f, settings)), f) for s, f in found.seen]
+    named = found.seen
+    if settings.case == "patient":
+        ids = _spelled_ids(named)
+        named = [(replace(s, case=ids.get(s.listed_id, s.case)), f) for s, f in named]
+    elif settings.case in (None, "file"):
+        named = [(replace(s, case=s.name if s.scan else ""), f) for s, f in named]
     members: dict[tuple[str, str], list[Sample]] = defaultdict(list)
     for sample, _ in named:
         if sample.case:
-            members[sample.site, _case_key(sample)].append(sample)
+            members[sample.site, sample.case].append(sample)
     uses, changed = Counter(key for _, key in members), dict[str, str]()
     for (site, key), files in members.items():
-        name = files[0].case + (AT_SITE + site if uses[key] > 1 else "")
+        name = key + (AT_SITE + site if uses[key] > 1 else "")
         if len(labels := sorted({file.label for file in files})) > 1:
             result.leave_out(name, f"its files have different labels, {listing(labels)}", files)
         elif len({file.part for file in files}) > 1:
@@ -177,25 +182,18 @@ def name_cases(found: Found, settings: DataSettings) -> Found:
     return result
 
 
-def _case_key(sample: Sample) -> str:
-    """Ids are matched as a table's are. Names of files and folders differ by any letter."""
-    return sample.case if sample.name.startswith(sample.case) else normalize_label(sample.case)
-
-
-def _case_of(sample: Sample, summary: ImageSummary, settings: DataSettings) -> str:
-    if settings.case == "patient" and sample.listed_id:
-        return _as_spelled(sample.listed_id, (sample.case, summary.patient, sample.name))
-    if settings.case in (None, "file"):
-        return sample.name if sample.scan else ""
-    return sample.case
-
-
-def _as_spelled(key: str, texts: Iterable[str]) -> str:
-    """`B22-010` for the id `b22-010`, from the first of `texts` that holds it."""
-    words = r"[\W_]*".join(map(re.escape, re.findall(r"[^\W_]+", key)))
-    form = re.compile(rf"(?<![^\W_])0*{words}(?![^\W_])", re.IGNORECASE)
-    found = (match[0] for text in texts if (match := form.search(text)))
-    return next((each for each in found if normalize_label(each) == key), key)
+def _spelled_ids(seen: Seen) -> dict[str, str]:
+    """`B22-010` for the id `b22-010`: as the table, the DICOM file or the path first has it."""
+    spelled: dict[str, str] = {}
+    for sample, summary in seen:
+        if (key := sample.listed_id) and key not in spelled:
+            words = r"[\W_]*".join(map(re.escape, re.findall(r"[^\W_]+", key)))
+            form = re.compile(rf"(?<![^\W_])0*{words}(?![^\W_])", re.IGNORECASE)
+            texts = [t for t in (sample.case, summary.patient) if normalize_label(t) == key]
+            found = form.search(sample.name) if words else None
+            spelled[key] = texts[0] if texts else found[0] if found else key
+    uses = Counter(spelled.values())
+    return {key: text if uses[text] == 1 else key for key, text in spelled.items()}
 
 
 def require_named_cases(samples: Sequence[Sample], settings: DataSettings) -> None:

@@ -101,6 +101,11 @@ def _metadata(model: ModelFile, backbone: Backbone, preprocessing: Preprocessing
         "fit": fit,
         "resampling": resampling,
         "window": json.dumps(study.data.window),
+        "case_images": study.data.case_images,
+        "tile_microns": study.data.tile_microns,
+        "offsets": json.dumps(
+            model.calibration.offsets if model.calibration else [0] * len(study.classes)
+        ),
         "background": "white",
         "decoding": _DECODING,
         "method": study.method,

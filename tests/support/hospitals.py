@@ -102,3 +102,15 @@ class Study:
             (reply.content["body"]["json"], {k: v.data for k, v in reply.content["arrays"].items()})
             for _, _, reply in self.grid.traffic
         ]
+
+
+def write_cases(folder, counts, seed, images=lambda number: 1 + number % 4):
+    """A table of patients, numbered from P0, each with several images. `counts` is by class."""
+    folder.mkdir(parents=True)
+    random, rows = np.random.default_rng(seed), ["patient,label"]
+    for number, label in enumerate(label for label, n in counts.items() for _ in range(n)):
+        rows.append(f"P{number},{label}")
+        for index in range(images(number)):
+            picture(COLOURS[label], random).save(folder / f"P{number}_{index}.png")
+    (folder / "patients.csv").write_text("\n".join(rows))
+    return folder / "patients.csv"

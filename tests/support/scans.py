@@ -10,6 +10,11 @@ from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.encaps import encapsulate
 from pydicom.pixels import pixel_array
 
+from fedprompt.client.data.cases import gather_cases
+from fedprompt.client.data.checking import decode_dataset
+from fedprompt.client.data.images.decoding import Files
+from fedprompt.client.data.loading import open_dataset
+from fedprompt.common.settings.data import DataSettings
 from pictures import picture
 
 
@@ -71,3 +76,20 @@ def write_images(root, names, seed=0):
 def write_table(root, rows, name="labels.csv"):
     (root / name).write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
     return root / name
+
+
+def read_image(path, window=None):
+    """One file as one picture."""
+    return Files(path.parent, DataSettings(window=window)).open(path.name)
+
+
+def read_cases(data, **given):
+    """The checked data under a new study's settings, and its cases by name."""
+    settings = DataSettings(**{"case": "auto"} | given)
+    dataset = decode_dataset(open_dataset(data, (), settings), settings)
+    cases = gather_cases(dataset.samples, settings.case_images)
+    return dataset, {case.name: case for case in cases}
+
+
+def seen_of(case):
+    return np.array([np.asarray(image.open()) for image in case.images])

@@ -28,6 +28,7 @@ from fedprompt.client.data.images.pixels import (
     size_problem,
     to_8_bit,
 )
+from fedprompt.common.errors import first_line
 from fedprompt.common.settings.data import Window
 
 _PIXEL_DATA = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
@@ -128,7 +129,11 @@ def read_frames(file: Dataset, frames: Sequence[int]) -> Iterator[NDArray[Any]]:
     )
     source: Any = file.filename if is_streamed else file
     found = iter_pixels(source, indices=frames, decoding_plugin=plugin)
-    for frame, stored in zip(frames, found, strict=True):
+    for frame in frames:
+        try:
+            stored = next(found)
+        except (StopIteration, ValueError) as error:
+            raise ValueError(f"it was cut short or is damaged ({first_line(error)})") from error
         yield _colours(file, stored) if is_colour(file) else _modality_values(file, frame, stored)
 
 

@@ -79,12 +79,13 @@ class Slide:
     @cached_property
     def places(self) -> NDArray[np.intp]:
         """(tiles, 2): the row and the column of each tile of tissue, in reading order."""
+        if self.rows == self.columns == 1:
+            return np.zeros((1, 2), np.intp)
         _, saturation, value = np.moveaxis(np.asarray(self.thumbnail.convert("HSV")), 2, 0)
         is_tissue = ((saturation >= _LEAST_SATURATION) | (value < _DARKEST_GLASS)) & (
             value > _BLACK
         )
         shares = is_tissue.reshape(self.rows, _CELL, self.columns, _CELL).mean((1, 3), np.float32)
-        shares /= math.prod(min(1, length / self.side) for length in self.file.dimensions)
         for least in _TISSUE_SHARES:
             if (shares >= least).any():
                 return np.argwhere(shares >= least)

@@ -173,6 +173,7 @@ def _locate_rows(
     named = case_column(path, table, settings)
     if settings.case == "patient":
         named = columns.lesion if columns.patient is None else columns.patient
+    spelling: dict[str, str] = {}
     for cell, case in zip(cells, table.cells(named), strict=True):
         if by_id is not None:
             names, is_file = by_id.get(cell, []), False
@@ -180,7 +181,8 @@ def _locate_rows(
             names, is_file = locator.find(cell) if cell else ([], False)
         is_named = case and not is_not_known(case)
         own = "" if is_file or (settings.case is None and by_id is None) else cell
-        yield _Row(cell, names, case if is_named else own, is_file)
+        case = spelling.setdefault(normalize_label(case), case) if is_named else own
+        yield _Row(cell, names, case, is_file)
 
 
 def _open_table(path: Path, settings: DataSettings) -> Table:

@@ -130,8 +130,8 @@ def test_a_site_prepares_its_data(site, table):
 
 def test_a_site_reads_ten_real_dicom_files(site, real_data):
     code = (
-        "import pathlib, sys; from fedprompt.client.data.images.decoding import read_image; "
-        "print(len([read_image(path) for path in pathlib.Path(sys.argv[1]).iterdir()]))"
+        "import pathlib, sys; from fedprompt.client.data.images.decoding import Files; "
+        "print(len([Files(p.parent).open(p.name) for p in pathlib.Path(sys.argv[1]).iterdir()]))"
     )
     assert site.run("-c", code, real_data("formats") / "dicom", program="python").strip() == "10"
 

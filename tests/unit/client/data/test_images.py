@@ -15,9 +15,9 @@ from pydicom.pixels import convert_color_space, pixel_array
 from fedprompt.client.data import dataset
 from fedprompt.client.data.dataset import Sample, UnreadableImageError
 from fedprompt.client.data.images import jpeg
-from fedprompt.client.data.images.decoding import Files, read_image
+from fedprompt.client.data.images.decoding import Files
 from fedprompt.client.data.images.files import is_image
-from scans import as_lossless_jpeg, dicom, item, write_deep_png, write_dicom
+from scans import as_lossless_jpeg, dicom, item, read_image, write_deep_png, write_dicom
 
 GREY = np.random.default_rng(0).integers(20, 230, (32, 48), dtype=np.uint8)
 DEEP = GREY.astype(np.uint16) * 257

@@ -6,14 +6,13 @@ from PIL import Image
 from pydicom import uid
 
 from fedprompt.client.data.checking import why_unusable
-from fedprompt.client.data.images.decoding import read_image
 from fedprompt.client.data.labels import UnknownClassError
 from fedprompt.common.errors import InputError
 from fedprompt.common.language.names import closest_class
 from fedprompt.common.settings.data import DataSettings
 from fedprompt.common.statistics.evidence.subgroups import parse_subgroups, ungrouped_notes
 from layouts import read, table
-from scans import item, write_dicom, write_images, write_table
+from scans import item, read_image, write_dicom, write_images, write_table
 
 NOISE = np.random.default_rng(0).integers(0, 256, (8, 8), np.uint8)
 SCANS = [f"{label}/{n}.png" for label in "ab" for n in range(10)]
