@@ -10,7 +10,7 @@ from itertools import cycle, islice
 import torch
 
 from fedprompt.client import inference
-from fedprompt.client.data.dataset import Sample, images_of
+from fedprompt.client.data.dataset import Sample, images_of, labelled_images
 from fedprompt.client.learners.base import Batch, Learner, LocalState, Received, new_learner
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.privacy.gradients import clipped_sum
@@ -227,7 +227,9 @@ def _longest_queue(seconds: Iterable[float], workers: int) -> float:
 
 
 def _images(plan: Plan, *parts: Part) -> list[Sample]:
-    return images_of(case for site in plan.sites.values() for part in parts for case in site[part])
+    return labelled_images(
+        case for site in plan.sites.values() for part in parts for case in site[part]
+    )
 
 
 def _cached_share(learner: Learner, encoder: ImageEncoder, images: Sequence[Sample]) -> float:

@@ -1,7 +1,6 @@
 """A site's sums of its frozen features, added up in float64. `queries/sums.py` lays them out."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedprompt.client import inference
-from fedprompt.client.data.dataset import Sample, images_of
+from fedprompt.client.data.dataset import Sample, images_of, labelled_images
 from fedprompt.client.gate import disclosure
 from fedprompt.client.gate.admission import Admitted
 from fedprompt.client.gate.release import Answer
@@ -155,18 +154,13 @@ def sum_features(
             "losses": _losses(learner, _features(learner, samples, advanced), given).cpu().numpy()
         }
     sizes = np.array([len(case.images) or 1 for case in samples], int)
-    images = [
-        replace(case, images=(image,)) if case.images else case
-        for case in samples
-        for image in case.images or (case,)
-    ]
     zeros = torch.zeros((), dtype=torch.float64, device=learner.backbone.device.kind).new_zeros
     groups, width = learner.task.groups, learner.summed_width
     counts, total, by_group = zeros(groups), zeros(width), zeros(groups, width)
     gram = zeros(width, width) if kind == "moments" else None
     later = patient_weights(samples) if learner.study.is_private else np.ones(len(samples))
     later = np.repeat(later / sizes, sizes)
-    for features, targets in _features(learner, images, advanced):
+    for features, targets in _features(learner, labelled_images(samples), advanced):
         shares, later = np.split(later, [len(features)])
         if learner.study.is_private:
             features = _clip((features - given.get("centre", 0)) / given.get("radius", 1))

@@ -155,6 +155,17 @@ def images_of(cases: Iterable[Sample]) -> list[Sample]:
     return [image for case in cases for image in case.images or (case,)]
 
 
+def labelled_images(cases: Iterable[Sample]) -> list[Sample]:
+    """Each image of the cases, under its case's label."""
+    return [
+        replace(case, source=image.source, name=image.name, images=(), files=())
+        if case.images
+        else case
+        for case in cases
+        for image in case.images or (case,)
+    ]
+
+
 def files_of(cases: Iterable[Sample]) -> list[Sample]:
     """Each with its case's part, which it may have got after the case was gathered."""
     return [

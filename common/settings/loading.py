@@ -39,7 +39,7 @@ _ONLY = "only"
 _LONGEST_SHOWN = 300
 _ALWAYS_NAMES = ("data.path", "data.sheet", "data.image_folder", "data.blank_label")
 # Settings that may be typed with commas, and the one word that each takes in place of a list.
-_LISTS = {"classes": None, "sites": None, "partition.novel_classes": "half"}
+_LISTS = {"classes": None, "sites": None, "data.series": None, "partition.novel_classes": "half"}
 _LISTS |= dict.fromkeys(("oneshot.layers", "probe.layers", "evidence.subgroups"), AUTO)
 _BUILT_IN_BACKBONES = ("tiny", "vit-minilm")
 

@@ -116,6 +116,21 @@ def test_the_example_runs_without_torch(exported, tmp_path):
     assert [row[1] for row in rows] == [CLASSES[label] for label in logits.argmax(1)]
 
 
+def test_the_example_pools_a_folder_as_one_case(exported, tmp_path):
+    images, example = write_images(tmp_path / "case", 64, 64, 3), EXAMPLES / "onnx_predict.py"
+    session, calibration = open_session(exported.path), exported.file.calibration
+    found = runpy.run_path(example)["classify"](session, tmp_path / "case", metadata(session))
+    logits = logits_of(exported.file, images).mean(0, keepdims=True)
+    np.testing.assert_allclose(
+        found[0], np.exp(calibration.log_probabilities(logits))[0], atol=0.005
+    )
+    point = calibration.operating_point
+    assert found[1:] == [
+        logits.argmax(),
+        calibration.log_odds(logits)[0, point.index] >= point.log_odds,
+    ]
+
+
 def test_the_example_refuses_what_it_would_read_otherwise(exported, tmp_path):
     read_pixels = runpy.run_path(EXAMPLES / "onnx_predict.py")["read_pixels"]
     about, image = metadata(open_session(exported.path)), Image.open(exported.images[0])

@@ -13,6 +13,7 @@ from fedprompt.client.learners.base import LocalState
 from fedprompt.client.privacy.gradients import per_image
 from fedprompt.client.training import backward
 from fedprompt.common.errors import InputError
+from fedprompt.simulation.forecast import announce
 from fedprompt.simulation.partitioning.assignment import export_sites
 from hospitals import write_cases
 from learning import batch_of, first_round, make_learner
@@ -20,6 +21,12 @@ from pictures import CLASSES
 from scans import read_cases, seen_of
 from studies import METHODS, Federation, study
 from volumes import SAGITTAL, volume, write_frames, write_nifti, write_series
+
+
+class Notes(api.Observer):
+    def __init__(self):
+        self.said = []
+        self.note = self.said.append
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +91,8 @@ def test_a_study_learns_and_counts_by_case(tmp_path, table, method, settings):
     run = Federation(tmp_path / "run", table, method, values).run()
     summary, tested = run.folder.summary(), sum(len(s["test"]) for s in run.plan.sites.values())
     assert summary["images"] == tested < 20 and summary["balanced_accuracy"] > 0.6
+    announce([(run.plan, 0)], notes := Notes())
+    assert "it will take" in notes.said[0]
     assert summary["unit"] == "case" or "privacy.epsilon" in settings
 
 
