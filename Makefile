@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # A file's tests share their fixtures, so they stay in one process.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
-SOURCE := api cli client common server simulation strategies
+SOURCE := api cli client common console server simulation strategies
 
 .PHONY: setup demo test test-all lint docs dashboard rehearse
 

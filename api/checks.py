@@ -147,6 +147,19 @@ def check(
     )
 
 
+def check_site(state: str | Path, *, sheet: str | Path | None = None) -> DataReport:
+    """`check` of the data that the site with this state folder last started on, as it reads it."""
+    from fedprompt.client.data.labels import SeveralLabelsError
+    from fedprompt.client.deployment.state import SiteState
+
+    settings = SiteState(Path(state)).data_settings()
+    data = settings.pop("data.path")
+    try:
+        return check(data, settings=settings, state=state, sheet=sheet)
+    except SeveralLabelsError:
+        return check(data, settings=settings | {"task": "multi-label"}, state=state, sheet=sheet)
+
+
 def _is_simulation(values: Values, flags: Values) -> bool:
     """Shares count only in a study file: as flags they may be a site's own."""
     keys = ("seed", "data.path", *(key for key in SHARE_KEYS if key not in flags))

@@ -1,15 +1,13 @@
-"""Setting up and steering a real federation."""
+"""Setting up a real federation, and running its coordinator and sites."""
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedprompt.api.runs import Run
 from fedprompt.common.observer import Observer
-from fedprompt.common.settings.loading import given_values
 from fedprompt.common.wire.kits import ServerKit, SiteKit
-from fedprompt.server.deployment import provisioning, submission
+from fedprompt.server.deployment import provisioning
 
 
 def provision(
@@ -18,16 +16,20 @@ def provision(
     hosts: Sequence[str] = (),
     port: int | None = None,
     sites: Iterable[str] = (),
+    leads: Iterable[str] = (),
     public_keys: Mapping[str, str | Path] | None = None,
     if_missing: bool = False,
 ) -> list[str]:
     """Makes the kits that `out` lacks, and returns their names.
 
-    `public_keys` adds sites that made their own key, each with the file of its public half.
-    With `if_missing`, a site that was revoked stays so.
+    `public_keys` has the public half of each that made its own key. It adds those that are no
+    `leads` as sites. With `if_missing`, one that was revoked stays so.
     """
     own = {name: Path(file) for name, file in (public_keys or {}).items()}
-    return provisioning.provision(Path(out), hosts, port, dict.fromkeys(sites) | own, if_missing)
+    of_leads = {name: own.pop(name, None) for name in leads}
+    return provisioning.provision(
+        Path(out), hosts, port, dict.fromkeys(sites) | own, of_leads, if_missing
+    )
 
 
 def keygen(out: str | Path) -> Path:
@@ -36,7 +38,7 @@ def keygen(out: str | Path) -> Path:
 
 
 def revoke(site: str, *, kit: str | Path) -> None:
-    """Withdraws a site's key. A running coordinator notices within a second."""
+    """Withdraws a site's or a lead's key. A running coordinator notices within a second."""
     provisioning.revoke(ServerKit.read(Path(kit)), site)
 
 
@@ -86,28 +88,6 @@ def serve_site(
     )
 
 
-def submit(
-    study: str | Path | None = None,
-    *,
-    kit: str | Path,
-    settings: Mapping[str, Any] | None = None,
-    wait: bool = False,
-    observer: Observer | None = None,
-) -> Run:
-    """Starts or resumes a study on the running coordinator, from the same machine."""
-    server, observer = ServerKit.read(Path(kit)), observer or Observer()
-    values = given_values(None if study is None else Path(study), settings or {})
-    folder = submission.submit(server, values, observer)
-    if wait:
-        submission.follow(server, folder, observer)
-    return Run(folder.path)
-
-
-def status(*, kit: str | Path) -> dict[str, Any]:
-    """Whether the coordinator is `running`, its `sites`, and its `studies`."""
-    return submission.status(ServerKit.read(Path(kit)))
-
-
 def site_status(state: str | Path) -> dict[str, Any]:
     """Whether the site with this state folder is `running`, has `joined`, and its `epsilon`.
 
@@ -116,8 +96,3 @@ def site_status(state: str | Path) -> dict[str, Any]:
     from fedprompt.client.deployment.state import SiteState
 
     return SiteState(Path(state)).status()
-
-
-def stop(study: str | None = None, *, kit: str | Path) -> str:
-    """Stops a study, by default the one under way, and returns its name."""
-    return submission.stop(ServerKit.read(Path(kit)), study)

@@ -17,7 +17,7 @@ from fedprompt.common.observer import Observer
 from fedprompt.common.settings.study import Study
 from fedprompt.common.tasks.base import Prediction
 from fedprompt.server.report.writing import write_report
-from fedprompt.server.run_folder import RunFolder
+from fedprompt.server.run_folder import RunFolder, find_runs
 
 
 class _ModelSource(ABC):
@@ -111,6 +111,17 @@ def load_site_models(state: str | Path, study: str | None = None) -> SiteModels:
 def load_run(path: str | Path) -> Run:
     """Opens a run folder, finished or not."""
     return Run(Path(path))
+
+
+def list_runs(folder: str | Path) -> dict[str, Path]:
+    """The run folders in or below `folder`, by their paths from there."""
+    root = Path(folder).resolve()
+    if not root.is_dir():
+        raise InputError(f"{folder} is not a folder.")
+    return {
+        path.relative_to(root).as_posix() if path != root else root.name: path
+        for path in find_runs(root)
+    }
 
 
 def monitor(

@@ -2,12 +2,14 @@
 
 import getpass
 from pathlib import Path
+from typing import Any
 
 from fedprompt.client.deployment.state import SiteState
 from fedprompt.client.gate.approval import Approvals, Proposal
 from fedprompt.client.gate.audit import Audit, audit
 from fedprompt.client.gate.audit_log import AuditLog
 from fedprompt.client.gate.repair import Records
+from fedprompt.client.own_scores import read_own_scores
 from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer
 
@@ -19,12 +21,12 @@ def proposals(state: str | Path) -> list[Proposal]:
 
 def approve(state: str | Path, code: str, *, by: str | None = None) -> Proposal:
     """Lets the study with this code run at the site. `by` is by default the system's user."""
-    return _consent(Path(state)).decide(code, "approved", by or _user())
+    return _consent(Path(state)).decide(code, "approved", by or system_user())
 
 
 def decline(state: str | Path, code: str, *, by: str | None = None) -> Proposal:
     """Also withdraws an approval. A reply that the site is working on then stays there."""
-    return _consent(Path(state)).decide(code, "declined", by or _user())
+    return _consent(Path(state)).decide(code, "declined", by or system_user())
 
 
 def _consent(folder: Path) -> Approvals:
@@ -33,7 +35,7 @@ def _consent(folder: Path) -> Approvals:
     return Approvals(folder)
 
 
-def _user() -> str:
+def system_user() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.
@@ -49,6 +51,12 @@ def write_audit(state: str | Path, out: str | Path, *, expect: str | None = None
     name = site.name() if site.exists() else site.path.resolve().name
     write_page(Path(out), lambda: fill("audit.html", site=name, audit=found))
     return found
+
+
+def site_scores(state: str | Path) -> list[dict[str, Any]]:
+    """The site's exact test scores of each study, the latest first. They never leave it."""
+    SiteState(Path(state)).name()
+    return read_own_scores(Path(state))
 
 
 def repair(state: str | Path) -> list[str]:

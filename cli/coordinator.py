@@ -1,5 +1,6 @@
 """The commands that set up a federation, and steer its studies at the coordinator."""
 
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,17 +8,29 @@ from typing import Annotated, Any
 import typer
 
 from fedprompt.cli import api
-from fedprompt.cli.display import echo, print_json, print_summary, privacy_unit_line
+from fedprompt.cli.display import (
+    console,
+    echo,
+    number_table,
+    print_json,
+    print_summary,
+    printable,
+    privacy_unit_line,
+)
 from fedprompt.cli.options import (
     JsonOption,
     KitOption,
+    LeadKitOption,
     ModelOption,
     SetOption,
+    StudyArgument,
     flag_settings,
     parse_settings,
 )
 from fedprompt.cli.progress import LiveProgress, as_a_service
 from fedprompt.common.errors import InputError
+
+_SITES_A_TABLE = 3
 
 
 def provision(
@@ -33,27 +46,45 @@ def provision(
         list[str] | None,
         typer.Option(help="NAME, or NAME=FILE.pub for a site that made its own key. Repeats."),
     ] = None,
+    lead: Annotated[
+        list[str] | None,
+        typer.Option(help="The same for a lead, who can then run studies from elsewhere. Repeats."),
+    ] = None,
     if_missing: Annotated[
-        bool, typer.Option("--if-missing", help="For scripts: skip existing and revoked sites.")
+        bool, typer.Option("--if-missing", help="For scripts: skip existing and revoked kits.")
     ] = False,
 ) -> None:
-    """Make a kit for the coordinator and for each site, or add sites to a federation."""
-    pairs = [entry.partition("=") for entry in site or []]
+    """Make a kit for the coordinator and for each site and lead, or add some to a federation."""
+    pairs = [entry.partition("=") for entry in (*(site or ()), *(lead or ()))]
     names = [name.strip() for name, _, _ in pairs]
     if twice := [name for name in names if names.count(name) > 1]:
-        raise InputError(f"The site {twice[0]!r} is given twice.")
+        raise InputError(f"The name {twice[0]!r} is given twice.")
     own = {name.strip(): file for name, equals, file in pairs if equals}
+    sites, leads = names[: len(site or ())], names[len(site or ()) :]
     made = api.provision(
-        out, hosts=host or [], port=port, sites=names, public_keys=own, if_missing=if_missing
+        out,
+        hosts=host or [],
+        port=port,
+        sites=sites,
+        leads=leads,
+        public_keys=own,
+        if_missing=if_missing,
     )
     if not made and not if_missing:
         raise InputError(f"These kits exist already in {out}, and a kit is never overwritten.")
     for name in made:
-        echo(f"Made {out / name}" + (" (the site adds its key)" if name in own else ""))
+        lacking = (
+            " (the lead adds their key, as lead.key)"
+            if name in leads
+            else " (the site adds its key)"
+        )
+        echo(f"Made {out / name}{lacking * (name in own)}")
 
 
-def revoke(site: Annotated[str, typer.Argument(help="The site's name.")], kit: KitOption) -> None:
-    """Shut a site out for good. A running coordinator drops it within seconds."""
+def revoke(
+    site: Annotated[str, typer.Argument(help="The site's or lead's name.")], kit: KitOption
+) -> None:
+    """Shut a site or a lead out for good. A running coordinator drops it within seconds."""
     api.revoke(site, kit=kit)
     echo(f"{site} is revoked.")
 
@@ -94,25 +125,77 @@ def server(
 
 def submit(
     context: typer.Context,
-    kit: KitOption,
+    kit: LeadKitOption,
     study: Annotated[Path | None, typer.Argument(help="The study file.")] = None,
     model: ModelOption = None,
     wait: Annotated[bool, typer.Option("--wait", help="Show the rounds until it ends.")] = False,
     assignments: SetOption = None,
 ) -> None:
-    """Start or resume a study, on the coordinator's machine."""
+    """Start or resume a study."""
     settings = flag_settings(context) | parse_settings(assignments)
     with LiveProgress("The study goes on. `fedprompt stop` ends it.") as progress:
         run = api.submit(study, kit=kit, settings=settings, wait=wait, observer=progress)
-    summary = run.summary
+    summary, name = run.summary, run.study.name
+    folder = run.path if isinstance(run, api.Run) else None
     if summary and summary["rounds_completed"] == run.study.rounds:
-        print_summary(summary, run.path)
+        print_summary(summary, folder)
     else:
-        echo(f"Submitted {run.study.name}. Its run folder is {run.path}")
+        echo(f"Submitted {name}." + (f" Its run folder is {folder}" if folder else ""))
+    if folder is None:
+        command = shlex.join(["fedprompt", "download", name, "--kit", str(kit), "--out", name])
+        echo(f"To get its report and model: {command}")
+
+
+def survey(
+    kit: LeadKitOption,
+    study: StudyArgument = None,
+    assignments: SetOption = None,
+    as_json: JsonOption = False,
+    out: Annotated[
+        Path | None, typer.Option(help="Also write a page with a picture, as FILE.html.")
+    ] = None,
+) -> None:
+    """Ask the sites what they hold, and flag one that differs. A study gives the classes."""
+    from fedprompt.server.report.survey import survey_remarks, survey_rows
+
+    with LiveProgress() as progress:
+        progress.working("asking the sites")
+        found = api.survey(study, kit=kit, settings=parse_settings(assignments))
+    page = out and api.write_survey(found, out)
+    if as_json:
+        print_json(found)
+        return
+    rows = survey_rows(found)
+    for start in range(0, len(rows), _SITES_A_TABLE):
+        sites = list(rows)[start : start + _SITES_A_TABLE]
+        table = number_table("", *map(printable, sites))
+        for title in rows[sites[0]]:
+            table.add_row(title.lower(), *(rows[site][title] for site in sites))
+        console().print(table)
+    flags = [
+        f"Flag: {site}. {text}" for site, own in found["sites"].items() for text in own["flags"]
+    ]
+    echo(*survey_remarks(found), *(flags or ["No site differs from the others."] * bool(rows)))
+    echo(f"The picture is in {page}" if page else "For a picture, add --out survey.html")
+
+
+def download(
+    name: Annotated[str, typer.Argument(help="The study's name.")],
+    kit: LeadKitOption,
+    out: Annotated[
+        Path, typer.Option(help="A new folder, or an earlier copy to bring up to date.")
+    ],
+) -> None:
+    """Copy a study's run folder, with its report and model, from the coordinator."""
+    run = api.download(name, kit=kit, out=out)
+    state = (
+        "" if run.summary else f" It has finished {len(run.rounds)} of {run.study.rounds} rounds."
+    )
+    echo(f"Copied {name} to {run.path}.{state}")
 
 
 def status(
-    kit: Annotated[Path | None, typer.Option(help="The coordinator's kit.")] = None,
+    kit: Annotated[Path | None, typer.Option(help="The coordinator's or a lead's kit.")] = None,
     state: Annotated[Path | None, typer.Option(help="Or, at a site, its state folder.")] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -128,13 +211,17 @@ def status(
         if found["problem"]:
             since = f" since {found['problem_since']}" if found["problem_since"] else ""
             lines.append(f"Out of touch{since}: {found['problem']}")
+        if found["doing"]:
+            lines.append(f"It is busy: {found['doing']}.")
         if waiting := found["awaiting_approval"]:
             lines.append(f"To decide on {', '.join(waiting)}: fedprompt studies {state}")
         if found["epsilon"] is not None:
             lines.append(f"Its private studies have spent epsilon {found['epsilon']:.3g} in all.")
             lines.append(privacy_unit_line(found["privacy_unit"]))
     else:
-        raise InputError("Give --kit KITS/server at the coordinator, or --state DIR at a site.")
+        raise InputError(
+            "Give --kit with the coordinator's or a lead's kit, or --state DIR at a site."
+        )
     if as_json:
         print_json(found)
     else:
@@ -143,7 +230,7 @@ def status(
 
 
 def stop(
-    kit: KitOption,
+    kit: LeadKitOption,
     study: Annotated[str | None, typer.Argument(help="By default, the one under way.")] = None,
 ) -> None:
     """Stop a study. Submitting it again goes on from its last finished round."""
@@ -158,6 +245,8 @@ def _coordinator_lines(found: dict[str, Any]) -> Iterator[str]:
     for name, study in found["studies"].items():
         done = f"{study['rounds_completed']} of {study['rounds']} rounds done"
         yield f"{name}: {study['state']}, {done}"
+        if study["submitted_by"]:
+            yield f"  submitted by {study['submitted_by']}"
         if late := study.get("waiting_for"):
             until = f" until {study['deadline']}" if study["deadline"] else ""
             yield f"  {study['task']}: waiting for {', '.join(late)}{until}"

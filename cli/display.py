@@ -44,7 +44,7 @@ def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def print_summary(summary: dict[str, Any] | None, run: Path) -> None:
+def print_summary(summary: dict[str, Any] | None, run: Path | None) -> None:
     if summary is None:
         return
     table = number_table("model", *_COLUMNS.values())
@@ -88,8 +88,8 @@ def print_summary(summary: dict[str, Any] | None, run: Path) -> None:
         else:
             lines.append("The scores are exact, and epsilon does not cover them.")
     lines += [f"Warning: {warning}" for warning in summary.get("warnings", ())]
-    lines.append(f"The run is in {run}")
-    if (report := run / "report.html").exists():
+    lines += [f"The run is in {run}"] if run else []
+    if run and (report := run / "report.html").exists():
         lines.append(f"Its report is {report}")
     echo(heading)
     console().print(table)

@@ -14,7 +14,7 @@ import typer
 from typer.core import TyperArgument, TyperCommand, TyperGroup
 from typer.main import get_command_name
 
-from fedprompt.cli import coordinator, inputs, models, simulation, site
+from fedprompt.cli import coordinator, inputs, models, pages, simulation, site
 from fedprompt.cli.display import printable
 from fedprompt.common.errors import InputError, RunError, first_line
 
@@ -34,12 +34,14 @@ READERS: dict[str, dict[Callable[..., None], str]] = {
         models.predict: "runs/first new-images/ --uncertainty",
         models.export: "runs/first --out model.onnx",
     },
-    "For the consortium's lead, at the coordinator": {
-        coordinator.provision: "--host study.example.org --site north --site south --out kits",
+    "For the consortium's lead": {
+        coordinator.provision: "--host study.example.org --site north --site south --lead ada --out kits",
         coordinator.server: "kits/server --runs runs",
+        coordinator.survey: "study.toml --kit kits/ada --out survey.html",
         coordinator.submit: "study.toml --kit kits/server --wait",
         coordinator.status: "--kit kits/server",
         coordinator.stop: "--kit kits/server",
+        coordinator.download: "skin --kit kits/ada --out runs/skin",
         coordinator.monitor: "runs",
         coordinator.revoke: "south --kit kits/server",
         coordinator.renew: "--kit kits/server",
@@ -55,6 +57,7 @@ READERS: dict[str, dict[Callable[..., None], str]] = {
         site.repair: "state",
         inputs.clear_cache: "state",
     },
+    "In a browser, for a hospital or a lead": {pages.console: "state"},
     "For a researcher": {
         simulation.compare: (
             "--data images/ --methods oneshot,fedmap,local --seeds 3 --out runs/compare"

@@ -20,6 +20,7 @@ _FLAG_SETTINGS = {
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 KitOption = Annotated[Path, typer.Option(help="The coordinator's kit, KITS/server.")]
+LeadKitOption = Annotated[Path, typer.Option(help="A lead's kit, or the coordinator's own.")]
 StudyArgument = Annotated[Path | None, typer.Argument(help="A study file. Flags override it.")]
 DATA_HELP = "Class folders, a label table (CSV, TSV, xlsx), an .npz file, or public:NAME."
 DataOption = Annotated[str | None, typer.Option(help=DATA_HELP)]

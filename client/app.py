@@ -10,12 +10,12 @@ import torch
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fedprompt.client.answers import evaluation, sums, training
+from fedprompt.client.answers import evaluation, sums, survey, training
 from fedprompt.client.data.dataset import UnreadableImageError
 from fedprompt.client.data.labels import UnknownClassError
-from fedprompt.client.gate.admission import Admitted, admit
+from fedprompt.client.gate.admission import Admitted, admit, admit_survey
 from fedprompt.client.gate.policy import DeclinedError
-from fedprompt.client.gate.release import Answer, release
+from fedprompt.client.gate.release import Answer, release, release_survey
 from fedprompt.client.inference import DivergedError
 from fedprompt.client.secagg import keys
 from fedprompt.client.site import Site, SiteError, failing_as
@@ -25,6 +25,7 @@ from fedprompt.common.queries.base import Query
 from fedprompt.common.queries.evaluation import EvaluateQuery, ScoreQuery, SiteScoresQuery
 from fedprompt.common.queries.greeting import CountQuery, HelloQuery, KeyQuery, KeyReply
 from fedprompt.common.queries.sums import LeaveOutQuery, SumQuery
+from fedprompt.common.queries.survey import SurveyQuery
 from fedprompt.common.queries.training import TrainQuery
 from fedprompt.common.settings.rules import MissingCapabilityError
 from fedprompt.common.wire.messages import (
@@ -74,11 +75,17 @@ def client_app(site_of: Callable[[Context], Site]) -> ClientApp:
 def _reply(message: Message, site: Site, context: Context) -> Message:
     """Whatever a phase asks, this is the only way in and out."""
     query = None
-    kind = next((kind for kind in ANSWERS if holds(message.content, kind)), HelloQuery)
+    kind = next(
+        (kind for kind in (*ANSWERS, SurveyQuery) if holds(message.content, kind)), HelloQuery
+    )
     try:
         query, given = _receive(message, site, kind)
-        admitted = admit(site, query, given, context.state)
-        sent, unmasked = release(admitted, query, ANSWERS[kind](admitted, query, given))
+        if isinstance(query, SurveyQuery):
+            reply = survey.survey(site, query, admit_survey(site, query))
+            sent, unmasked = release_survey(site, query, reply), None
+        else:
+            admitted = admit(site, query, given, context.state)
+            sent, unmasked = release(admitted, query, ANSWERS[kind](admitted, query, given))
         content = pack(sent.reply, sent.arrays)
         _audit(site, "out", query, sent.reply, sent.arrays, unmasked)
     except Exception as error:

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from fedprompt.client.data.dataset import Sample
+from fedprompt.client.data.dataset import Dataset, Sample
+from fedprompt.client.data.images.summary import ImageSummary
 from fedprompt.client.gate.audit_log import AuditLog
 from fedprompt.client.gate.policy import DeclinedError, Policy
 from fedprompt.client.learners.base import Learner, LocalState, new_learner
@@ -33,6 +35,18 @@ NO_RULES = Policy(
     totals_to_sites=True,
     subgroups=None,
 )
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """All of a site's data under its own labels, and its device: what a survey is about."""
+
+    dataset: Dataset
+    summaries: Sequence[ImageSummary]  # one for each of its files
+    # The study's, with the site's own on top.
+    aliases: Sequence[tuple[str, str]]
+    test_share: float
+    device: Literal["cpu", "cuda"]
 
 
 class SiteError(Exception):
@@ -94,6 +108,8 @@ class Site:
     keep_cohort: Callable[[], None] = lambda: None
     # Whether the site took part in the study that made a study's given model.
     made_model: Callable[[Study], bool] = lambda study: False
+    # A simulated site has none.
+    inventory_for: Callable[[Study], Inventory] | None = None
     policy: Policy = NO_RULES
     audit: AuditLog | None = None
     # Gives its key in a roster. A site without one takes part in no masked sum.

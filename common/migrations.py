@@ -218,6 +218,8 @@ SNAPSHOT = Format((lambda header: header | {"query_digest": ANY_QUERY},))
 SENT_SUMS = Format((lambda header: {"reply": header, "query_digest": ANY_QUERY},))
 SENT_SCORES = Format()
 SENT_COUNTS = Format()
+OWN_SCORES = Format()
+SITE_DATA = Format()
 
 # Everything else
 KIT = Format()

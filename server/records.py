@@ -120,6 +120,11 @@ def summary(session: Session, evaluation: Evaluation) -> dict[str, Any]:
         for site in roster.members
         if site not in roster.nodes
     }
+    swapped = {
+        site: [study.classes[index] for index in reply.swapped]
+        for site, reply in evaluation.found.replies.items()
+        if reply.swapped and max(reply.swapped) < len(study.classes)
+    }
     refusals = Counter(reason for record in rounds for reason in record["refused"].values())
     return {
         "name": study.name,
@@ -153,6 +158,7 @@ def summary(session: Session, evaluation: Evaluation) -> dict[str, Any]:
                 **({} if member.epsilon is None else {"epsilon": member.epsilon}),
                 **({"made_model": member.made_model} if study.given_model else {}),
                 **site_scores.get(site, {}),
+                **({"swapped": swapped[site]} if site in swapped else {}),
                 **session.strategy.state()[1].get("joining", {}).get(site, {}),
             }
             for site, member in sorted(roster.members.items())

@@ -3,7 +3,7 @@
 import json
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from importlib import metadata
@@ -36,6 +36,8 @@ class RunInfo(BaseModel):
     codebook: Codebook | None
     notes: tuple[str, ...]
     versions: dict[str, str]
+    # Of a real study: the lead's name, or the user on the coordinator's machine.
+    submitted_by: str | None = None
     # In a simulation, how many images were read, left out, and dealt into each part.
     images: dict[str, int] = {}
     # Also the patients that were read, and those of each part: by class, and last in all.
@@ -64,7 +66,7 @@ class RunInfo(BaseModel):
     def heading(self) -> dict[str, Any]:
         """What every request begins with."""
         shared = {"study": self.study.shareable(), "codebook": self.codebook, "roster": self.roster}
-        return {"study_id": self.id, **shared}
+        return {"study_id": self.id, "submitted_by": self.submitted_by, **shared}
 
 
 @dataclass(frozen=True)
@@ -277,6 +279,17 @@ class RunFolder:
 
     def _lines(self) -> list[bytes]:
         return self.rounds_path.read_bytes().splitlines() if self.rounds_path.exists() else []
+
+
+def find_runs(path: Path, depth: int = 3) -> Iterator[Path]:
+    """The run folders in or below `path`. The default depth reaches comparison/method/seed-0."""
+    with suppress(OSError):
+        if RunFolder(path).holds_run():
+            yield path
+        elif depth:
+            for child in sorted(path.iterdir()):
+                if not child.name.startswith(".") and child.is_dir():
+                    yield from find_runs(child, depth - 1)
 
 
 def lacks_evidence(summary: dict[str, Any]) -> bool:

@@ -14,7 +14,13 @@ _NEAR = 0.15
 
 def of_summary(study: Study, summary: Mapping[str, Any]) -> list[str]:
     found = list(_failings(study, summary))
-    return [*found, f"What to try: {'; '.join(_remedies(study))}."] if found else []
+    swaps = [
+        "At {}, the labels {!r} and {!r} look swapped: the model mostly takes each for the other "
+        "there. Compare that site's codes with the others'.".format(site, *own["swapped"])
+        for site, own in summary["sites"].items()
+        if own.get("swapped")
+    ]
+    return swaps + ([*found, f"What to try: {'; '.join(_remedies(study))}."] if found else [])
 
 
 def of_first_validation(study: Study, scores: Mapping[str, Any]) -> str | None:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from fedprompt.client import inference
+from fedprompt.client.answers.local_scores import keep_own_scores
 from fedprompt.client.answers.noised_scores import noised_reply
 from fedprompt.client.answers.training import local_state, received
 from fedprompt.client.data.dataset import Sample
@@ -69,10 +70,9 @@ def evaluate(admitted: Admitted, query: EvaluateQuery, model: Arrays) -> Answer:
     advanced = partial(site.observer.advanced, f"round {query.round}, scoring")
     found = inference.confusions(learner, classifiers, samples, classes, advanced)
     confusions = dict(zip(kinds, found, strict=True))
-    if query.masking and query.part == "test" and "global" in confusions and samples:
-        own = learner.task.scores(confusions["global"])["balanced_accuracy"] or 0
-        site.observer.note(f"{query.study.name}: balanced accuracy at this site {own:.1%}.")
-    reply = EvaluateReply(round=query.round, confusions={k: c.cells for k, c in confusions.items()})
+    cells = {kind: each.cells for kind, each in confusions.items()}
+    swapped = keep_own_scores(admitted, query, confusions)
+    reply = EvaluateReply(round=query.round, confusions=cells, swapped=swapped)
     if query.masking or not admitted.gives_exact_counts:
         scores = {
             k: headline(c, samples, learner.task, site.policy, False) for k, c in confusions.items()

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from fedprompt.client import inference
+from fedprompt.client.answers.local_scores import keep_own_scores
 from fedprompt.client.gate.admission import Admitted
 from fedprompt.client.learners.base import Classifier
 from fedprompt.client.privacy.accounting import epsilon
@@ -73,6 +74,12 @@ def _draw_counts(
     advanced = partial(admitted.site.observer.advanced, f"round {query.round}, scoring")
     decided = inference.decisions(
         learner, [_finite(classifiers[k]) for k in kinds], samples, advanced
+    )
+    targets = task.encode_targets(samples)
+    keep_own_scores(
+        admitted,
+        query,
+        {k: task.confusion(targets, d) for k, d in zip(kinds, decided, strict=True)},
     )
     counts = {
         kind: noise_confusion(patient_confusion(samples, own, task), task, charge.noise_multiplier)

@@ -14,7 +14,7 @@ from fedprompt.client.model.device import Device
 from fedprompt.client.model.frozen_cache import FrozenCache
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.model.pull import pull
-from fedprompt.client.site import Parts
+from fedprompt.client.site import Inventory, Parts
 from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer
 from fedprompt.common.queries.base import Query
@@ -32,7 +32,7 @@ class SiteResources:
         observer: Observer,
     ) -> None:
         """Proves the device, installs `backbones`, and checks the data."""
-        self._backbones, self._observer = backbones, observer
+        self._data_settings, self._backbones, self._observer = data, backbones, observer
         self._device = Device.choose_and_test(compute, observer)
         if compute.threads:
             torch.set_num_threads(compute.threads)
@@ -55,6 +55,12 @@ class SiteResources:
             self._loaded.begin_run()
         self._study_id = query.study_id
         return self.data.parts_for(query.study_id, query.study)
+
+    def inventory_for(self, study: Study) -> Inventory:
+        own, device = self._data_settings, self._device.kind
+        return Inventory(
+            *self.data.inventory(), study.data.at_site(own).aliases, own.test_share, device
+        )
 
     def encoder_for(self, study: Study) -> ImageEncoder:
         device = self._device

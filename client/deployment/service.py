@@ -14,6 +14,7 @@ import grpc
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
+from fedprompt.client.deployment.activity import ActivityRecorder
 from fedprompt.client.deployment.state import SiteState
 from fedprompt.client.gate.approval import Approvals
 from fedprompt.client.gate.audit_log import AuditLog
@@ -79,7 +80,8 @@ def serve(kit: SiteKit, config: SiteConfig, observer: Observer, stop: threading.
     state = config.state
     with state.locked():
         state.claim(kit.name, observer)
-        health = Health(state.path)
+        health, observer = Health(state.path), ActivityRecorder(state.path, observer)
+        state.remember_data(config.data)
         on_stall = partial(_exit_stalled, health, observer, threading.current_thread())
         try:
             _check_kit(kit, observer)
@@ -87,7 +89,7 @@ def serve(kit: SiteKit, config: SiteConfig, observer: Observer, stop: threading.
                 with suppress(grpc.RpcError, KeyRefusedError):
                     Connection(kit, state.node(kit)).close(sign_out=True)
             health.record_problem("It is starting, and checks its device, backbones and data.")
-            with _watchdog(on_stall):
+            with _watchdog(on_stall), observer.doing("starting"):
                 app, records = load_site(kit.name, config, observer, kit)
             connect = partial(_connect, kit, state, ReceivedObjects())
             with Reconnector(kit, connect, health, observer, stop) as reconnector:
@@ -139,6 +141,7 @@ def _build_app(
         forget_data=resources.data.forget,
         keep_cohort=resources.data.keep_cohort,
         made_model=resources.data.made_model,
+        inventory_for=resources.inventory_for,
         policy=policy,
         audit=AuditLog(state.path),
     )
@@ -164,13 +167,14 @@ def _answer_one(
     connection: Connection,
     app: ClientApp,
     records: Records,
-    observer: Observer,
+    observer: ActivityRecorder,
     on_stall: Callable[[], None],
 ) -> None:
     """Whatever goes wrong on the way, the coordinator repeats its request on a new connection."""
 
     def work(message: Message, context: Context) -> Message:
-        with _watchdog(on_stall):  # Not around the upload, which uses no processor on a slow line.
+        # Not around the upload, which uses no processor on a slow line.
+        with _watchdog(on_stall), observer.doing("answering the coordinator"):
             return app(message, context)
 
     try:

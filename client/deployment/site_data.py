@@ -112,6 +112,15 @@ class SiteData:
             self.summaries.clear()
         self._open = None
 
+    def inventory(self) -> tuple[Dataset, list[ImageSummary]]:
+        """The data as it is now under its own labels, and each file's summary."""
+        summarize = self.summaries.summarize
+        dataset = decode_dataset(list_own_data(self._data), self._data, summarize=summarize)
+        self.summaries.save()
+        found = ((sample, summarize(sample)) for sample in dataset.samples)
+        seen = [(sample, each) for sample, each in found if isinstance(each, ImageSummary)]
+        return replace(dataset, samples=[s for s, _ in seen]), [summary for _, summary in seen]
+
     def made_model(self, study: Study) -> bool:
         """Whether the site took part in the study that made the given model."""
         return bool(self._origins(study))

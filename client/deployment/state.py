@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedprompt.client.deployment.activity import read_activity
 from fedprompt.client.gate.approval import Approvals
 from fedprompt.client.gate.policy import POLICY_NAME, Policy, read_policy
 from fedprompt.client.privacy.ledger import Ledger
@@ -14,7 +15,10 @@ from fedprompt.common.errors import DamagedError, InputError
 from fedprompt.common.files import storage
 from fedprompt.common.files.storage import holding, is_held
 from fedprompt.common.observer import Observer
+from fedprompt.common.settings.data import DataSettings
 from fedprompt.common.wire.kits import SiteKit
+
+_DATA = "data.json"
 
 
 @dataclass(frozen=True)
@@ -79,11 +83,27 @@ class SiteState:
             content = {"name": kit.name, "public_key": kit.public_key, "node": node}
             storage.write_json(self._file, content, migrations.SITE_STATE)
 
+    def remember_data(self, data: DataSettings) -> None:
+        """So that `check_site` can read the data as the site does."""
+        storage.write_json(self.path / _DATA, data.model_dump(mode="json"), migrations.SITE_DATA)
+
+    def data_settings(self) -> dict[str, Any]:
+        """Those of the site's last start, by their dotted keys."""
+        if not (self.path / _DATA).exists():
+            raise InputError(
+                "The site has not yet started under this release, so its data is not known."
+            )
+        stored = storage.read_json(self.path / _DATA, migrations.SITE_DATA)
+        return {f"data.{key}": value for key, value in stored.items()}
+
     def status(self) -> dict[str, Any]:
         name, running, spent = self.name(), is_held(self.lock), Ledger().total()
         with suppress(DamagedError):  # The site rebuilds it, or its problem says why not.
             spent = Ledger.read(self.path).total()
         found = {"site": name, "running": running, **Health(self.path).status(running), **spent}
+        found |= read_activity(self.path, running) | {"epsilon_limit": None}
+        with suppress(InputError):
+            found["epsilon_limit"] = read_policy(self.path / POLICY_NAME).epsilon_limit
         proposals = Approvals(self.path).proposals()
         return found | {"awaiting_approval": [p.name for p in proposals if p.verdict == "waiting"]}
 

@@ -1,9 +1,9 @@
 """The way into a site. Every query is held against the policy, approvals and earlier releases."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -12,7 +12,7 @@ from flwr.app import RecordDict
 from fedprompt.client.data.dataset import Sample, images_of
 from fedprompt.client.gate import disclosure
 from fedprompt.client.gate.approval import Approvals
-from fedprompt.client.gate.approval_text import describe_study
+from fedprompt.client.gate.approval_text import describe_study, describe_survey
 from fedprompt.client.gate.overlap import Overlap
 from fedprompt.client.gate.policy import DeclinedError
 from fedprompt.client.learners.base import Learner
@@ -20,11 +20,12 @@ from fedprompt.client.privacy import enforcement
 from fedprompt.client.privacy.budget import Budget
 from fedprompt.client.privacy.counts import patient_label_counts
 from fedprompt.client.secagg import keys, roster
-from fedprompt.client.site import Parts, Site, SiteError, bad_request, failing_as
+from fedprompt.client.site import Inventory, Parts, Site, SiteError, bad_request, failing_as
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.queries.base import Layout, Query
 from fedprompt.common.queries.greeting import KeyQuery
 from fedprompt.common.queries.sums import needed_sums, sum_shapes
+from fedprompt.common.queries.survey import SurveyQuery
 from fedprompt.common.queries.training import TrainQuery
 from fedprompt.common.wire.messages import PARTS, Failure, Rule
 
@@ -99,7 +100,15 @@ class Admitted:
         """Also where the policy asks for none: one approved for its conflicts can be withdrawn."""
         was_declined = Approvals(self.site.state_folder).was_declined(self.query.study_id)
         if self.site.policy.approval or conflicts or was_declined:
-            _require_approval(self.site, self.query, self.learner, self.is_noised, conflicts)
+            describe = partial(
+                describe_study,
+                self.query,
+                self.learner,
+                self.site.policy,
+                self.is_noised,
+                conflicts,
+            )
+            _require_approval(self.site, self.query, describe, conflicts)
 
     def offers_projections(self) -> bool:
         """Whether sums of the validation images' projected features may leave."""
@@ -125,7 +134,9 @@ def admit(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Admitt
             conflicts = admitted.overlap.conflicts()
     except (SiteError, DeclinedError):  # Until it is approved, a study learns not even this.
         if site.policy.approval:
-            _require_approval(site, query, None, False, ())
+            _require_approval(
+                site, query, partial(describe_study, query, None, site.policy, False, ())
+            )
         raise
     admitted.require_approval(conflicts)
     if study.secure_aggregation:
@@ -145,6 +156,21 @@ def admit(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Admitt
     with failing_as(Failure.STATE):
         site.keep_cohort()
     return replace(admitted, key=key)
+
+
+def admit_survey(site: Site, query: SurveyQuery) -> Inventory:
+    """A survey needs no backbone and no split, and is held against the policy and the approvals."""
+    site.policy.check_survey()
+    if query.masking or query.roster or site.inventory_for is None:
+        raise bad_request("only a real site answers a survey, and without masks")
+    require_survey_approval(site, query)
+    with failing_as(Failure.DATA):
+        return site.inventory_for(query.study)
+
+
+def require_survey_approval(site: Site, query: SurveyQuery) -> None:
+    if site.policy.approval or Approvals(site.state_folder).was_declined(query.study_id):
+        _require_approval(site, query, partial(describe_survey, query, site.policy))
 
 
 def _check_private_size(admitted: Admitted) -> None:
@@ -215,14 +241,15 @@ def _prepare(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Adm
 
 
 def _require_approval(
-    site: Site, query: Query, learner: Learner | None, is_noised: bool, conflicts: Sequence[str]
+    site: Site,
+    query: Query,
+    describe: Callable[[], dict[str, list[str]]],
+    conflicts: Sequence[str] = (),
 ) -> None:
     approvals = Approvals(site.state_folder)
     with failing_as(Failure.STATE):
         verdict = approvals.verdict(code := approvals.code_of(query), conflicts)
-        is_new = verdict == "waiting" and approvals.propose(
-            code, query, describe_study(query, learner, site.policy, is_noised, conflicts)
-        )
+        is_new = verdict == "waiting" and approvals.propose(code, query, describe())
     advice = f"To decide: fedprompt studies {site.state_folder}"
     if is_new:
         site.observer.note(f"The study {query.study.name} needs a decision. {advice}")

@@ -15,7 +15,7 @@ from fedprompt.common.errors import DamagedError, InputError
 from fedprompt.common.files import storage
 from fedprompt.common.queries.base import COORDINATOR_SETTINGS, Query
 
-WARNING = "Warning"
+WARNING, ASKER = "Warning", "Who asks"
 Verdict = Literal["waiting", "approved", "declined"]
 
 
@@ -76,6 +76,8 @@ class Approvals:
         path = self._folder / f"{code}.json"
         earlier = _read(path)
         asked = earlier["asked"] if earlier else datetime.now(UTC).isoformat(timespec="seconds")
+        if earlier and ASKER in earlier["description"]:  # Not every query of a study says it.
+            description = description | {ASKER: earlier["description"][ASKER]}
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         content = asdict(Proposal(code, query.study.name, query.study_id, asked, description))
         storage.write_json(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from fedprompt.client.gate.approval import WARNING
+from fedprompt.client.gate.approval import ASKER, WARNING
 from fedprompt.client.gate.disclosure import has_class_weights
 from fedprompt.client.gate.policy import Policy
 from fedprompt.client.learners.base import Learner
@@ -40,11 +40,41 @@ def describe_study(
             f"The method is {study.spec.title}, on the backbone {study.backbone.model}.",
             _LEFT_OUT if study.given_model else study.spec.description,
         ],
+        ASKER: _asker(query),
         "Who takes part": list(_parties(query)),
         "What would leave": list(_leaving(study, learner, policy, is_noised)),
         "Who can see it": list(_protection(study, policy, is_noised)),
     }
     return {title: lines for title, lines in sections.items() if lines}
+
+
+def describe_survey(query: Query, policy: Policy) -> dict[str, list[str]]:
+    classes = listing(query.study.classes, 30)
+    labels = f"Which of these classes the site has, and how many other labels: {classes}."
+    labels = labels if classes else "How many different labels the site has."
+    sections = {
+        "What it is": [
+            "A survey, before any study. It asks what kind of data this site has, and trains nothing.",
+            "Once approved, the same survey can be repeated until you withdraw the approval.",
+        ],
+        ASKER: _asker(query),
+        "What would leave": [
+            "Never an image, a file name, a row of a table or any text of this site.",
+            "The numbers of patients, cases and images, and of files that cannot be used.",
+            *([labels] if policy.label_counts else []),
+            "Rounded shares of the kinds of image, such as CT, and of their sizes and brightness.",
+            f"No number is of fewer than {policy.min_count} patients.",
+            "Which models are installed, whether there is a graphics card, and how fast it is.",
+        ],
+        "Who can see it": ["The coordinator and the consortium's leads. No noise is added."],
+    }
+    return {title: lines for title, lines in sections.items() if lines}
+
+
+def _asker(query: Query) -> list[str]:
+    return [f"The coordinator says that {query.submitted_by} submitted it."] * bool(
+        query.submitted_by
+    )
 
 
 def _parties(query: Query) -> Iterator[str]:
@@ -104,6 +134,8 @@ def _leaving(
         )
     if not policy.allows_exact_counts and (policy.own_scores or not study.secure_aggregation):
         yield f"{when} the end: this site's own scores, rounded."
+    if not study.is_private and (policy.own_scores or not study.secure_aggregation):
+        yield "At the end: whether two of this site's labels look swapped, and if so which."
     if "histograms" not in policy.withheld_topics and (study.given_model or not study.is_private):
         yield from _evidence(study, policy)
 

@@ -19,6 +19,7 @@ from fedprompt.common.wire.masking import CHECK
 _NEVER_MASKED = {
     "group scores",
     "scores without counts",
+    "two labels that look swapped",
     "noised scores without counts",
     "the site's own clinical scores",
 }
@@ -167,6 +168,12 @@ def _held(entry: dict[str, Any], is_older: bool) -> set[str]:
     scored = {*entry["tensors"]} if kind == "ScoreReply" else set()
     held = {
         "a key for masking": kind == "KeyReply",
+        "numbers of patients, cases, images and skipped files": kind == "SurveyReply",
+        "shares of the images' kinds, sizes and brightness": kind == "SurveyReply",
+        "which classes the site has": scalars.get("has_classes"),
+        "the number of labels": scalars.get("labels"),
+        "which backbones and device the site has": kind == "SurveyReply",
+        "two labels that look swapped": scalars.get("swapped"),
         "first prompts": kind == "Hello" and entry["tensors"],
         f"{how} trained prompts": kind == "TrainReply" and entry["tensors"],
         size: scalars.get("train_images") or scalars.get("examples"),

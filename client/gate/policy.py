@@ -193,6 +193,14 @@ class Policy(Section):
         if privacy.delta > self.max_delta:
             raise DeclinedError(Rule.MAX_DELTA, f"the study's delta is {privacy.delta:g}")
 
+    def check_survey(self) -> None:
+        """Its answer is the site's own, and gets no noise."""
+        if self.masking or self.roster:
+            raise DeclinedError(Rule.MASKING, "a survey is not masked")
+        if self.epsilon_limit is not None:
+            rule = Rule.MAX_EPSILON if self.max_epsilon else Rule.TOTAL_EPSILON
+            raise DeclinedError(rule, "a survey has no differential privacy")
+
     def check_histograms(self) -> None:
         """Clinical scores and the calibration follow from them, and so do the confusion counts."""
         if not self.label_counts:

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedprompt.client.gate.admission import Admitted
+from fedprompt.client.gate.admission import Admitted, require_survey_approval
 from fedprompt.client.gate.policy import DeclinedError
 from fedprompt.client.privacy.enforcement import require_noised
 from fedprompt.client.secagg import keys
-from fedprompt.client.site import SiteError, failing_as
+from fedprompt.client.site import Site, SiteError, failing_as
 from fedprompt.common.files.storage import Arrays, Shapes
 from fedprompt.common.queries.base import Disclosure, Query
+from fedprompt.common.queries.survey import SurveyQuery, SurveyReply
 from fedprompt.common.statistics import fixed_point
 from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.wire.masking import CHECK
@@ -67,6 +68,14 @@ def release(admitted: Admitted, query: Query, answer: Answer) -> tuple[Answer, A
     summands = answer.summands or query.summands(site.name, plain.reply, plain.arrays)
     _require_declared(summands, query.summand_shapes(admitted.layout))
     return Answer(clear, _mask(admitted, query, summands)), plain
+
+
+def release_survey(site: Site, query: SurveyQuery, reply: SurveyReply) -> Answer:
+    fields = query.reply_fields()
+    if not site.policy.label_counts:
+        fields = {name: kind for name, kind in fields.items() if kind != Disclosure.LABELS}
+    require_survey_approval(site, query)  # It may have been withdrawn during the work.
+    return Answer(_only(query, reply, fields), {})
 
 
 def _only(query: Query, reply: Body, names: Iterable[str]) -> Body:

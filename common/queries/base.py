@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from enum import Enum, auto
-from typing import Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from flwr.app import MessageType
 from pydantic import Field
@@ -37,6 +37,9 @@ class Disclosure(Enum):
     # Those in which no bin has fewer patients than the policy's `min_count`.
     COARSE_HISTOGRAMS = auto()
     OWN_SCORES = auto()
+    # These two are of a survey: which classes a site has, and its images' kinds, sizes and tones.
+    LABELS = auto()
+    IMAGE_STATISTICS = auto()
 
 
 class Layout(NamedTuple):
@@ -56,6 +59,8 @@ class Query(Body):
     study_id: str = Field(pattern=r"^[0-9a-f]{32}$")
     study: Study
     codebook: Codebook | None = None
+    # As the coordinator says: a lead's name, or that of its own user.
+    submitted_by: Annotated[str, Field(max_length=200)] | None = None
     # In a masked study, and in a plain one where only the counts of held-out images are masked.
     roster: Roster | None = None
     masking: Attempt | None = None
@@ -95,7 +100,7 @@ class Query(Body):
 
     def digest(self, arrays: Arrays) -> str:
         """Equal for a repeated query. Defaults are left out, so a new setting changes none."""
-        unbound: Any = {"study": COORDINATOR_SETTINGS, "masking": True}
+        unbound: Any = {"study": COORDINATOR_SETTINGS, "masking": True, "submitted_by": True}
         content = self.model_dump(mode="json", exclude=unbound, exclude_defaults=True)
         text = json.dumps([content, digests(arrays)], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()

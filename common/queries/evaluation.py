@@ -46,6 +46,8 @@ class EvaluateReply(Body):
     confusions: dict[ModelKind, list[tuple[Count, Count, Count]]] | None = None
     scores: dict[ModelKind, Scores] = Field(default_factory=dict)
     images: Count | None = None
+    # Of test images: two classes that the global model mostly takes for each other at this site.
+    swapped: tuple[Count, Count] | None = None
     # With noise, all of the above counts patients. `epsilon` is what the whole study has spent.
     noise: Noise | None = None
     epsilon: Spent | None = None
@@ -78,7 +80,7 @@ class EvaluateQuery(RoundQuery):
         return {
             "round": Disclosure.METADATA,
             "confusions": Disclosure.CONFUSION_COUNTS,
-            **dict.fromkeys(("scores", "images"), Disclosure.OWN_SCORES),
+            **dict.fromkeys(("scores", "images", "swapped"), Disclosure.OWN_SCORES),
             **dict.fromkeys(("noise", "epsilon"), Disclosure.EPSILON),
         }
 

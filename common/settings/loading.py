@@ -283,6 +283,16 @@ def _resolve_paths(values: Values, folder: Path) -> Values:
     return located
 
 
+def named_files(values: Values) -> dict[str, str]:
+    """The settings that name a file for the coordinator to read, each with its path."""
+    paths = {key: str(values[key]) for key in ("given_model", *codebook_keys()) if values.get(key)}
+    return {
+        key: path
+        for key, path in paths.items()
+        if key == "given_model" or path not in (AUTO, find_builtin(path))
+    }
+
+
 def data_path(typed: str, folder: Path = Path()) -> str:
     """`DATA` made absolute: a path, `public:NAME` or `public:NAME:FOLDER`."""
     if not typed.lower().startswith(PUBLIC):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -58,6 +58,18 @@ class ServerKit:
                     raise
         return keys
 
+    def leads(self) -> dict[str, ec.EllipticCurvePublicKey]:
+        """Each lead's public key. One that cannot be read signs nobody in."""
+        keys = {}
+        for file in sorted(self.lead_folder.glob("[!.]*.pub")):
+            with suppress(InputError):
+                keys[file.stem] = read_public_key(file)
+        return keys
+
+    @property
+    def lead_folder(self) -> Path:
+        return self.path / "leads"
+
     def revoked_keys(self) -> Iterator[bytes]:
         """Those that can be read. They only choose the words of a refusal."""
         for file in self.key_folder(revoked=True).glob("[!.]*.pub"):
@@ -76,10 +88,12 @@ class SiteKit:
     port: int
     public_key: str
 
+    role: ClassVar[str] = "site"
+
     @classmethod
-    def read(cls, path: Path) -> "SiteKit":
+    def read(cls, path: Path) -> Self:
         return cls(
-            path.resolve(), *_manifest(path, "site", name=str, host=str, port=int, public_key=str)
+            path.resolve(), *_manifest(path, cls.role, name=str, host=str, port=int, public_key=str)
         )
 
     @property
@@ -92,7 +106,7 @@ class SiteKit:
 
     @property
     def key(self) -> Path:
-        return self.path / SITE_KEY
+        return self.path / f"{self.role}.key"
 
     def private_key(self) -> ec.EllipticCurvePrivateKey:
         if not self.key.exists():
@@ -113,6 +127,17 @@ class SiteKit:
         ):
             raise InputError(f"{self.key} is not the key that {self.name!r} was provisioned with.")
         return key
+
+
+class LeadKit(SiteKit):
+    """With it a consortium's lead steers the coordinator from another machine."""
+
+    role = "lead"
+
+
+def role_of(path: Path) -> object:
+    """Whose kit a folder is: the "server"'s, a "site"'s or a "lead"'s."""
+    return _read_manifest(path).get("role")
 
 
 def read_certificate(path: Path) -> x509.Certificate:
@@ -158,15 +183,20 @@ def ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | Non
         return None
 
 
-def _manifest(path: Path, role: str, **fields: type) -> list[Any]:
+def _read_manifest(path: Path) -> dict[str, Any]:
     if not (path / MANIFEST).is_file():
         raise InputError(
             f"{path} is not a kit: it has no {MANIFEST}. `fedprompt provision` makes kits."
         )
-    content = storage.read_json(path / MANIFEST, migrations.KIT)
+    return storage.read_json(path / MANIFEST, migrations.KIT)
+
+
+def _manifest(path: Path, role: str, **fields: type) -> list[Any]:
+    content = _read_manifest(path)
     if content.get("role") != role:
+        needed = "server's or a lead" if role == LeadKit.role else role
         raise InputError(
-            f"{path} is a {content.get('role')}'s kit, and this command needs a {role}'s."
+            f"{path} is a {content.get('role')}'s kit, and this command needs a {needed}'s."
         )
     for name, kind in fields.items():
         if not isinstance(content.get(name), kind):

@@ -1,6 +1,7 @@
-"""The files through which `submit`, `status` and `stop` talk to a running coordinator.
+"""The files through which `submit`, `status`, `stop` and `survey` talk to a running coordinator.
 
-They need no port of their own, and the right to use them is the right to write these files.
+On its own machine they need no port, and the right to use them is the right to write these files.
+A lead's call from another machine ends in the same files.
 """
 
 import time
@@ -11,9 +12,11 @@ from fedprompt.common import migrations
 from fedprompt.common.errors import DamagedError, InputError
 from fedprompt.common.files import storage
 from fedprompt.common.files.storage import is_held
+from fedprompt.common.settings.study import Study
 from fedprompt.common.wire.kits import ServerKit
 from fedprompt.server.run_folder import RunFolder, timestamp
 
+PROGRESS = "progress.json"
 _POINTER = "runs.json"
 _SILENT_SECONDS = 30
 
@@ -23,6 +26,9 @@ class ControlFiles:
         self.runs, self.state = runs, runs / ".coordinator"
         self.lock, self.log = self.state / "lock", self.state / "runner.log"
         self._queue, self._sites = self.state / "queue", self.state / "sites.json"
+        self._request, self._survey = self.state / "survey-request.json", self.state / "survey.json"
+        # The codebooks and models that leads have sent with their studies.
+        self.uploads = self.state / "uploads"
 
     @classmethod
     def of(cls, kit: ServerKit) -> "ControlFiles | None":
@@ -63,7 +69,7 @@ class ControlFiles:
         return RunFolder(self.runs / study)
 
     def studies(self) -> list[str]:
-        return sorted(path.parent.name for path in self.runs.glob("*/progress.json"))
+        return sorted(path.parent.name for path in self.runs.glob(f"*/{PROGRESS}"))
 
     def enqueue(self, study: str) -> None:
         self.report(study, state="queued")
@@ -86,13 +92,31 @@ class ControlFiles:
 
     def report(self, study: str, **progress: Any) -> None:
         content = {"updated": timestamp(), **progress}
-        storage.write_json(self.runs / study / "progress.json", content, migrations.CONTROL_FILE)
+        storage.write_json(self.runs / study / PROGRESS, content, migrations.CONTROL_FILE)
 
     def progress(self, study: str) -> dict[str, Any]:
         try:
-            return storage.read_json(self.runs / study / "progress.json", migrations.CONTROL_FILE)
+            return storage.read_json(self.runs / study / PROGRESS, migrations.CONTROL_FILE)
         except DamagedError:  # The next report replaces it.
             return {"state": "queued" if study in self.queue() else "stopped"}
+
+    def request_survey(self, key: str, study: Study, lead: str) -> None:
+        content = {"id": key, "study": study.model_dump(mode="json"), "lead": lead}
+        storage.write_json(self._request, content, migrations.CONTROL_FILE)
+
+    def survey_request(self) -> dict[str, Any]:
+        """The survey that is wanted, with its `id`, `study` and `lead`. Empty if none is."""
+        return _read_if_sound(self._request)
+
+    def finish_survey(self, key: str, **outcome: Any) -> None:
+        """With the `survey`, or with an `error`, beside which the last survey is kept."""
+        content = {"id": key, "survey": self.survey().get("survey"), **outcome}
+        storage.write_json(self._survey, content, migrations.CONTROL_FILE)
+        if self.survey_request().get("id") == key:
+            self._request.unlink(missing_ok=True)
+
+    def survey(self) -> dict[str, Any]:
+        return _read_if_sound(self._survey)
 
     def report_sites(self, online: dict[str, bool]) -> None:
         content = storage.as_json({"online": online}, migrations.CONTROL_FILE)
@@ -106,3 +130,10 @@ class ControlFiles:
 
     def forget_sites(self) -> None:
         self._sites.unlink(missing_ok=True)
+
+
+def _read_if_sound(path: Path) -> dict[str, Any]:
+    try:
+        return storage.read_json(path, migrations.CONTROL_FILE)
+    except DamagedError:
+        return {}

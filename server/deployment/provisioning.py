@@ -1,4 +1,4 @@
-"""Makes kits, and later adds or revokes a site or renews the certificate. It overwrites no kit."""
+"""Makes kits, and later adds or revokes one, or renews the certificate. It overwrites no kit."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -28,9 +28,10 @@ def provision(
     hosts: Sequence[str],
     port: int | None,
     sites: Mapping[str, Path | None],
+    leads: Mapping[str, Path | None],
     if_missing: bool,
 ) -> list[str]:
-    """Makes the kits that `out` lacks and returns their names. A site may bring a public key."""
+    """Makes the kits that `out` lacks and returns their names. Each may bring a public key."""
     hosts = _checked_hosts(hosts)
     if port is not None and not 0 < port < 2**16:
         raise InputError(f"--port {port} is not a port: it must be from 1 to 65535.")
@@ -45,7 +46,10 @@ def provision(
     if server and if_missing:  # A script that runs at every start must not undo a revocation.
         revoked = {name.rpartition(".")[0] for name in server.sites(revoked=True)}
         sites = {name: key for name, key in sites.items() if name not in revoked}
-    new = _new_sites(server, sites)
+        leads = {name: key for name, key in leads.items() if name not in revoked}
+    if both := sites.keys() & leads.keys():
+        raise InputError(f"{min(both)!r} cannot be both a site and a lead.")
+    new = _new_members(server, sites, leads)
     made = list(new) if server else [SERVER, *new]
     for name in made:
         if (out / name).exists() and (not (out / name).is_dir() or any((out / name).iterdir())):
@@ -53,7 +57,7 @@ def provision(
     try:
         server = server or _write_server_kit(out / SERVER, hosts, port or DEFAULT_PORT)
         for name, public_key in new.items():
-            _write_site_kit(out / name, name, public_key, server)
+            _write_kit(out / name, "lead" if name in leads else "site", public_key, server)
     except OSError as error:
         raise InputError(f"Cannot write the kits to {out}: {first_line(error)}.") from error
     return made
@@ -74,13 +78,14 @@ def keygen(path: Path) -> Path:
 
 
 def revoke(server: ServerKit, site: str) -> None:
-    known = [file.stem for file in server.key_folder().glob("*.pub")]
+    folders = (server.key_folder(), server.lead_folder)
+    known = {file.stem: file for folder in folders for file in folder.glob("*.pub")}
     if site not in known:
-        raise InputError(f"The federation has no site {site!r}.{suggestion(site, known)}")
+        raise InputError(f"The federation has no site or lead {site!r}.{suggestion(site, known)}")
     revoked = server.key_folder(revoked=True)
     revoked.mkdir(exist_ok=True)
     number = len(list(revoked.iterdir())) + 1  # The same name may be revoked more than once.
-    (server.key_folder() / f"{site}.pub").rename(revoked / f"{site}.{number}.pub")
+    known[site].rename(revoked / f"{site}.{number}.pub")
 
 
 def renew(server: ServerKit, more_hosts: Sequence[str]) -> None:
@@ -104,26 +109,27 @@ def _checked_hosts(typed: Sequence[str]) -> list[str]:
     return hosts
 
 
-def _new_sites(
-    server: ServerKit | None, sites: Mapping[str, Path | None]
+def _new_members(
+    server: ServerKit | None, sites: Mapping[str, Path | None], leads: Mapping[str, Path | None]
 ) -> dict[str, ec.EllipticCurvePublicKey | None]:
-    known = server.sites() if server else {}
+    """No name or key serves twice, so that a site's key is never a lead's too."""
+    known_leads = {n: kits.node_key(key) for n, key in server.leads().items()} if server else {}
+    known = (server.sites() if server else {}) | known_leads
     used_keys = {*known.values(), *(server.sites(revoked=True).values() if server else ())}
     used_names = {fold_name(name) for name in (SERVER, *known)}
     new = {}
-    for name, file in sites.items():
+    for name, file in {**sites, **leads}.items():
         key = kits.read_public_key(file) if file else None
-        if name in known and (key is None or kits.node_key(key) == known[name]):
+        is_known = name in known and (name in leads) == (name in known_leads)
+        if is_known and (key is None or kits.node_key(key) == known[name]):
             continue
         if not is_folder_name(name):
-            raise InputError(f"{name!r} cannot name a site: {FOLDER_NAME_RULE}.")
+            raise InputError(f"{name!r} cannot name a site or lead: {FOLDER_NAME_RULE}.")
         if fold_name(name) in used_names:
-            raise InputError(
-                f"The name {name!r} is taken. To change a site's key, revoke it first."
-            )
+            raise InputError(f"The name {name!r} is taken. To change its key, revoke it first.")
         if key and kits.node_key(key) in used_keys:
             raise InputError(
-                f"The key in {file} is another site's, or was revoked. Make a new one."
+                f"The key in {file} is another site's or lead's, or was revoked. Make a new one."
             )
         used_names.add(fold_name(name))
         used_keys |= {kits.node_key(key)} if key else set()
@@ -143,16 +149,19 @@ def _write_server_kit(folder: Path, hosts: Sequence[str], port: int) -> ServerKi
     return kit
 
 
-def _write_site_kit(
-    folder: Path, name: str, public_key: ec.EllipticCurvePublicKey | None, server: ServerKit
+def _write_kit(
+    folder: Path, role: str, public_key: ec.EllipticCurvePublicKey | None, server: ServerKit
 ) -> None:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    text = kits.ssh_text(public_key or _write_site_key(folder / kits.SITE_KEY))
+    text = kits.ssh_text(public_key or _write_site_key(folder / f"{role}.key"))
     (folder / kits.AUTHORITY).write_bytes(server.authority.read_bytes())
+    name = folder.name
     _write_manifest(
-        folder, role="site", name=name, host=server.hosts[0], port=server.port, public_key=text
+        folder, role=role, name=name, host=server.hosts[0], port=server.port, public_key=text
     )
-    storage.write_atomically(server.key_folder() / f"{name}.pub", f"{text}\n".encode())
+    keys = server.lead_folder if role == "lead" else server.key_folder()
+    keys.mkdir(exist_ok=True)
+    storage.write_atomically(keys / f"{name}.pub", f"{text}\n".encode())
 
 
 def _write_site_key(path: Path) -> ec.EllipticCurvePublicKey:

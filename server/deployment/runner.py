@@ -13,14 +13,18 @@ from typing import Any
 
 from fedprompt.common.errors import InputError, RunError, first_line
 from fedprompt.common.observer import Observer
+from fedprompt.common.settings.study import Study
 from fedprompt.common.wire.kits import ServerKit
 from fedprompt.server.app import server_app
 from fedprompt.server.deployment.child import Heartbeat
 from fedprompt.server.deployment.control_files import ControlFiles
 from fedprompt.server.deployment.spares import holds_study, repair_run
+from fedprompt.server.exchange import Exchange
 from fedprompt.server.report.writing import reporting
+from fedprompt.server.survey.asking import run_survey
 from fedprompt.server.transport import fleet
 from fedprompt.server.transport.grid import FleetGrid
+from fedprompt.server.transport.leads import lead_service
 
 _TICK_SECONDS = 0.5
 # If a study has not looked for replies for so long, heartbeats stop and the process is replaced.
@@ -89,12 +93,15 @@ class _Runner:
     ) -> None:
         self._control, self._kit, self._send, self._grid = control, kit, send, FleetGrid()
         self._study: _RunningStudy | None = None
+        self._survey: threading.Thread | None = None
         self._online: dict[str, bool] = {}
         self._errors: dict[object, str] = {}
 
     def serve(self, address: str) -> None:
         self._read_keys()
-        server = fleet.start_server(self._grid, self._kit, address)
+        server = fleet.start_server(
+            self._grid, self._kit, address, lead_service(self._kit, self._control)
+        )
         self._send(f"Listening for sites on {address}.")
         while server.wait_for_termination(_TICK_SECONDS):
             for step in (self._read_keys, self._report_sites, self._advance_queue):
@@ -132,12 +139,31 @@ class _Runner:
                 study.stop.set()
             if study.outcome:
                 self._finish_study(study, study.outcome)
+        elif self._survey and self._survey.is_alive():
+            return
+        elif request := self._control.survey_request():
+            self._survey = threading.Thread(target=self._take_survey, args=[request], daemon=True)
+            self._survey.start()
         elif queue and not holds_study(self._control.folder(queue[0])):
             self._control.dequeue(queue[0])
         elif queue:
             self._send(f"Running the study {queue[0]}.")
             self._study = _RunningStudy(queue[0], self._control, self._grid)
             threading.Thread(target=self._study.run, daemon=True).start()
+
+    def _take_survey(self, request: dict[str, Any]) -> None:
+        grid = self._grid
+        exchange = Exchange(
+            grid, Observer(), threading.Event(), lambda: grid.sites, grid.reply_arrived
+        )
+        try:
+            study = Study.model_validate(request["study"])
+            outcome: dict[str, Any] = {"survey": run_survey(exchange, study, request["lead"])}
+        except Exception as error:  # No survey is worth the coordinator's other work.
+            traceback.print_exc()
+            outcome = {"error": f"{first_line(error)}."}
+        grid.withdraw_requests()
+        self._control.finish_survey(request["id"], **outcome)
 
     def _finish_study(self, study: _RunningStudy, outcome: dict[str, str]) -> None:
         self._grid.withdraw_requests()

@@ -1,12 +1,12 @@
-"""`submit`, `status` and `stop`, on the coordinator's machine."""
+"""`submit`, `status` and `stop`, as the coordinator carries them out."""
 
 import time
 from collections.abc import Callable
 from typing import Any
 
-from fedprompt.common.errors import InputError, RunError, listing, suggestion
+from fedprompt.common.errors import InputError, RunError, suggestion
 from fedprompt.common.observer import Observer
-from fedprompt.common.settings.data import SHARE_KEYS
+from fedprompt.common.settings.data import CASE_WORDS, SHARE_KEYS
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import require_within_limits, resolve
 from fedprompt.common.settings.rules import drop_unused, require_roster
@@ -16,29 +16,31 @@ from fedprompt.common.wire.masking import roster_digest
 from fedprompt.server import records
 from fedprompt.server.deployment.control_files import ControlFiles
 from fedprompt.server.deployment.spares import holds_study, repair_run
-from fedprompt.server.run_folder import RunFolder
+from fedprompt.server.run_folder import RunFolder, RunInfo
 from fedprompt.server.run_info import amended_info, new_info
 
 _POLL_SECONDS = 0.3
 # How long a command waits for a coordinator that is only just starting, or starting again.
 _COORDINATOR_SECONDS = 45
-_ENDED = ("finished", "failed", "stopped")
+ENDED = ("finished", "failed", "stopped")
 
 
-def submit(kit: ServerKit, values: Values, observer: Observer) -> RunFolder:
-    """Queues the study, anew or from its last finished round. One that is queued stays so."""
+def submit(kit: ServerKit, values: Values, observer: Observer, lead: str) -> RunFolder:
+    """Queues the study, anew or from its last finished round. One that is queued stays so.
+
+    To resume a study, its name is enough.
+    """
     values = without_local_settings(values)
     study, stored = resolve(drop_unused(values)), ControlFiles.of(kit)
     if not (stored and stored.folder(study.name).holds_run()):
         resolve(values)  # A new study's method must honour every setting.
-    require_deployable(study)
-    if "name" not in values:
-        raise InputError("The study needs a `name`, which becomes the name of its run folder.")
-    _check_sites(study, kit)
-    control = _wait_for_coordinator(kit)
+    elif "name" in values and not study.classes:
+        study = stored.folder(study.name).info().study
+    _require_submittable(study, values, kit)
+    control = wait_for_coordinator(kit)
     folder = control.folder(study.name)
-    if study.name in control.queue() and control.progress(study.name)["state"] in _ENDED:
-        _wait_until(lambda: study.name not in control.queue())
+    if study.name in control.queue() and control.progress(study.name)["state"] in ENDED:
+        wait_until(lambda: study.name not in control.queue())
     # The first in the queue is running, and repairs itself.
     is_running = study.name in control.queue()[:1]
     if holds_study(folder) and study.name in control.studies() and not is_running:
@@ -52,11 +54,7 @@ def submit(kit: ServerKit, values: Values, observer: Observer) -> RunFolder:
     else:
         if not folder.is_unused():
             raise InputError(f"{folder.path} is in the way. Give the study another name.")
-        info = new_info(study, split_notes(values))
-        if study.secure_aggregation:
-            files = {site: kit.key_folder() / f"{site}.pub" for site in study.sites or kit.sites()}
-            roster = {site: ssh_text(read_public_key(file)) for site, file in files.items()}
-            info = info.model_copy(update={"roster": roster})
+        info = _new_info(study, values, kit, lead)
     if study.name in control.queue():
         if info != folder.info():
             raise InputError(f"{study.name} is under way. Run `fedprompt stop` before changing it.")
@@ -71,28 +69,22 @@ def submit(kit: ServerKit, values: Values, observer: Observer) -> RunFolder:
     return folder
 
 
-def follow(kit: ServerKit, folder: RunFolder, observer: Observer) -> None:
-    """Tells `observer` of each round until the study ends. Leaving does not stop the study."""
-    study, seen_notes, shown = folder.info().study, set(), len(folder.rounds())
-    observer.started(study, shown)
-    while True:
-        control = _wait_for_coordinator(kit)
-        progress = control.progress(study.name)
-        for note in progress.get("notes", []):
-            if note not in seen_notes:
-                seen_notes.add(note)
-                observer.note(note)
-        for record in folder.rounds()[shown:]:
-            observer.round_finished(record)
-            shown += 1
-        if progress["state"] == "finished":
-            return
-        if progress["state"] in _ENDED:
-            raise RunError(progress.get("error", "The study was stopped."))
-        late = progress.get("waiting_for")
-        task = progress.get("task", progress["state"])
-        observer.working(f"{task}: waiting for {listing(late)}" if late else task)
-        time.sleep(_POLL_SECONDS)
+def check_new(kit: ServerKit, values: Values, lead: str) -> RunInfo:
+    """What `submit` would store of a new study."""
+    study, control = resolve(values := without_local_settings(values)), ControlFiles.of(kit)
+    _require_submittable(study, values, kit)
+    if control and not control.folder(study.name).is_unused():
+        raise InputError(f"There already is a study {study.name}. Give this one another name.")
+    return _new_info(study, values, kit, lead)
+
+
+def _new_info(study: Study, values: Values, kit: ServerKit, lead: str) -> RunInfo:
+    roster = None
+    if study.secure_aggregation:
+        files = {site: kit.key_folder() / f"{site}.pub" for site in study.sites or kit.sites()}
+        roster = {site: ssh_text(read_public_key(file)) for site, file in files.items()}
+    info = new_info(study, split_notes(values))
+    return info.model_copy(update={"roster": roster, "submitted_by": lead})
 
 
 def status(kit: ServerKit) -> dict[str, Any]:
@@ -101,22 +93,24 @@ def status(kit: ServerKit) -> dict[str, Any]:
     if control := ControlFiles.of(kit):
         running = control.is_running()
         online = control.sites() if running else {}
-        studies = {name: _study_status(control, name, running) for name in control.studies()}
+        studies = {name: study_status(control, name, running) for name in control.studies()}
     sites = {site: "online" if online.get(site) else "offline" for site in kit.sites()}
     return {"running": running, "sites": sites, "studies": studies}
 
 
-def _study_status(control: ControlFiles, name: str, is_running: bool) -> dict[str, Any]:
+def study_status(control: ControlFiles, name: str, is_running: bool) -> dict[str, Any]:
     folder, progress = control.folder(name), control.progress(name)
     try:
-        rounds, study = folder.rounds(), folder.info().study
+        rounds, info = folder.rounds(), folder.info()
+        study, lead = info.study, info.submitted_by
     except InputError as error:  # One study must not hide the others, or fail a health check.
-        rounds, study = [], Study()
+        rounds, study, lead = [], Study(), None
         advice = "To repair it, submit the study again."
         progress = {"state": "unreadable", "error": f"{error} {advice}"}
     if not is_running and progress["state"] == "running":
         progress = {"state": "interrupted"}
     return progress | {
+        "submitted_by": lead,
         "rounds_completed": len(rounds),
         "rounds": study.rounds,
         "left_out": rounds[-1]["refused"] | rounds[-1]["not_admitted"] if rounds else {},
@@ -140,7 +134,7 @@ def stop(kit: ServerKit, study: str | None) -> str:
     is_waiting = name != queue[0] and control.progress(name)["state"] == "queued"
     if is_waiting or not control.is_running():
         control.report(name, state="stopped")
-    elif not _wait_until(lambda: control.progress(name)["state"] in _ENDED, 15):
+    elif not wait_until(lambda: control.progress(name)["state"] in ENDED, 15):
         control.report(name, state="stopped")  # The coordinator had not picked it up yet.
     return name
 
@@ -152,10 +146,15 @@ def without_local_settings(values: Values) -> Values:
 
 
 def split_notes(values: Values) -> list[str]:
-    """Tells a study that sets the shares of the split that they have no effect at real sites."""
+    """Tells a study that sets shares or a column that they have no effect at real sites."""
     keys = [key for key in SHARE_KEYS if key in values]
     note = f"Real sites keep their own split, whatever the study's {' and '.join(keys)}."
-    return [f"{note} A site sets its shares with `site --set`."] if keys else []
+    notes = [f"{note} A site sets its shares with `site --set`."] if keys else []
+    if (case := values.get("data.case")) and str(case).lower() not in CASE_WORDS:
+        notes.append(
+            f"Real sites ignore data.case = {case!r}: only a site can name its own column."
+        )
+    return notes
 
 
 def require_deployable(study: Study) -> None:
@@ -168,28 +167,35 @@ def require_deployable(study: Study) -> None:
         raise InputError("The study needs `classes`: the coordinator has no data to find them in.")
 
 
-def _check_sites(study: Study, kit: ServerKit) -> None:
+def require_known_sites(study: Study, kit: ServerKit) -> None:
     for site in study.sites:
         if site not in kit.sites():
             raise InputError(f"The federation has no site {site!r}.{suggestion(site, kit.sites())}")
+
+
+def _require_submittable(study: Study, values: Values, kit: ServerKit) -> None:
+    require_deployable(study)
+    if "name" not in values:
+        raise InputError("The study needs a `name`, which becomes the name of its run folder.")
+    require_known_sites(study, kit)
     count = len({*study.sites} or kit.sites())
     require_roster(study, count)
     if study.min_sites > count:
         raise InputError(f"min_sites is {study.min_sites}, but there are {count} sites.")
 
 
-def _wait_for_coordinator(kit: ServerKit) -> ControlFiles:
+def wait_for_coordinator(kit: ServerKit) -> ControlFiles:
     def is_running() -> bool:
         return (control := ControlFiles.of(kit)) is not None and control.is_running()
 
-    if not _wait_until(is_running) or (control := ControlFiles.of(kit)) is None:
+    if not wait_until(is_running) or (control := ControlFiles.of(kit)) is None:
         raise RunError(
             f"The coordinator is not running. Start it: fedprompt server {kit.path} --runs DIR"
         )
     return control
 
 
-def _wait_until(condition: Callable[[], bool], seconds: float = _COORDINATOR_SECONDS) -> bool:
+def wait_until(condition: Callable[[], bool], seconds: float = _COORDINATOR_SECONDS) -> bool:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, start_http_server
@@ -15,11 +15,9 @@ from fedprompt.common.wire.kits import LOOPBACK, address
 from fedprompt.server.diagnostics.base import MetricSample
 from fedprompt.server.history import MALFORMED, History
 from fedprompt.server.monitoring.metrics import PREFIX, STATES, Activity, all_metrics, samples
-from fedprompt.server.run_folder import RunFolder
+from fedprompt.server.run_folder import RunFolder, find_runs
 
 DEFAULT_PORT = 9192
-# Far enough for RUNS/comparison/method/seed-0.
-_DEEPEST = 3
 
 _Value = tuple[str, dict[str, str], float]
 
@@ -60,7 +58,7 @@ class RunsCollector(Collector):
     def collect(self) -> list[Metric]:
         families = {name: _family(name, text) for name, text in all_metrics().items()}
         with self._one_scrape_at_a_time:
-            paths = list(_run_folders(self._runs, _DEEPEST))
+            paths = list(find_runs(self._runs))
             self._cache = {path: self._cache[path] for path in paths if path in self._cache}
             for path in paths:
                 # Not the study's name, which the runs of a comparison share.
@@ -92,16 +90,6 @@ class RunsCollector(Collector):
 def _family(name: str, meaning: str) -> Metric:
     kind = "counter" if name.endswith("_total") else "gauge"
     return Metric(PREFIX + name.removesuffix("_total"), meaning, kind)
-
-
-def _run_folders(path: Path, depth: int) -> Iterator[Path]:
-    with suppress(OSError):
-        if RunFolder(path).holds_run():
-            yield path
-        elif depth:
-            for child in sorted(path.iterdir()):
-                if not child.name.startswith(".") and child.is_dir():
-                    yield from _run_folders(child, depth - 1)
 
 
 def _file_versions(path: Path) -> list[tuple[int, int, int]]:

@@ -8,6 +8,8 @@ from fedprompt.strategies.screening import DECLINED
 MISSING = "\N{EN DASH}"
 _REASONS = {
     f"{DECLINED}not_installed": "declined, since the method is not installed there",
+    f"{DECLINED}awaiting_approval": "waits for someone there to approve or decline",
+    f"{DECLINED}approval": "declined, by the decision of someone there",
     "no-reply": "did not answer in time",
     "not-connected": "was not connected",
     "not-finite": "its training diverged",

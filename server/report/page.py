@@ -1,6 +1,7 @@
 """Fills the templates. A page has no script, and its policy forbids every request."""
 
 import base64
+from collections.abc import Mapping
 from pathlib import Path, PurePath
 from string import Template
 from typing import Any
@@ -16,20 +17,20 @@ from fedprompt.common.settings.study import SHARED_CODEBOOK, Study, method_secti
 from fedprompt.server import warnings
 from fedprompt.server.diagnostics.base import diagnostics_of
 from fedprompt.server.history import History, Record
-from fedprompt.server.report import clinical, drawing, figures, formatting, tables
+from fedprompt.server.report import clinical, drawing, figures, formatting, survey, tables
 from fedprompt.server.report.conclusions import cautions, conclusions
 from fedprompt.server.report.results import Results
 from fedprompt.server.run_folder import timestamp
 
 _LOCAL_DIR = "local-dir:"
-_TEMPLATES = Environment(
+TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters |= {
+TEMPLATES.filters |= {
     "base64": lambda content: base64.b64encode(content).decode(),
     "bound": formatting.bound,
     "counted": counted,
@@ -41,7 +42,7 @@ _TEMPLATES.filters |= {
 
 def fill(template: str, **values: object) -> bytes:
     """The page that a file in `templates/` makes of `values`, in UTF-8."""
-    page = _TEMPLATES.get_template(template).render(values, written=timestamp())
+    page = TEMPLATES.get_template(template).render(values, written=timestamp())
     return page.encode(errors="backslashreplace")
 
 
@@ -117,6 +118,17 @@ def evaluation_files(study: Study, scores: Record) -> dict[str, bytes]:
         clinical=clinical.sections(study, scores),
     )
     return clinical.tables(scores) | {"report.html": page}
+
+
+def survey_values(found: Mapping[str, Any]) -> dict[str, Any]:
+    """What the template `survey-results.html` needs."""
+    rows, remarks = survey.survey_rows(found), survey.survey_remarks(found)
+    return {
+        "survey": found,
+        "rows": rows,
+        "remarks": remarks,
+        "picture": survey.survey_picture(found),
+    }
 
 
 def _clinical_scores(history: History) -> Record | None:

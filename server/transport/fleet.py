@@ -34,8 +34,13 @@ _MAX_HEARTBEAT_SECONDS = 30
 _KEEPALIVE_SECONDS = 30
 
 
-def start_server(grid: FleetGrid, kit: ServerKit, address: str) -> grpc.Server:
-    """Listens on `address` with TLS. Every call must be signed with a site's key."""
+def start_server(
+    grid: FleetGrid, kit: ServerKit, address: str, *others: grpc.GenericRpcHandler
+) -> grpc.Server:
+    """Listens on `address` with TLS. Every call must be signed with a site's key.
+
+    `others` are further services on that port, which check their callers themselves.
+    """
     # Flower's check of a call asks a SuperLink's state for nothing but the node of a key.
     state = SimpleNamespace(get_node_id_by_public_key=grid.find_node)
     factory: Any = SimpleNamespace(state=lambda: state)
@@ -48,6 +53,7 @@ def start_server(grid: FleetGrid, kit: ServerKit, address: str) -> grpc.Server:
         certificates=keys,
         interceptors=[RpcErrorTranslationServerInterceptor(), NodeAuthServerInterceptor(factory)],
     )
+    server.add_generic_rpc_handlers(others)
     server.start()
     return server
 

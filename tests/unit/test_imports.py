@@ -6,7 +6,7 @@ from graphlib import TopologicalSorter
 
 import grimp
 
-FOLDERS = ("api", "cli", "client", "common", "server", "simulation", "strategies")
+FOLDERS = ("api", "cli", "client", "common", "console", "server", "simulation", "strategies")
 
 
 def test_there_is_no_import_circle():

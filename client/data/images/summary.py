@@ -26,6 +26,7 @@ from fedprompt.client.data.npz import Npz
 from fedprompt.common import migrations
 from fedprompt.common.errors import InputError
 from fedprompt.common.files import storage
+from fedprompt.common.queries.survey import BRIGHTNESS_BINS
 from fedprompt.common.settings.data import DataSettings
 
 # Of 256 levels. 12-bit values that are taken for 16-bit ones span just as many.
@@ -50,6 +51,9 @@ class ImageSummary(NamedTuple):
     scan: ScanKind | None  # if the file is a whole volume or slide
     size: int  # its slices, or its tiles of tissue
     header: Header | None
+    side: int  # the shorter one, in pixels
+    is_grey: bool
+    brightness: tuple[int, ...]  # thousandths of its pixels in each of some equal bins
 
 
 def summarize_image(sample: Sample) -> ImageSummary | Skipped:
@@ -59,7 +63,9 @@ def summarize_image(sample: Sample) -> ImageSummary | Skipped:
         return Skipped(sample.name, error.reason, is_fault=not isinstance(error, NoImageError))
     digest = _digest(image)
     colours = image.getcolors(_MASK_COLOURS)
-    tone: Tone = "blank" if len(colours or ()) == 1 else "faint" if _is_faint(image) else "plain"
+    shares = np.reshape(image.histogram(), (3, 256)) / (image.width * image.height)
+    tone: Tone = "blank" if len(colours or ()) == 1 else "faint" if _is_faint(shares) else "plain"
+    brightness = shares.mean(0).reshape(BRIGHTNESS_BINS, -1).sum(1)
     patient, aside = (str(image.info.get(key, "")) for key in ("patient", "why_no_scan"))
     is_flat, is_dicom = colours is not None and tone != "blank", "why_no_scan" in image.info
     info, content = image.info, image.info.get("stored_digest", digest)
@@ -76,6 +82,9 @@ def summarize_image(sample: Sample) -> ImageSummary | Skipped:
         scan=info.get("scan"),
         size=info.get("size", 1),
         header=info.get("header"),
+        side=min(image.size),
+        is_grey=bool((shares == shares[0]).all()),
+        brightness=tuple((1000 * brightness).round().astype(int).tolist()),
     )
 
 
@@ -193,9 +202,9 @@ def _digest(image: Image.Image) -> bytes:
     return digest.digest()[:16]
 
 
-def _is_faint(image: Image.Image) -> bool:
+def _is_faint(shares: np.ndarray) -> bool:
     """Whether every channel lies in a narrow band, or at black and white alone."""
-    below = np.reshape(image.histogram(), (3, 256)).cumsum(1) / (image.width * image.height)
+    below = shares.cumsum(1)
     band = (below[:, _NARROW:] - below[:, :-_NARROW]).max(1).clip(below[:, _NARROW - 1])
     ends = 1 - (below[:, -_NARROW - 1] - below[:, _NARROW - 1])
     return bool((np.maximum(band, ends) >= 1 - _OUTLIER_SHARE).all())

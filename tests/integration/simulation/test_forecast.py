@@ -5,10 +5,10 @@ import time
 import pytest
 
 from fedprompt.cli import progress as display
+from fedprompt.client.timing import StepTimes, time_steps
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import amend
 from fedprompt.simulation import forecast
-from fedprompt.simulation.forecast import StepTimes, time_steps
 from fedprompt.simulation.runtime import progress
 from learning import make_learner, samples_of
 from studies import METHODS, Federation, study

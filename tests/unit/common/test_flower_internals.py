@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
-SOURCE = ("api", "cli", "client", "common", "server", "simulation", "strategies")
+SOURCE = ("api", "cli", "client", "common", "console", "server", "simulation", "strategies")
 PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy"}
 
 

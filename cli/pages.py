@@ -1,0 +1,30 @@
+"""The command that serves the web console."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedprompt.cli.progress import as_a_service
+
+
+def console(
+    folder: Annotated[
+        Path, typer.Argument(help="A site's state folder, a lead's kit, or a folder of runs.")
+    ],
+    port: Annotated[int | None, typer.Option(help="The port (default: any free one).")] = None,
+    listen: Annotated[
+        str | None, typer.Option(help="Another address than 127.0.0.1. It then uses TLS.")
+    ] = None,
+    certificate: Annotated[
+        Path | None,
+        typer.Option(
+            help="A PEM file with the TLS certificate and its key (default: self-signed)."
+        ),
+    ] = None,
+) -> None:
+    """Serve web pages on which to approve studies, or to run them. It prints their address."""
+    from fedprompt.console.serving import serve
+
+    with as_a_service() as log:
+        serve(folder, listen, port, certificate, lambda address: print(address, flush=True), log)
