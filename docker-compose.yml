@@ -1,5 +1,6 @@
 # A coordinator and three hospitals on the demo data:  docker compose up
 # The dashboard is then at http://localhost:3000
+# For the address of the lead's console:  docker compose logs console
 name: fedprompt
 
 x-confined: &confined
@@ -57,9 +58,10 @@ services:
     build: {<<: *build, target: server}
     command: >-
       provision --host ${FEDPROMPT_HOST:-server} --port ${FEDPROMPT_PORT:-9092}
-      --site site-1 --site site-2 --site site-3 --out /kits --if-missing
+      --site site-1 --site site-2 --site site-3 --lead lead --out /kits --if-missing
     volumes:
       - kit-server:/kits/server
+      - kit-lead:/kits/lead
       - kit-site-1:/kits/site-1
       - kit-site-2:/kits/site-2
       - kit-site-3:/kits/site-3
@@ -115,6 +117,18 @@ services:
       - ./deploy/demo-study.toml:/study.toml:ro
       - kit-server:/kit:ro
       - runs:/runs
+    depends_on:
+      server: {condition: service_healthy}
+
+  # It has a lead's kit, and neither the coordinator's keys nor its folders.
+  console:
+    <<: *server-image
+    command: console /kit --listen 0.0.0.0 --port ${FEDPROMPT_CONSOLE_PORT:-8443}
+    environment: {no_proxy: *direct, NO_PROXY: *direct}
+    ports: ["127.0.0.1:${FEDPROMPT_CONSOLE_PORT:-8443}:${FEDPROMPT_CONSOLE_PORT:-8443}"]
+    restart: unless-stopped
+    volumes:
+      - kit-lead:/kit:ro
     depends_on:
       server: {condition: service_healthy}
 
@@ -185,6 +199,7 @@ volumes:
   prometheus:
   runs:
   kit-server:
+  kit-lead:
   kit-site-1:
   kit-site-2:
   kit-site-3:

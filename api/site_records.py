@@ -13,6 +13,8 @@ from fedprompt.client.own_scores import read_own_scores
 from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer
 
+_LONGEST_NAME = 100
+
 
 def proposals(state: str | Path) -> list[Proposal]:
     """The studies that the site has held for a decision, the oldest first."""
@@ -21,18 +23,25 @@ def proposals(state: str | Path) -> list[Proposal]:
 
 def approve(state: str | Path, code: str, *, by: str | None = None) -> Proposal:
     """Lets the study with this code run at the site. `by` is by default the system's user."""
-    return _consent(Path(state)).decide(code, "approved", by or system_user())
+    return _consent(Path(state)).decide(code, "approved", _decider(by))
 
 
 def decline(state: str | Path, code: str, *, by: str | None = None) -> Proposal:
     """Also withdraws an approval. A reply that the site is working on then stays there."""
-    return _consent(Path(state)).decide(code, "declined", by or system_user())
+    return _consent(Path(state)).decide(code, "declined", _decider(by))
 
 
 def _consent(folder: Path) -> Approvals:
     if not AuditLog(folder).exists():  # A simulated site has only that.
         SiteState(folder).name()
     return Approvals(folder)
+
+
+def _decider(typed: str | None) -> str:
+    name = " ".join((system_user() if typed is None else typed).split())
+    if not (0 < len(name) <= _LONGEST_NAME and name.isprintable()):
+        raise InputError(f"Give your name for the record, in at most {_LONGEST_NAME} characters.")
+    return name
 
 
 def system_user() -> str:

@@ -35,7 +35,7 @@ READERS: dict[str, dict[Callable[..., None], str]] = {
         models.export: "runs/first --out model.onnx",
     },
     "For the consortium's lead": {
-        coordinator.provision: "--host study.example.org --site north --site south --lead ada --out kits",
+        coordinator.provision: "--host study.example.org --site north --lead chair --out kits",
         coordinator.server: "kits/server --runs runs",
         coordinator.survey: "study.toml --kit kits/ada --out survey.html",
         coordinator.submit: "study.toml --kit kits/server --wait",

@@ -8,6 +8,10 @@ import typer
 from fedprompt.cli.progress import as_a_service
 
 
+def _announce(address: str) -> None:
+    print(f"Open the console at {address}", flush=True)
+
+
 def console(
     folder: Annotated[
         Path, typer.Argument(help="A site's state folder, a lead's kit, or a folder of runs.")
@@ -27,4 +31,4 @@ def console(
     from fedprompt.console.serving import serve
 
     with as_a_service() as log:
-        serve(folder, listen, port, certificate, lambda address: print(address, flush=True), log)
+        serve(folder, listen, port, certificate, _announce, log)

@@ -5,7 +5,7 @@ ARG PYTHON_IMAGE=python:3.11-slim-bookworm
 FROM $PYTHON_IMAGE AS base
 ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 # A new named volume takes its owner from the folder that it is mounted on.
-ARG MOUNTS="/kit /kits /kits/server /kits/site-1 /kits/site-2 /kits/site-3 /runs /state /data /sites /sites/site-1 /sites/site-2 /sites/site-3"
+ARG MOUNTS="/kit /kits /kits/server /kits/lead /kits/site-1 /kits/site-2 /kits/site-3 /runs /state /data /sites /sites/site-1 /sites/site-2 /sites/site-3"
 RUN useradd --uid 10001 --create-home fedprompt && mkdir -p $MOUNTS && chown fedprompt: $MOUNTS
 WORKDIR /install
 COPY constraints.txt ./

@@ -80,7 +80,7 @@ def _sizes(samples: Sequence[Sample], fewest: int) -> tuple[int, int]:
 
 
 def _shares(dataset: Dataset, rows: np.ndarray, fewest: int, step: int) -> tuple[int, ...]:
-    """Percent in each bin, for (files, bins). Each patient weighs the same; a small bin is empty."""
+    """Percent in each bin, for (files, bins). Patients weigh the same, and a small bin is 0."""
     patients = np.unique([split_unit(s) for s in dataset.samples], return_inverse=True)[1]
     totals = np.zeros((patients.max() + 1, rows.shape[1]))
     np.add.at(totals, patients, rows)

@@ -54,7 +54,7 @@ def describe_survey(query: Query, policy: Policy) -> dict[str, list[str]]:
     labels = labels if classes else "How many different labels the site has."
     sections = {
         "What it is": [
-            "A survey, before any study. It asks what kind of data this site has, and trains nothing.",
+            "A survey. It asks what kind of data this site has, and trains nothing.",
             "Once approved, the same survey can be repeated until you withdraw the approval.",
         ],
         ASKER: _asker(query),

@@ -3,6 +3,8 @@
 import json
 import re
 import socket
+import ssl
+import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,7 +17,7 @@ from programs import ROOT, expect, say, wait_for
 from projects import Project, project
 
 _SITES = ("site-1", "site-2", "site-3")
-_SERVICES = ("server", *_SITES, "study", "monitor", "prometheus")
+_SERVICES = ("server", *_SITES, "study", "console", "monitor", "prometheus")
 _HOSPITAL = "east"
 _ROUNDS = 6
 # Nothing listens there, so a site that asks the proxy for its coordinator never joins.
@@ -38,13 +40,16 @@ def rehearse(engine: Engine, prometheus: str, scratch: Path) -> None:
         "study": {"volumes": [f"{study}:/study.toml:ro"]},
         "prometheus": {"image": prometheus},
     }
-    variables = _SHARED | _free_ports("FEDPROMPT_PORT", "FEDPROMPT_PROMETHEUS_PORT")
+    variables = _SHARED | _free_ports(
+        "FEDPROMPT_PORT", "FEDPROMPT_CONSOLE_PORT", "FEDPROMPT_PROMETHEUS_PORT"
+    )
     variables |= {"FEDPROMPT_BACKBONE": "tiny"}
     with project(engine, "docker-compose.yml", changes, variables, scratch) as federation:
         _start(federation)
         _kill_sites(federation)
         _check_the_result(federation, scratch)
         _check_prometheus(federation)
+        _check_the_console(federation)
         with _hospital(federation, scratch) as hospital:
             _check_the_hospital(federation, hospital, study)
             _write_study(study, name="unfinished", rounds=1000, min_sites=3)
@@ -104,6 +109,15 @@ def _check_prometheus(federation: Project) -> None:
     points = len(values('fedprompt_curve_balanced_accuracy_ratio{study="demo",model="global"}'))
     expect(points == _ROUNDS, f"Prometheus holds the scores of {points} rounds.")
     say(f"Prometheus holds the {_ROUNDS} rounds and their scores.")
+
+
+def _check_the_console(federation: Project) -> None:
+    address = re.findall(r"https://\S+", federation.compose("logs", "console"))[-1]
+    self_signed = urllib.request.HTTPSHandler(context=ssl._create_unverified_context())
+    browser = urllib.request.build_opener(urllib.request.ProxyHandler({}), self_signed)
+    report = browser.open(address.replace("/?", "/studies/demo/report.html?"), timeout=60).read()
+    expect(b"In brief" in report, "The console does not serve the report.")
+    say("The console serves the report, at the address that it printed.")
 
 
 @contextmanager

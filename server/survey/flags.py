@@ -77,9 +77,9 @@ def _of_backbone(own: SurveyReply, others: Sequence[SurveyReply]) -> Iterator[st
     ready = Counter(each.fingerprint for each in others if each.backbone == "ready")
     if own.backbone != "ready" and ready:
         yield f"The backbone is {own.backbone} there."
-    elif own.backbone == "ready" and max(ready.values(), default=0) > ready[own.fingerprint]:
-        if max(ready.values()) > ready[own.fingerprint] + 1 or len(others) == 1:
-            yield "Its backbone has the same name as the other sites', and other weights."
+    # Its own vote counts too, but of two sites that differ both are flagged.
+    elif ready and max(ready.values()) > ready[own.fingerprint] + (len(others) > 1):
+        yield "Its backbone has the same name as the other sites', and other weights."
 
 
 def _cumulative(shares: Sequence[int]) -> np.ndarray:

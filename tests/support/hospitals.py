@@ -67,6 +67,7 @@ class Hospital:
             forget_data=resources.data.forget,
             keep_cohort=resources.data.keep_cohort,
             made_model=resources.data.made_model,
+            inventory_for=resources.inventory_for,
             policy=self.policy,
             audit=AuditLog(self.state),
             signing_key=lambda: self.key,

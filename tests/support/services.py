@@ -16,14 +16,14 @@ SMALL = {"max_train_images": 32, "max_evaluation_images": 16}
 
 
 class Services:
-    def __init__(self, folder, sites=2, relayed=True):
+    def __init__(self, folder, sites=2, relayed=True, leads=()):
         self.folder, self.kit, self.runs = folder, folder / "kits/server", folder / "runs"
         partition = {"clients": sites, **SMALL}
         self.sites = api.partition(
             out=folder / "data", demo=True, settings={"partition": partition}
         )
         self.processes, self.relays, port = {}, {}, free_port()
-        api.provision(folder / "kits", hosts=[LOOPBACK], port=port, sites=self.sites)
+        api.provision(folder / "kits", hosts=[LOOPBACK], port=port, sites=self.sites, leads=leads)
         for site in self.sites if relayed else ():
             self.relays[site], manifest = Relay(port), folder / "kits" / site / "kit.json"
             text = manifest.read_text()

@@ -127,6 +127,7 @@ def test_a_hospital_mounts_only_its_own_and_only_the_fleet_port_leaves_the_machi
     published = {name: service["ports"] for name, service in SERVICES.items() if "ports" in service}
     assert published == {
         "server": ["9092:9092"],
+        "console": ["127.0.0.1:8443:8443"],
         "prometheus": ["127.0.0.1:9090:9090"],
         "grafana": ["127.0.0.1:3000:3000"],
     }

@@ -1,12 +1,10 @@
 import base64
 import csv
 import io
-import shutil
 import tomllib
 from xml.etree import ElementTree
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from fedprompt import api
 from fedprompt.common.errors import RunError
@@ -17,16 +15,6 @@ from fedprompt.server.report.writing import reporting
 from pictures import COLOURS, write_class_folders
 from records import HOSTILE, edited, renamed, with_counts_in_round_2, without_any_counts
 from studies import Federation
-
-QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium")):
-        pytest.skip("needs chromium on PATH: apt-get install chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", *QUIET])
 
 
 @pytest.fixture
