@@ -74,9 +74,10 @@ def check(
     from fedprompt.client.data import checking
     from fedprompt.client.data.cases import count_images, gather_cases
     from fedprompt.client.data.images import previews
-    from fedprompt.client.data.loading import open_dataset
+    from fedprompt.client.data.loading import fetch_from_pacs, open_dataset
     from fedprompt.client.data.splitting import why_part_is_empty
     from fedprompt.client.deployment.state import SiteState
+    from fedprompt.client.pacs.copies import keep_in_state
 
     values = given_values(None if study is None else Path(study), settings or {})
     chosen = resolve(values | given_values(None, {"data.path": data}))
@@ -84,6 +85,9 @@ def check(
         SiteState(Path(state)).name()
     if sheet is not None and Path(sheet).suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise InputError(f"The contact sheet {sheet} must be named .png or .jpg.")
+    folder = None if state is None else Path(state)
+    chosen = chosen.model_copy(update={"data": keep_in_state(chosen.data, folder)})
+    fetch_from_pacs(chosen.data.path, chosen.data, observer or Observer())
     dataset = open_dataset(chosen.data.path, chosen.classes, chosen.data, chosen.task)
     for out in (preview, sheet):
         if out is not None:
@@ -96,7 +100,6 @@ def check(
         dataset = checking.decode_dataset(dataset, chosen.data, advanced)
         (samples, left_out), split_notes = _split_as_simulation(dataset, chosen)
     else:
-        folder = None if state is None else Path(state)
         dataset, (samples, left_out), split_notes = _split_as_site(
             dataset, chosen, flags, folder, advanced
         )

@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from fedprompt.client.deployment.state import SiteState
 from fedprompt.common import migrations
 from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.files import storage
 from fedprompt.common.files.model_file import ModelFile, model_folder
 from fedprompt.common.observer import Observer
-from fedprompt.common.settings.loading import amend, backbone_name, checked_values
+from fedprompt.common.settings.defaults import Values
+from fedprompt.common.settings.loading import amend, backbone_name, checked_values, resolve
 from fedprompt.common.settings.study import Study
 from fedprompt.common.statistics.calibration import Calibration
 from fedprompt.common.tasks.base import Prediction
@@ -69,17 +71,22 @@ class Model:
         *,
         precision: str = "fp32",
         uncertainty: bool = False,
+        heatmaps: str | Path | None = None,
+        dicom: str | Path | None = None,
+        store: bool = False,
         settings: Mapping[str, Any] | None = None,
         observer: Observer | None = None,
     ) -> Iterator[Prediction]:
         """Classifies files, folders, tables and `.npz` files. They need no labels.
 
         It leaves out what `check` does, such as masks, and tells `observer`.
-        `settings` take `data.*`.
+        `settings` take `data.*`. As the predictions are taken, the folder `heatmaps` gets a picture
+        of each, and the folder `dicom` its result as DICOM. `store` sends that to `data.pacs`.
         An unreadable image does not stop the others: it is named in an `InputError` at the end.
         A `precision` of bf16 or auto can be faster, but then the answer depends on the machine.
         """
         from fedprompt.client.prediction import predict
+        from fedprompt.client.results import Outputs
 
         if uncertainty and not self.calibration:
             raise InputError(
@@ -87,12 +94,18 @@ class Model:
                 "images that it was not trained on: fedprompt calibrate MODEL DATA --out FILE"
             )
         listed = [paths] if isinstance(paths, str | Path) else paths
-        values, file = checked_values(settings or {}), self._in(precision)
+        values, file = self._at_site(settings), self._in(precision)
         if others := [key for key in values if not key.startswith("data.")]:
             raise InputError(f"{others[0]} is the model's own. Only data.* can be set.")
         file = replace(file, study=amend(file.study, values))
+        outputs = Outputs(*(None if f is None else Path(f) for f in (heatmaps, dicom)), store=store)
         return predict(
-            file, list(map(Path, listed)), self._personal, uncertainty, observer or Observer()
+            file,
+            list(map(Path, listed)),
+            self._personal,
+            uncertainty,
+            outputs,
+            observer or Observer(),
         )
 
     def evaluate(
@@ -110,7 +123,9 @@ class Model:
         """
         from fedprompt.simulation.evaluating import LabelledData
 
-        held = LabelledData(self._in(precision), self._personal, data, settings or {}, observer)
+        held = LabelledData(
+            self._in(precision), self._personal, data, self._at_site(settings), observer
+        )
         return Evaluation(held.evidence(self._run), held.study)
 
     def calibrated(
@@ -124,9 +139,21 @@ class Model:
         """The model with a calibration on `data`. `settings` take `evidence.flag` too."""
         from fedprompt.simulation.evaluating import LabelledData
 
-        held = LabelledData(self._in(precision), self._personal, data, settings or {}, observer)
+        held = LabelledData(
+            self._in(precision), self._personal, data, self._at_site(settings), observer
+        )
         file = replace(self._file, calibration=held.calibration(self._run))
         return Model(file, self._personal, self._run)
+
+    def _at_site(self, settings: Mapping[str, Any] | None) -> Values:
+        """With a model in a site's state folder, copies from a PACS are kept there too."""
+        values = checked_values(settings or {})
+        if values.get("data.pacs") and self._run and SiteState(self._run.parent).exists():
+            from fedprompt.client.pacs.copies import keep_in_state
+
+            own = resolve({key: values[key] for key in values if key.startswith("data.")}).data
+            values["data.image_folder"] = keep_in_state(own, self._run.parent).image_folder
+        return values
 
     def _in(self, precision: str) -> ModelFile:
         return replace(self._file, study=amend(self.study, {"compute.precision": precision}))

@@ -54,6 +54,18 @@ def predict(
     flagged: Annotated[
         bool, typer.Option("--flagged", help="Add the column flagged, by the operating point.")
     ] = False,
+    uids: Annotated[
+        bool, typer.Option("--uids", help="Add the columns study_uid and series_uid, of DICOM.")
+    ] = False,
+    heatmaps: Annotated[
+        Path | None, typer.Option(help="A folder for a picture of each case, which shows why.")
+    ] = None,
+    dicom: Annotated[
+        Path | None, typer.Option(help="A folder for each result as a DICOM report and picture.")
+    ] = None,
+    store: Annotated[
+        bool, typer.Option("--store", help="Send those DICOM results to the PACS in data.pacs.")
+    ] = False,
     assignments: SetOption = None,
 ) -> None:
     """Classify images, volumes or slides. Writes CSV, a row a case: path, label, probabilities."""
@@ -63,24 +75,33 @@ def predict(
             "This model has no operating point. To choose one: fedprompt calibrate MODEL DATA "
             "--flag CLASS --out FILE"
         )
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     with LiveProgress() as progress:
         predictions = model.predict(
             paths,
             precision=precision,
             uncertainty=uncertainty,
+            heatmaps=heatmaps,
+            dicom=dicom,
+            store=store,
             settings=parse_settings(assignments),
             observer=progress,
         )
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+        more = ["candidates", "unfamiliar"] * uncertainty + ["flagged"] * flagged
+        _print_rows(predictions, model, more + ["study_uid", "series_uid"] * uids)
+
+
+def _print_rows(
+    predictions: "Iterable[api.Prediction]", model: "api.Model", more: list[str]
+) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    more = ["candidates", "unfamiliar"] * uncertainty + ["flagged"] * flagged
     writer.writerow(["path", "label", *map(escape_csv_cell, model.study.classes), *more])
     for row in _noting_rarer_labels(predictions, model):
         cells = [escape_csv_cell(row.path), escape_csv_cell(row.label)]
         cells += [f"{value:.6f}" for value in row.probabilities.values()]
         for value in (getattr(row, name) for name in more):
-            text = "|".join(value) if isinstance(value, tuple) else _TRUTHS[value]
+            text = "|".join(value) if isinstance(value, tuple) else _TRUTHS.get(value, value)
             cells.append(escape_csv_cell(text))
         writer.writerow(cells)
 

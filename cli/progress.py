@@ -59,6 +59,8 @@ class LiveProgress(Observer):
             TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
             console=self._console,
             transient=True,
+            # Lines for a terminal go above the bar, and those for a file into that file.
+            redirect_stdout=sys.stdout.isatty(),
             refresh_per_second=4,
             disable=not self._console.is_terminal,
         )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import compress, groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,13 +14,14 @@ from fedprompt.client.data.checking import find_cases, screen_images, skipped_no
 from fedprompt.client.data.dataset import Dataset, Sample, UnreadableImageError
 from fedprompt.client.data.images.decoding import Files
 from fedprompt.client.data.images.files import is_image
-from fedprompt.client.data.loading import list_images
+from fedprompt.client.data.loading import fetch_from_pacs, list_images
 from fedprompt.client.learners.base import Classifier, Learner, Tensors, new_learner, to_arrays
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.model.pull import pull
-from fedprompt.common.errors import InputError, listing
+from fedprompt.client.results import Outputs, ResultWriter
+from fedprompt.common.errors import InputError, counted, listing
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.observer import Observer
@@ -30,8 +31,16 @@ from fedprompt.common.statistics.calibration import Calibration
 from fedprompt.common.tasks.base import Prediction
 
 _Personal = Callable[[Learner], Tensors]
-# Each case with the path that is shown for it.
-_Images = list[tuple[str, Sample]]
+
+
+class _Input(NamedTuple):
+    path: str  # as it is shown
+    case: Sample
+    study_uid: str | None
+    series_uid: str | None
+
+
+_Images = list[_Input]
 
 
 def predict(
@@ -39,18 +48,41 @@ def predict(
     paths: Sequence[Path],
     personal: _Personal | None,
     uncertainty: bool,
+    outputs: Outputs,
     observer: Observer,
 ) -> Iterator[Prediction]:
     """Bad arguments are refused at once, and unreadable images after all others are yielded."""
-    listed = _list_inputs(paths, model.study)
-    learner, classifier = load_classifier(model, personal)
+    if outputs.store and not model.study.data.pacs:
+        raise InputError("--store needs the PACS's address: --set data.pacs=ADDRESS")
+    listed = _list_inputs(paths, model.study, observer)
+    learner = load_learner(model)
+    prompts = personal(learner) if personal else learner.tensors(model.prompts)
+    classifier = learner.classifier(prompts, model.study.classes)
     images, unreadable = _screen_inputs(listed, model.study, observer)
     calibration = model.calibration or Calibration.identity(learner.task)
-    return (
-        prediction
-        for batch in _readable_batches(learner, images, unreadable)
-        for prediction in _predict_batch(learner, classifier, calibration, batch, uncertainty)
-    )
+    writer = None
+    if outputs != Outputs():
+        cases = [(each.path, each.case) for each in images]
+        writer = ResultWriter(outputs, model, learner, prompts, classifier, cases)
+
+    def rows() -> Iterator[Prediction]:
+        done = 0
+        for batch in _readable_batches(learner, images, unreadable):
+            found = _predict_batch(learner, classifier, calibration, batch, uncertainty)
+            for each, row in zip(batch, found, strict=True):
+                yield writer.write(each.case, row) if writer else row
+                observer.advanced("classifying", done := done + 1, len(images))
+        problems = [f"{len(unreadable)} images could not be read: {listing(unreadable)}."] * bool(
+            unreadable
+        )
+        if writer and (lacking := writer.problems):
+            problems.append(
+                f"{counted(len(lacking), 'case')} got no DICOM result: {listing(lacking)}."
+            )
+        if problems:
+            raise InputError(" ".join(problems))
+
+    return rows()
 
 
 def load_classifier(model: ModelFile, personal: _Personal | None) -> tuple[Learner, Classifier]:
@@ -77,7 +109,9 @@ def load_learner(model: ModelFile) -> Learner:
     return learner
 
 
-def _list_inputs(paths: Sequence[Path], study: Study) -> list[tuple[Path, Dataset]]:
+def _list_inputs(
+    paths: Sequence[Path], study: Study, observer: Observer
+) -> list[tuple[Path, Dataset]]:
     """The images of each folder, table or `.npz` file, and of each run of single files."""
 
     def open_collection(path: Path) -> tuple[Path, Dataset] | None:
@@ -86,6 +120,7 @@ def _list_inputs(paths: Sequence[Path], study: Study) -> list[tuple[Path, Datase
         is_file = path.exists() and not path.is_dir() and path.suffix.lower() != ".npz"
         if is_file and (is_image(path) or not path.is_file()):
             return None
+        fetch_from_pacs(path, study.data, observer)
         try:
             return path, list_images(path, study)
         except InputError:
@@ -117,12 +152,18 @@ def _screen_inputs(
             observer.note(note)
         source = dataset.samples[0].source if dataset.samples else None
         root = source.root if isinstance(source, Files) else None
+        headers = {sample.name: summary.header for sample, summary in found.seen}
         has_ids = study.data.case == "patient" or path.is_file()
         for case in gather_cases((sample for sample, _ in found.seen), study.data.case_images):
             first = case.files[0].name if case.files else case.name
             is_path = first == case.name or (not has_ids and first.startswith(f"{case.name}/"))
             shown = str(root / case.name) if root else f"{path}:{case.name}"
-            images.append((shown if is_path else case.name, case))
+            own = [header for file in case.files or [case] if (header := headers[file.name])]
+            uids = (
+                "|".join(sorted({*ids})) or None
+                for ids in ((h.study for h in own), (h.series for h in own))
+            )
+            images.append(_Input(shown if is_path else case.name, case, *uids))
         unreadable += [
             f"{e.file if e.is_case and has_ids else (root or path) / e.file} ({e.reason})"
             for e in found.skipped
@@ -136,20 +177,18 @@ def _screen_inputs(
 def _readable_batches(
     learner: Learner, images: _Images, unreadable: list[str]
 ) -> Iterator[_Images]:
-    paths = iter(path for path, _ in images)
-    batches = inference.cut_into_batches([case for _, case in images])
+    remaining = iter(images)
+    batches = inference.cut_into_batches([each.case for each in images])
     for batch in learner.encoder.prefetch(batches, learner.need):
         readable = []
-        for case, path in zip(batch, paths, strict=False):
+        for case, each in zip(batch, remaining, strict=False):
             try:
                 learner.encoder.require_pixels(case)
-                readable.append((path, case))
+                readable.append(each)
             except UnreadableImageError as error:
-                unreadable.append(f"{path} ({error.reason})")
+                unreadable.append(f"{each.path} ({error.reason})")
         if readable:
             yield readable
-    if unreadable:
-        raise InputError(f"{len(unreadable)} images could not be read: {listing(unreadable)}.")
 
 
 def _predict_batch(
@@ -159,12 +198,14 @@ def _predict_batch(
     images: _Images,
     uncertainty: bool,
 ) -> Iterator[Prediction]:
-    task, classes, samples = learner.task, learner.task.classes, [sample for _, sample in images]
+    task, classes, samples = learner.task, learner.task.classes, [each.case for each in images]
     logits = inference.batch_logits(classifier, samples)
     predicted = task.positives(task.decisions(logits))
     probabilities = np.exp(calibration.log_probabilities(logits))
     columns: dict[str, list[Any]] = {
-        "path": [path for path, _ in images],
+        "path": [each.path for each in images],
+        "study_uid": [each.study_uid for each in images],
+        "series_uid": [each.series_uid for each in images],
         "label": ["|".join(compress(classes, row)) for row in predicted],
         "probabilities": [dict(zip(classes, row, strict=True)) for row in probabilities.tolist()],
         "logits": [dict(zip(classes, row, strict=True)) for row in logits.tolist()],

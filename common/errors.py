@@ -1,7 +1,8 @@
 """The errors that a user is meant to read."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 
 class InputError(Exception):
@@ -16,8 +17,21 @@ class RevokedError(InputError):
     """The coordinator says that this site's key is revoked."""
 
 
+class PacsAwayError(InputError):
+    """A PACS does not answer now, and may later."""
+
+
 class RunError(Exception):
     """A study that began and cannot go on. Its finished rounds are kept; commands exit with 1."""
+
+
+@contextmanager
+def needs_extra(name: str, purpose: str) -> Iterator[None]:
+    """Around the import of a library that only an extra installs."""
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(f"{purpose} needs the extra `{name}`: pip install '.[{name}]'") from error
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:

@@ -146,7 +146,7 @@ _NEVER_SENT_IN_0_2 = (
     *("partition.max_class_train_images", "partition.max_class_evaluation_images"),
     *("partition.novel_classes", "partition.image_share"),
     *("data.encoding", "data.blank_label", "data.held_out", "data.keep_all_images"),
-    *("data.series", "data.pixel_microns"),
+    *("data.series", "data.pixel_microns", "data.pacs"),
 )
 # In place of the digest of a query, which version 1 computed in another way. A reply that was paid
 # for then answers the same round or the same kind of sum, whatever else the query says.
@@ -220,6 +220,7 @@ SENT_SCORES = Format()
 SENT_COUNTS = Format()
 OWN_SCORES = Format()
 SITE_DATA = Format()
+PACS_ROW = Format()
 
 # Everything else
 KIT = Format()

@@ -22,6 +22,12 @@ services:
       FEDPROMPT_HOME: /state/home
       # Without a value, a variable is passed on only where it is set.
       HF_TOKEN:
+      FEDPROMPT_PACS_TOKEN:
+      FEDPROMPT_PACS_TOKEN_FILE:
+      FEDPROMPT_PACS_USER:
+      FEDPROMPT_PACS_PASSWORD:
+      FEDPROMPT_PACS_PASSWORD_FILE:
+      REQUESTS_CA_BUNDLE:
       http_proxy:
       HTTP_PROXY:
       https_proxy:

@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 
 _REQUIREMENT = re.compile(r"(?P<name>[\w.-]+)(\[.*?\])?(?P<versions>.*)")
-_SITE_EXTRAS = ("slides",)
+_SITE_EXTRAS = ("pacs", "slides")
 
 
 def lists() -> dict[str, list[str]]:

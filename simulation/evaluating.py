@@ -9,7 +9,7 @@ import numpy as np
 
 from fedprompt.client.data.cases import gather_cases
 from fedprompt.client.data.checking import check_dataset
-from fedprompt.client.data.loading import open_dataset
+from fedprompt.client.data.loading import fetch_from_pacs, open_dataset
 from fedprompt.client.inference import build_cases, model_outputs
 from fedprompt.client.learners.base import Learner, Tensors
 from fedprompt.client.prediction import load_classifier
@@ -54,6 +54,7 @@ class LabelledData:
             defaults["evidence.sensitivity"] = point.sensitivity
         self._has_own_point = bool({"evidence.flag", "evidence.sensitivity"} & values.keys())
         study = amend(model.study, defaults | values)
+        fetch_from_pacs(study.data.path, study.data, self._observer)
         self._observer.working("checking the data")
         listed = open_dataset(study.data.path, study.classes, study.data, study.task)
         self._dataset = check_dataset(

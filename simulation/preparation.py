@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from fedprompt.client.data.cases import count_cases
 from fedprompt.client.data.cohort import Cohort, SiteParts
 from fedprompt.client.data.dataset import Dataset
+from fedprompt.client.data.loading import fetch_from_pacs
 from fedprompt.client.gate.disclosure import count_patients
 from fedprompt.client.gate.policy import POLICY_NAME, DeclinedError, Policy, read_policy
 from fedprompt.client.learners.base import new_learner
@@ -82,6 +83,7 @@ class Planner:
             require_roster(study, study.partition.clients)
         if store.find(study.backbone.model):  # A wrong path to the data is told before a download.
             require_capabilities(study, self._backbone(study.backbone).capabilities)
+        fetch_from_pacs(study.data.path, study.data, self._observer)
         self._observer.working("checking the data")
         self._dataset = self._dataset or load_data(study)
         unused = self._dataset

@@ -15,9 +15,16 @@ from fedprompt.client.data.labels import as_findings, match_labels
 from fedprompt.client.data.npz import Npz, read_npz
 from fedprompt.client.data.paths import apply_path_structure
 from fedprompt.client.data.public import catalogue
-from fedprompt.client.data.tables.labelled import image_root, list_table_images, read_labelled
-from fedprompt.common.errors import InputError
+from fedprompt.client.data.tables.labelled import (
+    image_root,
+    list_table_images,
+    open_table,
+    read_labelled,
+)
+from fedprompt.client.pacs.copies import Copies
+from fedprompt.common.errors import InputError, needs_extra
 from fedprompt.common.language.names import match_class
+from fedprompt.common.observer import Observer
 from fedprompt.common.settings.data import PUBLIC, DataSettings
 from fedprompt.common.settings.study import Study
 from fedprompt.common.tasks.base import TaskName
@@ -31,6 +38,10 @@ def open_dataset(
 ) -> Dataset:
     """Lists the images without decoding them. Without `classes`, the data's own are used."""
     kind, path, settings = _kind_of(data), Path(data or ""), settings or DataSettings()
+    if settings.pacs and kind != "table":
+        raise InputError(
+            f"With data.pacs the data is a table of studies or series, and {data} is none."
+        )
     multi_label, aliased = task == "multi-label", [label for label, _ in settings.aliases]
     if kind == "public":
         name, _, folder = str(data).removeprefix(PUBLIC).partition(":")
@@ -46,6 +57,19 @@ def open_dataset(
     if multi_label and not dataset.multi_label:
         dataset = as_findings(dataset)
     return match_labels(dataset, classes, settings)
+
+
+def fetch_from_pacs(data: str | Path | None, settings: DataSettings, observer: Observer) -> None:
+    """With `data.pacs`, copies what a table names. Listing the data only reads those copies."""
+    if not settings.pacs or _kind_of(data) != "table":
+        return
+    with needs_extra("pacs", "Reading from a PACS"):
+        from fedprompt.client.pacs.fetching import fetch_rows
+    table, locator, settings = open_table(Path(data or ""), settings)
+    assert isinstance(locator, Copies) and settings.pacs
+    fetch_rows(
+        settings.pacs, locator, table.columns[table.header.index(settings.image_column)], observer
+    )
 
 
 def open_study_data(study: Study) -> Dataset:
@@ -71,7 +95,8 @@ def list_images(data: Path | list[Path], study: Study) -> Dataset:
     else:
         listed = (_list_folder if kind == "folder" else list_table_images)(data, settings)
         with suppress(InputError):
-            labels = {s.name: s.label for s in open_dataset(data, (), settings, study.task).samples}
+            own = settings if kind == "table" else settings.model_copy(update={"pacs": None})
+            labels = {s.name: s.label for s in open_dataset(data, (), own, study.task).samples}
     # A folder of masks is a class only if the model has it.
     used = set(labels.values())
     others = {n for n in used if masks.is_mask_name(n) and not match_class(n, study.classes)}

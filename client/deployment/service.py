@@ -14,16 +14,18 @@ import grpc
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
+from fedprompt.client.data.loading import fetch_from_pacs
 from fedprompt.client.deployment.activity import ActivityRecorder
 from fedprompt.client.deployment.state import SiteState
 from fedprompt.client.gate.approval import Approvals
 from fedprompt.client.gate.audit_log import AuditLog
 from fedprompt.client.gate.policy import POLICY_NAME, Policy, read_policy
 from fedprompt.client.gate.repair import Records
+from fedprompt.client.pacs.copies import keep_in_state
 from fedprompt.client.transport.connection import Connection, KeyRefusedError
 from fedprompt.client.transport.health import Health
 from fedprompt.client.transport.reconnector import Reconnector
-from fedprompt.common.errors import InputError, RevokedError, first_line
+from fedprompt.common.errors import InputError, PacsAwayError, RevokedError, first_line
 from fedprompt.common.files.user_files import require_outside
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.data import LOCAL_KEYS, SHARE_KEYS, DataSettings
@@ -38,6 +40,7 @@ _WATCHDOG_SECONDS = 60
 _MAX_IDLE_CHECKS = 30
 _MIN_SHARE_OF_A_CORE = 0.01
 _EXIT_SECONDS = 3
+_PACS_SECONDS = 30
 STALLED = "Its work has stood still for half an hour. Check the drive that holds the images."
 
 
@@ -72,7 +75,9 @@ class SiteConfig:
         names = [backbone_name(name) for name in backbones]
         rules = None if policy is None else read_policy(policy)
         require_outside(folder.resolve(), own.data.path)
-        return cls(SiteState(folder.resolve()), own.data, own.compute, names, rules)
+        return cls(
+            SiteState(folder.resolve()), keep_in_state(own.data, folder), own.compute, names, rules
+        )
 
 
 def serve(kit: SiteKit, config: SiteConfig, observer: Observer, stop: threading.Event) -> None:
@@ -88,6 +93,8 @@ def serve(kit: SiteKit, config: SiteConfig, observer: Observer, stop: threading.
             if health.was_revoked:  # Raises again if it still is, before anything is loaded.
                 with suppress(grpc.RpcError, KeyRefusedError):
                     Connection(kit, state.node(kit)).close(sign_out=True)
+            if not _fetch_until_done(config.data, health, observer, stop):
+                return
             health.record_problem("It is starting, and checks its device, backbones and data.")
             with _watchdog(on_stall), observer.doing("starting"):
                 app, records = load_site(kit.name, config, observer, kit)
@@ -103,6 +110,23 @@ def serve(kit: SiteKit, config: SiteConfig, observer: Observer, stop: threading.
             is_revoked = isinstance(error, RevokedError)
             health.record_problem(str(error), is_final=True, revoked=is_revoked)
             raise
+
+
+def _fetch_until_done(
+    data: DataSettings, health: Health, observer: Observer, stop: threading.Event
+) -> bool:
+    """Waits for a PACS that is away, since nobody may be there to start the site again."""
+    while data.pacs:
+        try:
+            health.record_problem("It is starting, and fetches its images from the PACS.")
+            fetch_from_pacs(data.path, data, observer)
+            break
+        except PacsAwayError as error:
+            health.record_problem(str(error))
+            observer.note(f"{error} Trying again in {_PACS_SECONDS} seconds.")
+            if stop.wait(_PACS_SECONDS):
+                return False
+    return True
 
 
 def load_site(

@@ -18,7 +18,7 @@ from fedprompt.client.data.checking import (
 from fedprompt.client.data.dataset import Dataset, Sample, Skipped, in_threads
 from fedprompt.client.data.images.summary import ImageSummary, SummaryCache, file_stamp
 from fedprompt.client.data.labels import MULTI_LABEL_ADVICE, SeveralLabelsError, UnknownClassError
-from fedprompt.client.data.loading import open_dataset
+from fedprompt.client.data.loading import fetch_from_pacs, open_dataset
 from fedprompt.client.data.patients import listed_unit, without_patients
 from fedprompt.client.data.site_cohort import COHORT_NAME, SiteSplit, Split, StudyCohort
 from fedprompt.client.data.splitting import split_samples, split_unit, why_part_is_empty
@@ -115,6 +115,7 @@ class SiteData:
     def inventory(self) -> tuple[Dataset, list[ImageSummary]]:
         """The data as it is now under its own labels, and each file's summary."""
         summarize = self.summaries.summarize
+        fetch_from_pacs(self._data.path, self._data, self._observer)
         dataset = decode_dataset(list_own_data(self._data), self._data, summarize=summarize)
         self.summaries.save()
         found = ((sample, summarize(sample)) for sample in dataset.samples)
@@ -142,6 +143,8 @@ class SiteData:
     def _read(self, study_id: str, study: Study, wanted: object) -> _OpenStudy:
         settings, summarize = study.data.at_site(self._data), self.summaries.summarize
         stored = StudyCohort.read(self._folder(study_id))
+        if not stored:
+            fetch_from_pacs(self._data.path, self._data, self._observer)
         # Images that were added since a study began are not its own, whatever their labels.
         listed = _list_for(study, settings, skips_labels=bool(stored) or _hides_labels(study))
         watched = [s for s in listed.samples if not stored or s.name in stored.rows]

@@ -86,6 +86,8 @@ class ImageTower(Extractor):
         self._rotate = self._rotate_patches if parts.rotary else None
         self.vectors_per_layer = 1 + (parts.lead > 0)
         self._bell = _bell_weights(self.patches).to(tokens.device)
+        # Sees each layer's number and input (images, groups, tokens, width), but no side stream.
+        self.watch: Callable[[int, Tensor], object] = lambda layer, stream: None
 
     def training_bytes(self, prompts: Tensor) -> int:
         """About what one image holds between the forward and the backward pass of `full`."""
@@ -98,7 +100,6 @@ class ImageTower(Extractor):
         first = min(self.layers // 2, self.layers - count)
         return [first + index * (self.layers - first) // count for index in range(count)]
 
-    @torch.no_grad()
     def features(self, pixels: Tensor) -> Tensor:
         return self._frozen(pixels, lambda layer, pairs: None)
 
@@ -115,13 +116,13 @@ class ImageTower(Extractor):
         context: list[Tensor] = []
         return self._frozen(pixels, lambda layer, pairs: context.append(pairs)), context
 
-    @torch.no_grad()
     def pool_layers(self, pixels: Tensor, depth: int) -> list[Tensor]:
         """The class token, if any, and the patches' weighted mean, after the next layer's norm."""
         parts = self.parts
         found: list[Tensor] = []
         stream = parts.first_norm(parts.embed(pixels))[:, None]
         for index, block in enumerate(parts.blocks[:depth]):
+            self.watch(index, stream)
             if index == self.layers - 1:
                 stream, _ = run_block(block, stream, self._pooled, rotate=self._rotate)
                 return [*found, parts.head(stream[:, 0])]
@@ -161,6 +162,7 @@ class ImageTower(Extractor):
     def _frozen(self, pixels: Tensor, keep: Callable[[int, Tensor], object]) -> Tensor:
         stream = self.parts.first_norm(self.parts.embed(pixels))[:, None]
         for index, block in enumerate(self.parts.blocks):
+            self.watch(index, stream)
             kept = self._pooled if index == self.layers - 1 else stream.shape[2]
             stream, keys_values = run_block(block, stream, kept, rotate=self._rotate)
             keep(index, keys_values[:, 0, self.parts.lead :].permute(0, 2, 3, 1, 4))
@@ -172,6 +174,8 @@ class ImageTower(Extractor):
         # The groups part ways only in the first layer's attention.
         stream = self.parts.first_norm(tokens)[:, None]
         for index, block in enumerate(self.parts.blocks):
+            if not frozen:
+                self.watch(index, stream)
             is_last = index == self.layers - 1
             fresh = layers[index] if index < len(layers) else None
             if fresh is not None and index == 0:

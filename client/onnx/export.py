@@ -10,10 +10,10 @@ import torch
 from fedprompt.client.learners.base import Classifier, Learner, new_learner
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.image_encoder import LayerPooling
+from fedprompt.client.model.pixel_encoder import PixelEncoder
 from fedprompt.client.model.store import LOCAL_DIR
 from fedprompt.client.onnx import checking
 from fedprompt.client.onnx.graph import CalibratedModel, trace
-from fedprompt.client.onnx.pixel_encoder import PixelEncoder
 from fedprompt.client.onnx.preprocessing import Preprocessing, find_preprocessing, find_resizing
 from fedprompt.client.prediction import load_learner
 from fedprompt.common.errors import InputError, first_line

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.learners.base import Classifier
 from fedprompt.client.model.backbone import quiet_libraries
-from fedprompt.client.onnx.pixel_encoder import Pixels
+from fedprompt.client.model.pixel_encoder import Pixels
 from fedprompt.client.task import TorchTask
 from fedprompt.common.statistics.calibration import MOST_ODDS, Calibration
 

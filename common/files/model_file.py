@@ -69,6 +69,8 @@ class ModelFile:
             ) from error
         if calibration and not calibration.fits(len(study.classes)):
             raise DamagedError(f"{path} is damaged: its calibration is of other classes.")
+        if study.data.pacs:  # No release writes one, and it would get this machine's credentials.
+            raise DamagedError(f"{path} is damaged: a model cannot name a PACS.")
         site, study_id = header.get("site"), header.get("study_id") or _id_from_folder(path)
         if study_id is not None and not is_study_id(study_id):
             raise DamagedError(f"{path} is damaged: cannot read study_id.")

@@ -25,7 +25,7 @@ PUBLIC = "public:"
 LOCAL_KEYS = (
     *("image_column", "label_column", "group_column", "site_column", "split_column"),
     *("sheet", "image_folder", "max_skipped_share", "encoding"),
-    *("blank_label", "held_out", "keep_all_images", "series", "pixel_microns"),
+    *("blank_label", "held_out", "keep_all_images", "series", "pixel_microns", "pacs"),
 )
 # Any other value of `data.case` is the name of a table's column.
 CASE_WORDS = ("auto", "file", "series", "patient")
@@ -35,6 +35,7 @@ SHARE_KEYS = ("data.validation_share", "data.test_share")
 # In an image's path: ("folder", 2) is the second folder, ("name", 2) the name's first two pieces.
 Place = tuple[str, int]
 _PLACE = re.compile(r"folder:-?[1-9]\d{0,2}|name:[1-9]\d{0,2}")
+_ADDRESS = re.compile(r"https?://[\w.-]+(:\d{1,5})?(/[^\s?#@]*)?")
 
 Share = Annotated[float, Field(gt=0, lt=1)]
 Window = tuple[Annotated[float, REAL], Annotated[float, Field(ge=1), REAL]]  # centre and width
@@ -66,6 +67,14 @@ class DataSettings(Section):
     keep_all_images: bool = False
     series: Annotated[tuple[Text, ...], ENTRIES] = ()
     pixel_microns: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    pacs: Text | None = None
+
+    @field_validator("pacs")
+    @classmethod
+    def _require_bare_address(cls, address: str | None) -> str | None:
+        if address and not _ADDRESS.fullmatch(address):
+            raise ValueError("it should be an address such as https://pacs.example.org/dicom-web")
+        return address and address.rstrip("/")
 
     @field_validator("case")
     @classmethod

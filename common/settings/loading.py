@@ -87,7 +87,14 @@ def own_values(variant: str, only: Mapping[str, Values]) -> Values:
 
 def checked_values(nested: Mapping[str, Any], folder: Path = Path()) -> Values:
     """Settings by their dotted keys, with paths made absolute. Unknown keys are refused."""
-    return _resolve_paths(flatten(nested), folder)
+    values = flatten(nested)
+    # Checked here, since any later message would quote the value.
+    if {*str(values.get("data.pacs"))} & {*"@?"}:
+        raise InputError(
+            "data.pacs takes an address without credentials or a query. Set FEDPROMPT_PACS_TOKEN, "
+            "or FEDPROMPT_PACS_USER and FEDPROMPT_PACS_PASSWORD."
+        )
+    return _resolve_paths(values, folder)
 
 
 def read_study_file(path: Path | None) -> tuple[Values, dict[str, Values]]:
@@ -112,6 +119,8 @@ def read_study_file(path: Path | None) -> tuple[Values, dict[str, Values]]:
 def _file_values(nested: Mapping[str, Any], folder: Path) -> Values:
     """TOML has no null, so "none" unsets, unless it names a sheet, a folder or an existing file."""
     values = flatten(nested)
+    if "data.pacs" in values:  # The file may be someone else's, and the PACS gets the credentials.
+        raise InputError("A study file cannot name a PACS. Give it with --set data.pacs=ADDRESS.")
     for key, value in values.items():
         if isinstance(value, str) and key not in _ALWAYS_NAMES and _unsets(key, value):
             is_file = (

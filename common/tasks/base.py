@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
 
 import numpy as np
@@ -28,7 +29,7 @@ class Labelled(Protocol):
 
 @dataclass(frozen=True)
 class Prediction:
-    """What a model says of one image."""
+    """What a model says of one case."""
 
     path: str
     # With several findings an image, they are joined by a bar, and it is empty without any.
@@ -40,6 +41,11 @@ class Prediction:
     # Only where uncertainty was asked for.
     candidates: tuple[str, ...] | None = None
     unfamiliar: bool | None = None
+    # Only of DICOM. Those of a case of several studies or series are joined by a bar.
+    study_uid: str | None = None
+    series_uid: str | None = None
+    # Only where heat maps were asked for.
+    heatmap: Path | None = None
 
 
 @dataclass(frozen=True)

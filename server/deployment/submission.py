@@ -141,6 +141,8 @@ def stop(kit: ServerKit, study: str | None) -> str:
 
 def without_local_settings(values: Values) -> Values:
     """A simulation's file may be submitted as it is: each site has its own data and machine."""
+    if values.get("data.pacs"):
+        raise InputError("A study cannot name a PACS. Each site does, with `site --set data.pacs`.")
     local = ("data.path", "partition.", "compute.")
     return {key: value for key, value in values.items() if not key.startswith(local)}
 

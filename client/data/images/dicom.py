@@ -33,6 +33,8 @@ from fedprompt.common.settings.data import Window
 
 _PIXEL_DATA = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _OTHER_MODALITIES = ("SEG", "RTDOSE", "SR", "KO", "PR", "DOC")
+# The description of each series that `predict` writes begins so. Such a series is never input.
+RESULT_MARK = "RESEARCH ONLY fedprompt"
 _OTHER_CLASSES = (uid.SegmentationStorage, uid.RTDoseStorage)
 # Their modality LUT leads back to the beam's intensity, and is not for display.
 # The last is the retired class of biplane angiograms.
@@ -301,6 +303,12 @@ def _document_kind(file: Dataset) -> str | None:
     return str(file.Modality) if file.get("Modality") in _OTHER_MODALITIES else None
 
 
+def is_no_image_series(series: Dataset) -> bool:
+    """As far as a PACS's list of series tells."""
+    is_ours = str(series.get("SeriesDescription") or "").startswith(RESULT_MARK)
+    return is_ours or series.get("Modality") in (*_OTHER_MODALITIES, "RTSTRUCT", "RTPLAN", "REG")
+
+
 def _why_no_scan(file: Dataset) -> str:
     """Why the file is not a scan, or `""` if it is one."""
     types, kind = _image_type(file), _sop_class(file)
@@ -313,5 +321,5 @@ def _why_no_scan(file: Dataset) -> str:
     if "For Processing" in kind.name or _code(file, "PresentationIntentType") == "FOR PROCESSING":
         return "it is a raw image FOR PROCESSING, and not for presentation"
     series = str(file.get("SeriesDescription") or "")
-    is_aside = _SERIES.search(series.lower().replace("_", " "))
+    is_aside = _SERIES.search(series.lower().replace("_", " ")) or series.startswith(RESULT_MARK)
     return f"its Series Description is {series!r}" if is_aside else ""

@@ -13,7 +13,7 @@ from fedprompt.client.data.dataset import Sample, files_of, images_of, in_thread
 from fedprompt.client.data.images.decoding import Files
 from fedprompt.client.data.images.files import PREVIEW_MARK, stem
 from fedprompt.client.data.splitting import hash_fraction
-from fedprompt.common.errors import InputError
+from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.files.user_files import require_outside
 
 CONTACT_SHEET_NAME = "contact-sheet.jpg"
@@ -28,16 +28,24 @@ def require_apart_from_images(out: Path, data: Path, samples: Sequence[Sample]) 
     require_outside(out, data, *used)
 
 
+def claim_folder(folder: Path, flag: str) -> None:
+    """Takes a folder that is new, empty or ours. Its mark keeps it from being read as data."""
+    try:
+        is_ours = (folder / PREVIEW_MARK).exists()
+        if folder.exists() and not is_ours and (not folder.is_dir() or any(folder.iterdir())):
+            raise InputError(f"{folder} is not an empty folder. Choose another {flag}.")
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / PREVIEW_MARK).touch()
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {first_line(error)}.") from error
+
+
 def write_previews(samples: Sequence[Sample], folder: Path) -> None:
     """`<stem>.png` for each image; `<stem>~2.png` for the second of the same stem.
 
     The images that a model sees of a case are numbered: `<stem>-001.png`.
     """
-    is_ours = (folder / PREVIEW_MARK).exists()
-    if folder.exists() and not is_ours and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is not an empty folder. Choose another --preview.")
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / PREVIEW_MARK).touch()
+    claim_folder(folder, "--preview")
     names: dict[str, str] = {}
     uses: dict[str, int] = {}
     for sample in samples:

@@ -32,6 +32,7 @@ from fedprompt.client.data.tables.columns import (
 from fedprompt.client.data.tables.locating import Locator
 from fedprompt.client.data.tables.reading import Table, read_table
 from fedprompt.client.data.tables.targets import read_classes, read_findings
+from fedprompt.client.pacs import copies
 from fedprompt.common.errors import InputError, listing
 from fedprompt.common.language.names import fold_name, normalize_label
 from fedprompt.common.settings.data import DataSettings
@@ -45,8 +46,8 @@ def read_labelled(
     path: Path, classes: Collection[str], settings: DataSettings, multi_label: bool
 ) -> Dataset:
     """Lists a table's images. `multi_label` reads its label columns as findings."""
-    table, root = _open_table(path, settings), image_root(path, settings)
-    locator, source = Locator(root), Files(root, settings)
+    table, locator, settings = open_table(path, settings)
+    source = Files(locator.root, settings)
     columns = choose_columns(path, table, settings, locator, multi_label)
     if multi_label:
         targets = read_findings(table, columns.labels)
@@ -77,7 +78,9 @@ def read_labelled(
         elif not names:
             # A label that one row has may be a remark or a total, and then no class is lost.
             own = tuple(name for name in target.present if uses[name] > 1)
-            found.skipped.append(replace(_missing_file(cell, number, columns), classes=own))
+            found.skipped.append(
+                replace(_missing_file(cell, number, columns, locator), classes=own)
+            )
         elif target.problem:
             entries = [target.skipped(name, number) for name in names]
             is_one = case and not is_file and settings.case != "file"
@@ -103,7 +106,7 @@ def read_labelled(
     missing = [entry.file for entry in found.skipped if entry.file not in listed]
     cut = _rounding_note(missing)
     if not listed:
-        raise _no_images_error(path, table, columns.image, root, found.skipped)
+        raise _no_images_error(path, table, columns.image, locator, found.skipped)
     notes = [columns.describe(table.header, settings, multi_label), *table.notes, *targets.notes]
     notes += group_notes + unused_column_notes(table, columns, settings, bool(targets.columns))
     notes += [cut] if cut else []
@@ -136,8 +139,8 @@ def read_labelled(
 
 def list_table_images(path: Path, settings: DataSettings) -> Dataset:
     """The images that a table names, once each and in its order. It needs no labels."""
-    table, root = _open_table(path, settings), image_root(path, settings)
-    locator, source = Locator(root), Files(root, settings)
+    table, locator, settings = open_table(path, settings)
+    source = Files(locator.root, settings)
     columns = choose_columns(path, table, settings, locator, None)
     samples, skipped = dict[str, Sample](), list[Skipped]()
     located = _locate_rows(path, table, columns, locator, settings)
@@ -146,13 +149,13 @@ def list_table_images(path: Path, settings: DataSettings) -> Dataset:
         if not row.cell:
             skipped.append(Skipped(f"row {number}", "it names no image"))
         elif not row.names:
-            skipped.append(_missing_file(row.cell, number, columns))
+            skipped.append(_missing_file(row.cell, number, columns, locator))
         for name in row.names:
             samples[name] = Sample(
                 source, name, group=group, site=site, case=row.case, has_own_row=row.is_file
             )
     if not samples:
-        raise _no_images_error(path, table, columns.image, root, skipped)
+        raise _no_images_error(path, table, columns.image, locator, skipped)
     notes = table.notes + _unlisted_notes(locator, set(samples))
     return Dataset((), list(samples.values()), notes, skipped)
 
@@ -185,14 +188,24 @@ def _locate_rows(
         yield _Row(cell, names, case, is_file)
 
 
-def _open_table(path: Path, settings: DataSettings) -> Table:
-    known = partial(is_known, settings=settings)
+def open_table(path: Path, settings: DataSettings) -> tuple[Table, Locator, DataSettings]:
+    """With what finds its files. For a PACS, the settings come back naming the column of ids."""
+
+    def known(name: str) -> bool:
+        return is_known(name, settings) or bool(settings.pacs and copies.key_of(name))
+
     table = read_table(path, known, settings.sheet, settings.encoding)
     _add_camelyon17_columns(table)
-    return table
+    if not settings.pacs:
+        return table, Locator(image_root(path, settings)), settings
+    header = table.header[copies.find_column(path, table, settings)]
+    locator = copies.Copies(image_root(path, settings), copies.key_of(header))
+    return table, locator, settings.model_copy(update={"image_column": header})
 
 
-def _missing_file(cell: str, number: int, columns: Columns) -> Skipped:
+def _missing_file(cell: str, number: int, columns: Columns, locator: Locator) -> Skipped:
+    if isinstance(locator, copies.Copies):
+        return Skipped(cell, f"row {number}: {locator.why_missing(cell)}", is_case=True)
     if columns.has_ids:
         return Skipped(
             cell, f"no name of a folder or file begins with the id in row {number}", is_case=True
@@ -201,12 +214,17 @@ def _missing_file(cell: str, number: int, columns: Columns) -> Skipped:
 
 
 def _no_images_error(
-    path: Path, table: Table, column: int, root: Path, skipped: list[Skipped]
+    path: Path, table: Table, column: int, locator: Locator, skipped: list[Skipped]
 ) -> InputError:
+    if isinstance(locator, copies.Copies) and skipped:
+        return InputError(
+            f"No row of {path} has images in the PACS by its column {table.header[column]!r}, "
+            f"such as {skipped[0].file!r} ({skipped[0].reason})."
+        )
     advice = _rounding_note([entry.file for entry in skipped])
     return InputError(
         f"None of the images in the column {table.header[column]!r} of {path} is in or below "
-        f"{root}, such as {table.columns[column][0]!r}. "
+        f"{locator.root}, such as {table.columns[column][0]!r}. "
         + (advice or "Give their folder with --set data.image_folder=FOLDER.")
     )
 
@@ -219,6 +237,8 @@ def _unlisted_notes(locator: Locator, listed: set[str]) -> list[str]:
 
 def image_root(table: Path, settings: DataSettings) -> Path:
     """The folder that the names of a table's images are relative to."""
+    if settings.pacs and not settings.image_folder:
+        return copies.copies_folder(settings)
     return table.parent / Path(settings.image_folder or "").expanduser()
 
 

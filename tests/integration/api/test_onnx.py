@@ -18,8 +18,8 @@ from exports import metadata, open_session, pixels_of, untrained, write_images
 from fedprompt import api
 from fedprompt.cli.main import main
 from fedprompt.client.learners.linear import FixedLearner
+from fedprompt.client.model.pixel_encoder import PixelEncoder
 from fedprompt.client.onnx import checking, export
-from fedprompt.client.onnx.pixel_encoder import PixelEncoder
 from fedprompt.client.onnx.preprocessing import find_preprocessing, find_resizing
 from fedprompt.common.statistics.calibration import Calibration, OperatingPoint
 from fedprompt.common.tasks.single_label import SingleLabel

@@ -1,4 +1,4 @@
-"""An `ImageEncoder` that can be traced: it takes a tensor of pixels, and caches nothing.
+"""An `ImageEncoder` for ONNX and for heat maps: it takes a tensor of pixels, and caches nothing.
 
 It rounds through fp16 where the real one does, since a model was fitted on those numbers.
 """
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.model.backbone import Backbone, l2_normalize
+from fedprompt.client.model.blocks import TensorFn
 from fedprompt.client.model.image_encoder import ImageEncoder, LayerPooling
 from fedprompt.client.model.prefetch import DIHEDRAL, DIHEDRAL_VIEWS
-from fedprompt.client.onnx.preprocessing import Preprocessing
 from fedprompt.common.settings.study import PromptMode
 
 # Whether rows and columns are swapped, and which axes are then reversed.
@@ -40,7 +40,7 @@ class Pixels:
 
 
 class PixelEncoder(ImageEncoder):
-    def __init__(self, backbone: Backbone, preprocessing: Preprocessing) -> None:
+    def __init__(self, backbone: Backbone, preprocessing: TensorFn) -> None:
         super().__init__(backbone)
         self._preprocessing = preprocessing
 
@@ -96,6 +96,12 @@ def _viewed(sample: Sample) -> Tensor:
     is_swapped, axes = _MOVES[DIHEDRAL_VIEWS[sample.view - 1]]
     pixels = sample.source.values.mT if is_swapped else sample.source.values
     return pixels.flip(axes) if axes else pixels
+
+
+def turn_back(values: Tensor, view: int) -> Tensor:
+    """Undoes a view, for (images, channels, side, side)."""
+    is_swapped, axes = _MOVES[DIHEDRAL_VIEWS[view - 1]] if view else (False, ())
+    return values.flip(axes).mT if is_swapped else values.flip(axes)
 
 
 def _rounded(values: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Heat maps: where in a case a model found the evidence for its answer."""
