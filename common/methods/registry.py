@@ -20,8 +20,8 @@ ALWAYS_STORED = (
 # A method's section is an attribute of `Study`, so a method cannot have another attribute's name.
 RESERVED_NAMES = frozenset(
     "anchors backbone classes codebook codebooks compute construct copy data dict evidence flag "  # noqa: SIM905
-    "format json method name partition phases privacy robust rounds schema section seed shareable "
-    "sites spec task training validate value wording".split()
+    "folds format json method name partition phases privacy robust rounds schema section seed "
+    "shareable sites spec task training validate value wording".split()
 )
 _VARIANT_LABEL = re.compile(r"[a-z0-9.-]{0,49}[a-z0-9]")
 

@@ -42,7 +42,7 @@ class Services:
     def state(self, site):
         return self.folder / "state" / site
 
-    def start(self, name, patch="", **environment):
+    def start(self, name, patch="", *flags, **environment):
         """`patch` is Python to run in the process before its command."""
         if name == "server":
             arguments = ["server", self.kit, "--runs", self.runs, "--metrics-port=0"]
@@ -53,7 +53,7 @@ class Services:
         program = [sys.executable, "-P", "-c", code] if patch else [FEDPROMPT]
         with (self.folder / f"{name}.log").open("a") as log:
             self.processes[name] = psutil.Popen(
-                [*program, *arguments],
+                [*program, *arguments, *flags],
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 env=os.environ | environment,

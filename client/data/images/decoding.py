@@ -59,14 +59,14 @@ class Files:
         if not size or not path.is_file():
             raise ValueError("it is empty")
         if end in nifti.SUFFIXES:
-            self._require_cases("a NIfTI volume")
+            self._require_cases(path, "a NIfTI volume")
             return nifti.open_nifti(path).preview(self.window)
         if only_looks_like_tiff(path.name):
             raise _format_error(path)
         if not is_dicom(path):  # It comes first, since its preamble may hold a TIFF header.
             is_tiff = end in TIFF_SUFFIXES and self.settings.case is not None
             if end in slides.SUFFIXES or (is_tiff and slides.is_pyramid(path)):
-                self._require_cases("a whole-slide image")
+                self._require_cases(path, "a whole-slide image")
                 return self.slide(name).preview()
             if size > _MOST_BYTES:
                 too_large = ValueError(_TOO_LARGE)
@@ -85,7 +85,7 @@ class Files:
 
     def _dicom(self, name: str, file: Dataset) -> Image.Image:
         if dicom.is_slide(file):
-            self._require_cases("a DICOM whole-slide image")
+            self._require_cases(path, "a DICOM whole-slide image")
             slide = self.slide(name)
             if slide.file.dimensions[0] != file.get("TotalPixelMatrixColumns"):
                 raise NoImageError(self.root / name, "it is a smaller level of a slide")
@@ -96,12 +96,10 @@ class Files:
             raise ValueError(_TOO_LARGE)
         return dicom.show_frame(file, self.window)
 
-    def _require_cases(self, kind: str) -> None:
+    def _require_cases(self, path: Path, kind: str) -> None:
         if self.settings.case is None:
-            raise ValueError(
-                f"it is {kind}, and this model takes each file for one image. --set "
-                "data.case=auto reads it"
-            )
+            why = "and this model takes each file for one image. --set data.case=auto reads it"
+            raise _unread_error(path, kind, why)
 
 
 @contextmanager
@@ -118,13 +116,17 @@ def decoding(path: Path) -> Iterator[None]:
 
 
 def _format_error(path: Path) -> UnreadableImageError:
-    """A file that has been converted, and lies beside its copy, is no loss."""
     if not (kind := unsupported_format(path.name)):
         return UnreadableImageError(path, f"it is not a {KINDS} image, or its header is damaged")
+    return _unread_error(path, kind, "a format that is not read")
+
+
+def _unread_error(path: Path, kind: str, why: str) -> UnreadableImageError:
+    """A file that has been converted, and lies beside its copy, is no loss."""
     for end in (*SUFFIXES, *map(str.upper, SUFFIXES)):
-        if (copy := path.with_name(stem(path.name) + end)).is_file():
+        if (copy := path.with_name(stem(path.name) + end)).is_file() and copy != path:
             return NoImageError(path, f"it is {kind}, and {copy.name} is read in its place")
-    return UnreadableImageError(path, f"it is {kind}, a format that is not read")
+    return UnreadableImageError(path, f"it is {kind}, {why}")
 
 
 def _picture(file: BinaryIO) -> Image.Image:

@@ -22,7 +22,10 @@ def open_nifti(path: Path) -> Volume:
     import nibabel  # It is slow to import.
 
     # While the file stays open, a compressed one is unpacked once, and not once for each plane.
-    file: Any = nibabel.load(path, mmap=False, keep_file_open=True)
+    try:
+        file: Any = nibabel.load(path, mmap=False, keep_file_open=True)
+    except nibabel.filebasedimages.ImageFileError as error:
+        raise ValueError("it is not a NIfTI volume, or its header is damaged") from error
     columns, rows, planes, *others = (*file.shape, 1, 1)
     if (count := int(np.prod(others))) != 1:
         raise ValueError(f"it holds {count} volumes, such as time points. Save the one to use")

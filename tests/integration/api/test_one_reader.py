@@ -63,10 +63,10 @@ def test_predict_leaves_out_what_check_does(model, tmp_path):
 
 def test_predict_names_the_formats_that_it_cannot_read(model, table, tmp_path):
     shutil.copy(table.with_name("5000.png"), tmp_path)
-    (tmp_path / "volume.nii.gz").write_bytes(NOISE.tobytes())
+    (tmp_path / "volume.nrrd").write_bytes(NOISE.tobytes())
     predictions = model.predict(tmp_path)
     assert next(predictions).path == str(tmp_path / "5000.png")
-    with pytest.raises(InputError, match=r"volume.nii.gz \(it is a NIfTI"):
+    with pytest.raises(InputError, match=r"volume.nrrd \(it is .* not read"):
         next(predictions)
 
 

@@ -82,7 +82,7 @@ def test_a_site_reads_its_own_columns_under_the_studys_classes(tmp_path):
     data = DataSettings(path=str(write_table(tmp_path / "data", rows)), **own)
     site = SiteResources(data, tmp_path / "state", [], ComputeSettings(), api.Observer())
     theirs = study("promptfl", {"data.label_column": "dx", "data.window": "40,400"}).shareable()
-    assert theirs.data == DataSettings(window=(40, 400))
+    assert theirs.data == DataSettings(window=(40, 400), case="auto")
     assert {sample.label for sample in site.data.parts_for("0" * 32, theirs)["test"]} == {
         "blue",
         "green",

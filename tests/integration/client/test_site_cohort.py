@@ -210,8 +210,8 @@ def test_unchanged_files_are_decoded_once(table, state, monkeypatch):
         )
         table.write_text(f"{table.read_text()}IM{number},blue,{number}\n")
     start(table, state)
-    decoded, decode = [], decoding._decoded
-    monkeypatch.setattr(decoding, "_decoded", lambda p, w: decoded.append(p.name) or decode(p, w))
+    decoded, decode = [], decoding.Files.open
+    monkeypatch.setattr(decoding.Files, "open", lambda f, n: decoded.append(n) or decode(f, n))
     write_images(table.parent, ["5003.png"])
     for settings in ({}, {"data.window": [30, 60]}, {"data.window": [30, 60]}, {"seed": 1}):
         parts = start(table, state).parts_for(uuid4().hex, study("vpt", settings))

@@ -84,7 +84,7 @@ def test_a_batch_in_pieces_has_the_same_gradient(tiny, pictures, monkeypatch):
     for size in (6, 2):
         settings = {"backbone.prompt_mode": "full", "hybrid.visual_tokens": 2}
         learner = make_learner(tiny, study("hybrid", settings))
-        pieces = lambda n, _, size=size: [slice(at, at + size) for at in range(0, n, size)]  # noqa: E731
+        pieces = lambda s, _, n=size: [slice(at, at + n) for at in range(0, len(s), n)]  # noqa: E731
         monkeypatch.setattr(learner, "micro_batches", pieces)
         received = first_round(learner, samples)
         state = learner.begin(None, received)

@@ -24,14 +24,14 @@ def refusal(dataset, **settings):
 
 def write_other_format(path):
     path.parent.mkdir(parents=True, exist_ok=True)
-    kinds = {".pgm": "PPM", ".gif": "GIF", ".svs": "TIFF", "": "PPM"}
+    kinds = {".pgm": "PPM", ".gif": "GIF", "": "PPM"}
     if path.suffix in kinds:
         Image.fromarray(NOISE).save(path, kinds[path.suffix])
     else:
         path.write_bytes(b"\x1f\x8b" + NOISE.tobytes())
 
 
-@pytest.mark.parametrize("suffix", [".pgm", ".gif", ".nii.gz", ".NII", ".svs", ".heic", ""])
+@pytest.mark.parametrize("suffix", [".pgm", ".gif", ".nrrd", ".MHA", ".czi", ".heic", ""])
 def test_a_format_that_is_not_read_counts_as_skipped(tmp_path, suffix):
     write_images(tmp_path, SCANS)
     for n in range(5):
@@ -48,7 +48,8 @@ def test_a_converted_file_beside_its_copy_is_no_loss(tmp_path):
     write_table(tmp_path, [["image", "label"], [1, "a"], [2, "b"]])
     assert [sample.name for sample in read(data).samples] == ["1.png", "2.png"]
     write_images(tmp_path / "folders", ["a/1.png", "b/1.png"])
-    write_other_format(tmp_path / "folders/a/1.nii.gz")
+    write_other_format(tmp_path / "folders/a/1.nrrd")
+    write_other_format(tmp_path / "folders/a/1.nii.gz")  # `read` takes no volumes, as in 0.2.0.
     assert refusal(read(tmp_path / "folders")) is None
 
 

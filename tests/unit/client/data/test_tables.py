@@ -215,7 +215,7 @@ def test_a_name_is_never_taken_for_another_folders(root):
         ("file,path,dx\n007,007,b", "'file' or 'path'"),
         ("id,scan,dx\n7,008.png,b", "image: 'id' or 'scan'"),
         ("image,target,m,f\n007,a,1,0\n008,a,0,1", "label: 'target' or 'm', 'f'"),
-        ("Bild,Befund\n007,a", "no image column .* Bild, Befund"),
+        ("Bild,Befund\nx07,a", "no image column .* Bild, Befund"),
         ("scans/007.png,a\nscans/008.png,b", "has no header"),
         ("007,a\n008,b", "has no header"),
         ("image,Befund\n007,a", "no label column"),

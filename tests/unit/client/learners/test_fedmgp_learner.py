@@ -3,6 +3,7 @@ import open_clip
 import pytest
 import torch
 
+from fedprompt.client.data.dataset import Sample
 from fedprompt.client.learners.base import Batch, LocalState, Received
 from fedprompt.client.learners.fedmgp import group_count, group_distance
 from fedprompt.client.model.backbone import Backbone
@@ -29,12 +30,14 @@ def test_matches_the_authors_implementation(real_data, monkeypatch):
     prompts = {
         name: given[f"{name}_prompts"][:, None].requires_grad_() for name in ("text", "visual")
     }
-    batch = Batch(range(6), given["labels"])
+    batch = Batch([Sample(None, str(n)) for n in range(6)], given["labels"])
 
     def learner_with(**settings):
         chosen = {f"fedmgp.{key}": value for key, value in settings.items()}
         learner = make_learner(backbone, the_papers({"classes": classes} | chosen))
-        monkeypatch.setattr(learner.encoder, "_prefetcher", lambda sample: given["images"][sample])
+        monkeypatch.setattr(
+            learner.encoder, "_prefetcher", lambda sample: given["images"][int(sample.name)]
+        )
         return learner
 
     def loss(**settings):
