@@ -1,7 +1,7 @@
 """How much each part of an image speaks for a class.
 
-On a ViT it is gradient times activation of the patches' tokens (HiResCAM; Draelos and Carin,
-2020). A backbone that does not show its layers gets occlusion (Zeiler and Fergus, 2014).
+On a ViT it is Grad-CAM (Selvaraju et al., 2017) on the patches' tokens, averaged over the layers.
+A backbone that does not show its layers gets occlusion (Zeiler and Fergus, 2014).
 """
 
 import math
@@ -48,10 +48,10 @@ class EvidenceFinder:
 
     @torch.enable_grad()
     def _by_gradient(self, pixels: Tensor, contrast: Tensor) -> Tensor:
-        """To first order, what the score would lose if a patch's token were the average one."""
-        return self.by_layer(pixels, contrast).mean(0)
+        """A patch's token, less the average one, along the mean gradient of all patches.
 
-    def by_layer(self, pixels: Tensor, contrast: Tensor, centre: bool = True) -> Tensor:
+        Each patch's own gradient would miss a small, strong mark, whose token the norms saturate.
+        """
         self._streams.clear()
         score = self._scores(pixels.clone().requires_grad_(), contrast).sum()
         layers, streams = zip(*self._streams, strict=True)
@@ -60,13 +60,11 @@ class EvidenceFinder:
         patches = slice(tower.parts.lead, tower.parts.lead + tower.patches)
         found = pixels.new_zeros(max(layers) + 1, self._side, self._side)
         for layer, stream, gradient in zip(layers, streams, gradients, strict=True):
-            tokens = stream[:, :, patches].detach()
-            shares = (gradient[:, :, patches] * (tokens - centre * tokens.mean(2, True))).sum(
-                (1, 3)
-            )
+            tokens, weights = stream[:, :, patches].detach(), gradient[:, :, patches].mean(2, True)
+            shares = (weights * (tokens - tokens.mean(2, True))).sum((1, 3))
             for view, own in enumerate(shares.view(-1, 1, 1, self._side, self._side)):
                 found[layer] += turn_back(own, view)[0, 0]
-        return found
+        return found.mean(0)
 
     @torch.no_grad()
     def _by_occlusion(self, pixels: Tensor, contrast: Tensor) -> Tensor:

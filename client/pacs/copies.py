@@ -14,7 +14,7 @@ from fedprompt.client.data.tables.locating import Locator
 from fedprompt.client.data.tables.reading import Table
 from fedprompt.client.model import store
 from fedprompt.common import migrations
-from fedprompt.common.errors import DamagedError, InputError, listing
+from fedprompt.common.errors import InputError, listing
 from fedprompt.common.files import storage
 from fedprompt.common.language.names import fold_name
 from fedprompt.common.settings.data import DataSettings
@@ -92,7 +92,7 @@ class Copies(Locator):
 
     def row(self, cell: str) -> Row | None:
         """`None` unless it has been fetched, and all its files are still there."""
-        with suppress(DamagedError, TypeError):
+        with suppress(InputError, TypeError):
             row = Row(**storage.read_json(self._record(cell), migrations.PACS_ROW))
             return row if all((self.root / name).is_file() for name in row.files) else None
         return None

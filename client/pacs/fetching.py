@@ -19,7 +19,7 @@ _GOES_ON = "What has been fetched is kept, and the next try goes on from there."
 _Series = tuple[str, str, int]
 
 
-class _NoFilesError(Exception):
+class _NoFilesError(InputError):
     """Why a row gets no files."""
 
 

@@ -33,7 +33,7 @@ Result = TypeVar("Result")
 
 
 class NotThereError(InputError):
-    """The PACS lists a series, and does not give all of it."""
+    """The PACS does not have what was asked for."""
 
 
 def _credential(name: str) -> str:

@@ -135,5 +135,5 @@ class ControlFiles:
 def _read_if_sound(path: Path) -> dict[str, Any]:
     try:
         return storage.read_json(path, migrations.CONTROL_FILE)
-    except DamagedError:
+    except InputError:  # It is missing or damaged.
         return {}

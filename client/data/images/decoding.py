@@ -85,7 +85,7 @@ class Files:
 
     def _dicom(self, name: str, file: Dataset) -> Image.Image:
         if dicom.is_slide(file):
-            self._require_cases(path, "a DICOM whole-slide image")
+            self._require_cases(self.root / name, "a DICOM whole-slide image")
             slide = self.slide(name)
             if slide.file.dimensions[0] != file.get("TotalPixelMatrixColumns"):
                 raise NoImageError(self.root / name, "it is a smaller level of a slide")

@@ -124,6 +124,8 @@ def choose_columns(
     split = chooser.by_parts() if split is None else split
     if patient is None and (patient := chooser.by_ending("patient")) is None and lesion is None:
         lesion = chooser.by_ending("lesion")
+    if settings.pacs:  # Its Patient ID also keeps a patient's several studies together.
+        lesion = None
     chooser.free = [column for column in chooser.free if column != image]
     labels = [] if multi_label is None else chooser.labels(multi_label, has_ids)
     return Columns(image, labels, patient, lesion, site, split, has_ids)
