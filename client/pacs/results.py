@@ -81,7 +81,7 @@ def result_instances(
 def _report_content(
     prediction: Prediction, sources: Sequence[Dataset], model: str, digest: str, finding_uid: str
 ) -> hd.sr.MeasurementReport:
-    """Template 1500, with the label as a finding and a measurement for each class."""
+    """Template 1500, with the label as a coded value and a measurement for each class."""
     algorithm = hd.sr.AlgorithmIdentification(f"fedprompt: {model}", digest[:16])
     findings = (
         prediction.label.split("|")
@@ -100,7 +100,9 @@ def _report_content(
             for name, value in prediction.probabilities.items()
         ],
         qualitative_evaluations=[
-            hd.sr.QualitativeEvaluation(codes.DCM.Finding, _code(name or "none of the findings"))
+            hd.sr.QualitativeEvaluation(
+                _code("Predicted class"), _code(name or "none of the findings")
+            )
             for name in findings
         ],
         source_images=[

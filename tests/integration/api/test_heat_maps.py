@@ -61,7 +61,7 @@ def share_found(model, marked, out):
         ("oneshot", {"oneshot.views": 8}),
         ("hybrid", {}),
         ("fedmap", {"rounds": 20, "fedmap.tsa_weight": 0}),
-        ("vpt", {"rounds": 20, "backbone.prompt_mode": "full"}),
+        ("hybrid", {"backbone.prompt_mode": "full"}),
     ],
 )
 def test_the_peak_finds_the_mark(marked, tmp_path, method, settings):

@@ -76,13 +76,21 @@ def test_a_lead_submits_follows_and_downloads_a_study_with_their_own_codebook(se
         api.download("../kits/server", kit=services.folder / "kits/chair", out=copy)
 
 
+def with_key_of(key, kit, name):
+    """A copy of `kit` that signs in with another kit's key, so that only the coordinator can tell."""
+    copy = shutil.copytree(kit, kit.with_name(f"posing-as-{kit.name}"))
+    shutil.copy(key, copy / name)
+    own, other = (json.loads((each / "kit.json").read_text()) for each in (kit, key.parent))
+    (copy / "kit.json").write_text(json.dumps(own | {"public_key": other["public_key"]}))
+    return copy
+
+
 def test_only_a_valid_leads_key_steers_a_study(services):
     kits = services.folder / "kits"
     services.submit("long", rounds=5000, sites=["site-1", "site-2"], min_sites=2)
     assert api.status(kit=kits / "former")["running"]
     api.revoke("former", kit=services.kit)
-    shutil.copytree(kits / "chair", posing := kits / "posing")
-    shutil.copy(kits / "site-1/site.key", posing / "lead.key")
+    posing = with_key_of(kits / "site-1/site.key", kits / "chair", "lead.key")
     new = {"name": "new", "classes": services.classes}
     for kit, why in (
         (kits / "former", "revoked"),
@@ -106,10 +114,13 @@ def test_only_a_valid_leads_key_steers_a_study(services):
 
 def test_a_leads_key_cannot_pose_as_a_site(services):
     kits, state = services.folder / "kits", services.folder / "state/posing"
-    shutil.copytree(kits / "site-1", posing := kits / "posing-site")
-    shutil.copy(kits / "chair/lead.key", posing / "site.key")
+    posing = with_key_of(kits / "chair/lead.key", kits / "site-1", "site.key")
     data = services.folder / "data/site-1"
     assert fedprompt("site", kits / "chair", "--data", data, "--state", state).returncode == 2
-    refused = fedprompt("site", posing, "--data", data, "--state", state)
-    assert refused.returncode == 2
-    assert "key" in refused.stderr
+    services.kill("site-1")
+    wait_until(lambda: api.status(kit=services.kit)["sites"]["site-1"] == "offline")
+    shutil.rmtree(kits / "site-1")
+    posing.rename(kits / "site-1")
+    services.start("site-1", "", "--state", state)
+    wait_until(lambda: "key" in services.log("site-1").rpartition("Data: ")[2])
+    assert api.status(kit=services.kit)["sites"]["site-1"] == "offline"

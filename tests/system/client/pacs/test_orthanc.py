@@ -9,7 +9,6 @@ import highdicom
 import numpy as np
 import pydicom
 import pytest
-from pydicom.sr.codedict import codes
 
 from archives import PASSWORD, orthanc, write_archive, write_rows
 from commands import fedprompt, wait_until
@@ -156,10 +155,7 @@ def test_results_go_back_only_when_asked_and_only_once(
         assert np.ptp(files["OT"].pixel_array) > 200
         report = highdicom.sr.ComprehensiveSR.from_dataset(files["SR"]).content
         (group,) = report.get_image_measurement_groups()
-        assert (
-            group.get_qualitative_evaluations(name=codes.DCM.Finding)[0].value.meaning
-            == row["label"]
-        )
+        assert group.get_qualitative_evaluations()[0].value.meaning == row["label"]
         chances = {each.name.meaning: each.value for each in group.get_measurements()}
         assert chances == {
             f"Probability of {name}": float(row[name]) for name in ("clear", "lésion")
