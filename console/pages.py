@@ -2,7 +2,7 @@
 
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Generic, TypeVar
@@ -44,11 +44,11 @@ class Pages:
     # The menu: each page's title, by its path.
     menu: Mapping[str, str]
 
-    def show(self, template: str, status: int = 200, **values: Any) -> HTMLResponse:
+    def show(self, template: str, code: int = 200, /, **values: Any) -> HTMLResponse:
         page = _TEMPLATES.get_template(template).render(
             values, console=self, reason=formatting.reason
         )
-        return HTMLResponse(page.encode(errors="backslashreplace"), status)
+        return HTMLResponse(page.encode(errors="backslashreplace"), code)
 
     def new_app(self) -> FastAPI:
         app = FastAPI(openapi_url=None)
@@ -63,12 +63,22 @@ class Pages:
             elif isinstance(error, InputError | RunError):
                 status, problem = 400 if isinstance(error, InputError) else 503, str(error)
             else:
+                traceback.print_exc()
                 status, problem = 500, f"{first_line(error)}."
             is_retried = request.method == "GET" and status == 503
             return self.show("failed.html", status, problem=problem, is_live=is_retried)
 
-        for kind in (HTTPException, InputError, RunError, Exception):
-            app.add_exception_handler(kind, failed)
+        @app.middleware("http")
+        async def catch(
+            request: Request, answer: Callable[[Request], Awaitable[Response]]
+        ) -> Response:
+            """A handler for all exceptions would answer outside of the guard."""
+            try:
+                return await answer(request)
+            except Exception as error:
+                return failed(request, error)
+
+        app.add_exception_handler(HTTPException, failed)
         return app
 
 

@@ -44,7 +44,10 @@ def pages(services, browser):
             pages[name] = page = browser.new_page(viewport={"width": 1000, "height": 760})
             own = (address.partition("?")[0], "data:")
             page.on("request", lambda r, own=own: r.url.startswith(own) or problems.append(r.url))
-            page.on("console", lambda m: "with a status of" in m.text or problems.append(m.text))
+            page.on(
+                "console",
+                lambda m: re.search("status of (400|503)", m.text) or problems.append(m.text),
+            )
             page.on("pageerror", problems.append)
             page.on("dialog", problems.append)
             page.goto(address)

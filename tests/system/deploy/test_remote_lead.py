@@ -77,7 +77,7 @@ def test_a_lead_submits_follows_and_downloads_a_study_with_their_own_codebook(se
 
 
 def with_key_of(key, kit, name):
-    """A copy of `kit` that signs in with another kit's key, so that only the coordinator can tell."""
+    """A copy of `kit` with another kit's key, so that only the coordinator can tell."""
     copy = shutil.copytree(kit, kit.with_name(f"posing-as-{kit.name}"))
     shutil.copy(key, copy / name)
     own, other = (json.loads((each / "kit.json").read_text()) for each in (kit, key.parent))
@@ -122,5 +122,5 @@ def test_a_leads_key_cannot_pose_as_a_site(services):
     shutil.rmtree(kits / "site-1")
     posing.rename(kits / "site-1")
     services.start("site-1", "", "--state", state)
-    wait_until(lambda: "key" in services.log("site-1").rpartition("Data: ")[2])
+    wait_until(lambda: "refuses the key of site-1" in services.log("site-1"))
     assert api.status(kit=services.kit)["sites"]["site-1"] == "offline"
