@@ -157,6 +157,7 @@ def check_site(state: str | Path, *, sheet: str | Path | None = None) -> DataRep
 
     settings = SiteState(Path(state)).data_settings()
     data = settings.pop("data.path")
+    settings["method"] = "oneshot"  # It has no notes on prompts, which are a study's matter.
     try:
         return check(data, settings=settings, state=state, sheet=sheet)
     except SeveralLabelsError:

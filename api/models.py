@@ -98,7 +98,9 @@ class Model:
         if others := [key for key in values if not key.startswith("data.")]:
             raise InputError(f"{others[0]} is the model's own. Only data.* can be set.")
         file = replace(file, study=amend(file.study, values))
-        outputs = Outputs(*(None if f is None else Path(f) for f in (heatmaps, dicom)), store=store)
+        outputs = Outputs(
+            Path(heatmaps) if heatmaps else None, Path(dicom) if dicom else None, store
+        )
         return predict(
             file,
             list(map(Path, listed)),

@@ -57,7 +57,9 @@ READERS: dict[str, dict[Callable[..., None], str]] = {
         site.repair: "state",
         inputs.clear_cache: "state",
     },
-    "In a browser, for a hospital or a lead": {pages.console: "state"},
+    "In a browser, for a hospital or a lead": {
+        pages.console: "state",
+    },
     "For a researcher": {
         simulation.compare: (
             "--data images/ --methods oneshot,fedmap,local --seeds 3 --out runs/compare"

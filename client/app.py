@@ -75,9 +75,8 @@ def client_app(site_of: Callable[[Context], Site]) -> ClientApp:
 def _reply(message: Message, site: Site, context: Context) -> Message:
     """Whatever a phase asks, this is the only way in and out."""
     query = None
-    kind = next(
-        (kind for kind in (*ANSWERS, SurveyQuery) if holds(message.content, kind)), HelloQuery
-    )
+    kinds: list[type[Query]] = [*ANSWERS, SurveyQuery]
+    kind = next((kind for kind in kinds if holds(message.content, kind)), HelloQuery)
     try:
         query, given = _receive(message, site, kind)
         if isinstance(query, SurveyQuery):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from cryptography.hazmat.primitives.asymmetric import ec
 
@@ -46,7 +45,7 @@ class Inventory:
     # The study's, with the site's own on top.
     aliases: Sequence[tuple[str, str]]
     test_share: float
-    device: Literal["cpu", "cuda"]
+    device: str
 
 
 class SiteError(Exception):

@@ -54,10 +54,12 @@ def _failings(study: Study, summary: Mapping[str, Any]) -> Iterator[str]:
             f"The model is near chance: its balanced accuracy is {score:.1%}, and guessing gives "
             f"{chance:.1%}."
         )
-    elif (limits := (summary.get("intervals") or {}).get("auroc")) and limits[0] <= 0.5:
+    elif (limits := (summary.get("intervals") or {}).get("auroc")) and _is_near_chance(
+        limits[0], 0.5
+    ):
         yield (
-            f"The model may be near chance: the 95% interval of its AUROC, {limits[0]:.2f} to "
-            f"{limits[1]:.2f}, includes the 0.5 that guessing gives."
+            f"The model may be near chance: the 95% interval of its AUROC is {limits[0]:.2f} to "
+            f"{limits[1]:.2f}, and guessing gives 0.5."
         )
     untrained = summary["zero_shot"]["balanced_accuracy"]
     if score is not None and untrained is not None and round(score, 3) < round(untrained, 3):

@@ -29,7 +29,8 @@ class ActivityRecorder(Observer):
     def note(self, text: str) -> None:
         self._observer.note(text)
         now = datetime.now(UTC).isoformat(timespec="seconds")
-        self._notes = [*self._notes, {"time": now, "text": text}][-_MOST_NOTES:]
+        earlier = [each for each in self._notes if each["text"] != text]
+        self._notes = [*earlier, {"time": now, "text": text}][-_MOST_NOTES:]
         self._write()
 
     def advanced(self, task: str, done: int, total: int) -> None:

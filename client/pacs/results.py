@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from importlib import metadata
+from typing import Any
 
 import highdicom as hd
 import numpy as np
@@ -41,7 +42,7 @@ def result_instances(
     def uid(purpose: str) -> str:
         return generate_uid(entropy_srcs=[purpose, *origin])
 
-    def identity(kind: str, number: int) -> dict[str, object]:
+    def identity(kind: str, number: int) -> dict[str, Any]:
         return {
             "series_instance_uid": uid(f"series of the {kind}"),
             "sop_instance_uid": uid(kind),
@@ -66,11 +67,11 @@ def result_instances(
         patient_orientation=("L", "P"),
         **identity("heat map", 1),
     )
-    capture.PatientOrientation = None  # It holds several images, of any plane.
+    # It holds several images, of any plane.
+    capture.update({"PatientOrientation": None, "Laterality": None})
     capture.ImageType = ["DERIVED", "SECONDARY"]
     capture.BurnedInAnnotation = "NO"  # The text in it names no patient.
     capture.ImageComments = _CAUTION
-    capture.Laterality = None
     for instance in (report, capture):
         instance.copy_patient_and_study_information(sources[0])
         instance.SpecificCharacterSet = "ISO_IR 192"

@@ -159,7 +159,7 @@ class Pacs:
         try:
             yield
         except requests.HTTPError as error:
-            status = error.response.status_code
+            status = 0 if error.response is None else error.response.status_code
             said = f"HTTP {status}"
             if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
                 raise InputError(

@@ -50,7 +50,7 @@ class Budget:
     def selection(self) -> str:
         """A digest of the settings that decide which images the study has, under which labels."""
         study = self._study
-        chosen = [study.task, study.classes, study.data.aliases, study.data.window]
+        chosen: list[object] = [study.task, study.classes, study.data.aliases, study.data.window]
         chosen += [study.data.case, study.data.case_images, study.data.tile_microns]
         return hashlib.sha256(json.dumps(chosen).encode()).hexdigest()
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from fedprompt.common.errors import InputError, RunError, suggestion
@@ -109,11 +110,15 @@ def study_status(control: ControlFiles, name: str, is_running: bool) -> dict[str
         progress = {"state": "unreadable", "error": f"{error} {advice}"}
     if not is_running and progress["state"] == "running":
         progress = {"state": "interrupted"}
+    left_out = rounds[-1]["refused"] | rounds[-1]["not_admitted"] if rounds else {}
+    if progress["state"] == "failed":  # The round that failed has no line of its own.
+        with suppress(InputError):
+            left_out |= (folder.failure() or {}).get("left_out", {})
     return progress | {
         "submitted_by": lead,
         "rounds_completed": len(rounds),
         "rounds": study.rounds,
-        "left_out": rounds[-1]["refused"] | rounds[-1]["not_admitted"] if rounds else {},
+        "left_out": left_out,
         "declined": records.declined(rounds),
         "clipped_updates": records.clipped_updates(rounds),
         "epsilon": rounds[-1].get("epsilon") if rounds else None,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -119,7 +119,10 @@ def _joined(folds: Sequence[Sums]) -> Sums:
         reply = message.opened.reply.model_copy(update={"examples": examples})
         message.opened = replace(message.opened, reply=reply)
     return replace(
-        last, totals={name: sum(each.totals[name] for each in folds) for name in last.totals}
+        last,
+        totals={
+            name: reduce(np.add, (each.totals[name] for each in folds)) for name in last.totals
+        },
     )
 
 

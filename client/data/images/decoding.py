@@ -80,7 +80,7 @@ class Files:
                     raise _format_error(path) from error
         header = dicom.open_dicom(path)
         image = self._dicom(name, header)
-        image.info |= dicom.describe(header)
+        image.info.update(dicom.describe(header).items())
         return image
 
     def _dicom(self, name: str, file: Dataset) -> Image.Image:

@@ -163,7 +163,10 @@ def plane_of(file: Dataset, frame: int) -> Plane | None:
 
 
 def is_colour(file: Dataset) -> bool:
-    return file.PhotometricInterpretation == "PALETTE COLOR" or file.get("SamplesPerPixel") == 3
+    return (
+        _code(file, "PhotometricInterpretation") == "PALETTE COLOR"
+        or int(file.get("SamplesPerPixel") or 1) == 3
+    )
 
 
 def is_negative(file: Dataset) -> bool:
@@ -213,7 +216,7 @@ def _modality_values(file: Dataset, frame: int, stored: NDArray[Any]) -> NDArray
         return apply_modality_lut(stored, rescale).astype(np.float32)
     # Files lack either number, or have it blank or zero.
     slope, intercept = (_first_number(rescale.get(k)) for k in ("RescaleSlope", "RescaleIntercept"))
-    return (stored * (slope or 1.0) + (intercept or 0.0)).astype(np.float32)
+    return np.asarray(stored * (slope or 1.0) + (intercept or 0.0), np.float32)
 
 
 def _grey_levels(
@@ -230,7 +233,7 @@ def _grey_levels(
         return _apply_voi_lut(values, view.VOILUTSequence[0], file.file_meta.TransferSyntaxUID)
     is_plain = stored.dtype.kind == "u" and np.array_equal(values, stored)
     if is_plain and file.BitsStored == 8:
-        return values / 255
+        return np.asarray(values / 255)
     counted = _unpadded_pixels(file, stored)
     return normalize(values, 2**file.BitsStored - 1 if is_plain else None, counted)
 

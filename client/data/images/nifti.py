@@ -26,7 +26,7 @@ def open_nifti(path: Path) -> Volume:
         file: Any = nibabel.load(path, mmap=False, keep_file_open=True)
     except nibabel.filebasedimages.ImageFileError as error:
         raise ValueError("it is not a NIfTI volume, or its header is damaged") from error
-    columns, rows, planes, *others = (*file.shape, 1, 1)
+    columns, rows, planes, *others = [*map(int, file.shape), 1, 1]
     if (count := int(np.prod(others))) != 1:
         raise ValueError(f"it holds {count} volumes, such as time points. Save the one to use")
     if file.get_data_dtype().kind not in "uif":

@@ -120,7 +120,7 @@ class Volume:
             lines = [p.take(wanted, through - 1) for p in self.read(range(self.shape[0]))]
             planes = list(np.moveaxis(np.stack(lines), through, 0))
         flipped = [axis for axis in (0, 1) if is_reversed[1 + axis]]
-        return [np.flip(p.swapaxes(0, 1) if down > across else p, flipped) for p in planes]
+        return [np.flip(p.swapaxes(0, 1) if down > across else p, tuple(flipped)) for p in planes]
 
     def _square(self, picture: Image.Image) -> Image.Image:
         """With square pixels, and padded, since a backbone would cut the long side."""

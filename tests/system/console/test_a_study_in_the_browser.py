@@ -196,7 +196,7 @@ def test_a_site_withdraws_and_the_lead_stops_and_resumes(pages, services):
 
     decide(pages["site-3"], "long", "Withdraw", "Another steward")
     expect(lead.locator("#state")).to_have_text("failed", **PATIENT)
-    expect(lead.locator("#problem")).to_contain_text("site-3")
+    expect(lead.locator("#left-out")).to_contain_text("site-3: declined, by the decision of")
     look(lead, "lead-failed")
     assert (
         api.audit(services.state("site-3")).decisions[-1].endswith("withdrawn by Another steward")

@@ -113,7 +113,7 @@ def test_each_environment_lacks_what_its_image_lacks(server, site):
 
 
 def test_every_module_of_a_party_imports(server, site):
-    folders = ["cli", "common", "server", "strategies"]
+    folders = ["cli", "common", "console", "server", "strategies"]
     found = server.run("-c", IMPORT_ALL, *folders, program="python").split()
     assert "fedprompt.server.report.page" in found
     found = site.run("-c", IMPORT_ALL, *folders, "client", "simulation", program="python").split()
