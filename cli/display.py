@@ -110,7 +110,8 @@ def clinical_lines(scores: dict[str, Any]) -> list[str]:
     if scores.get("auroc") is None:
         return []
     limits, unit = scores["intervals"], scores.get("unit", "image")
-    by = " by patient" * (unit == "case" and scores.get("patients") == scores["images"])
+    is_by_patient = scores.get("patients") == scores["images"]
+    by = "" if unit != "case" else " by patient" if is_by_patient else " by case"
     errors = [f"{scores['ece']:.3f} for the most probable answer"]
     if (worst := scores.get("worst_class_ece")) is not None:
         errors.insert(0, f"{worst:.3f} for the worst class")
@@ -121,11 +122,11 @@ def clinical_lines(scores: dict[str, Any]) -> list[str]:
         "AUROC{} {:.3f} ({:.3f} to {:.3f}).".format(by, scores["auroc"], *limits["auroc"]),
         f"Calibration error {', and '.join(errors)}.",
     ]
-    if scores.get("patients") != scores["images"]:
-        lines.append(
-            f"These are scores of single {unit}s, not of patients. The intervals allow for a "
-            "patient having several."
-        )
+    if not is_by_patient:
+        whose = "These are scores of single images, not of patients."
+        if unit == "case":
+            whose = f"The {scores['images']} cases are of {scores['patients']} patients."
+        lines.append(f"{whose} The intervals allow for a patient having several.")
     return lines
 
 

@@ -42,7 +42,6 @@ READERS: dict[str, dict[Callable[..., None], str]] = {
         coordinator.status: "--kit kits/server",
         coordinator.stop: "--kit kits/server",
         coordinator.download: "skin --kit kits/ada --out runs/skin",
-        coordinator.monitor: "runs",
         coordinator.revoke: "south --kit kits/server",
         coordinator.renew: "--kit kits/server",
     },
@@ -57,8 +56,9 @@ READERS: dict[str, dict[Callable[..., None], str]] = {
         site.repair: "state",
         inputs.clear_cache: "state",
     },
-    "In a browser, for a hospital or a lead": {
+    "To steer and watch in a browser": {
         pages.console: "state",
+        coordinator.monitor: "runs",
     },
     "For a researcher": {
         simulation.compare: (

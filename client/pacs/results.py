@@ -68,7 +68,8 @@ def result_instances(
         **identity("heat map", 1),
     )
     # It holds several images, of any plane.
-    capture.update({"PatientOrientation": None, "Laterality": None})
+    for name in ("PatientOrientation", "Laterality"):
+        setattr(capture, name, None)
     capture.ImageType = ["DERIVED", "SECONDARY"]
     capture.BurnedInAnnotation = "NO"  # The text in it names no patient.
     capture.ImageComments = _CAUTION
