@@ -18,10 +18,13 @@ nav:
   - Tutorials:
       - tutorial.md
       - tutorial-hospitals.md
+      - radiology.md
+      - pathology.md
   - Data:
       - data.md
       - label-tables.md
       - images.md
+      - pacs.md
       - public-data.md
   - Studies:
       - settings.md
@@ -34,6 +37,7 @@ nav:
   - Models:
       - report.md
       - evidence.md
+      - heat-maps.md
       - onnx.md
       - run-folder.md
   - Protection:
@@ -44,6 +48,8 @@ nav:
       - robust-averaging.md
   - Running a federation:
       - deployment.md
+      - survey.md
+      - console.md
       - services.md
       - containers.md
       - monitoring.md
