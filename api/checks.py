@@ -152,16 +152,17 @@ def check(
 
 def check_site(state: str | Path, *, sheet: str | Path | None = None) -> DataReport:
     """`check` of the data that the site with this state folder last started on, as it reads it."""
-    from fedprompt.client.data.labels import SeveralLabelsError
+    from fedprompt.client.data.loading import fetch_from_pacs
+    from fedprompt.client.deployment.site_data import list_own_data
     from fedprompt.client.deployment.state import SiteState
 
     settings = SiteState(Path(state)).data_settings()
     data = settings.pop("data.path")
     settings["method"] = "oneshot"  # It has no notes on prompts, which are a study's matter.
-    try:
-        return check(data, settings=settings, state=state, sheet=sheet)
-    except SeveralLabelsError:
-        return check(data, settings=settings | {"task": "multi-label"}, state=state, sheet=sheet)
+    own = resolve(settings | {"data.path": data}).data
+    fetch_from_pacs(own.path, own, Observer())
+    settings["task"] = "multi-label" if list_own_data(own).multi_label else "single-label"
+    return check(data, settings=settings, state=state, sheet=sheet)
 
 
 def _is_simulation(values: Values, flags: Values) -> bool:

@@ -163,7 +163,8 @@ def write_survey(found: Mapping[str, Any], out: str | Path) -> Path:
 def download(name: str, *, kit: str | Path, out: str | Path) -> Run:
     """Copies a study's run folder to `out`: a new or empty folder, or an earlier copy of it."""
     control, folder = _control(kit), RunFolder(Path(out))
-    files = _read_files(control, name)
+    if "run.json" not in (files := _read_files(control, name)):
+        raise InputError(f"The study {name} lacks its run.json. To repair it, submit it again.")
     is_copy = folder.holds_run() and folder.info().id == json.loads(files["run.json"])["id"]
     if not (is_copy or folder.is_unused()) or (folder.path / "progress.json").exists():
         raise InputError(

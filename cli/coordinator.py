@@ -156,7 +156,7 @@ def survey(
     ] = None,
 ) -> None:
     """Ask the sites what they hold, and flag one that differs. A study gives the classes."""
-    from fedprompt.server.report.survey import survey_remarks, survey_rows
+    from fedprompt.server.report.survey import survey_remarks, survey_rows, survey_verdict
 
     with LiveProgress() as progress:
         progress.working("asking the sites")
@@ -175,7 +175,7 @@ def survey(
     flags = [
         f"Flag: {site}. {text}" for site, own in found["sites"].items() for text in own["flags"]
     ]
-    echo(*survey_remarks(found), *(flags or ["No site differs from the others."] * bool(rows)))
+    echo(*survey_remarks(found), *(flags or [survey_verdict(found)]))
     echo(f"The picture is in {page}" if page else "For a picture, add --out survey.html")
 
 

@@ -78,6 +78,8 @@ class ResultWriter:
             if len(images_of([case])) == 1:
                 np.save(content := io.BytesIO(), explanation.panels[0].evidence)
                 _write(folder / f"{name}.npy", content)
+            else:  # One of an earlier run would not be this picture's.
+                (folder / f"{name}.npy").unlink(missing_ok=True)
         if self.outputs.dicom or self.outputs.store:
             self._write_dicom(case, prediction, picture)
         return prediction
@@ -99,7 +101,10 @@ class ResultWriter:
             if folder := self.outputs.dicom:
                 instance.save_as(content := io.BytesIO(), enforce_file_format=True)
                 _write(folder / f"{instance.Modality}.{instance.SOPInstanceUID}.dcm", content)
-            if self._pacs:
+        if self._pacs and (refusal := self._pacs.why_not_its_study(instances[0])):
+            self.problems.append(f"{prediction.path} (not sent, since {refusal})")
+        elif self._pacs:
+            for instance in instances:
                 self._pacs.store(instance)
 
     def _model_digest(self, prompts: Tensors) -> str:
@@ -127,14 +132,18 @@ def _headers(case: Sample) -> list[Dataset]:
 
 def _file_names(cases: Sequence[tuple[str, Sample]]) -> list[str]:
     """Each case's stem. Where several share one, as many folders as tell them apart come first."""
-    steps = [re.split(r"[/\\]", path.strip("/\\")) for path, _ in cases]
+    steps = []
+    for path, case in cases:
+        *folders, last = re.split(r"[/\\]", path.strip("/\\"))
+        is_file = not case.files or case.name == case.files[0].name
+        is_id = not is_file and path == case.name
+        steps.append([path] if is_id else [*folders, stem(last) if is_file else last])
     names, shared = [""] * len(cases), set(range(len(cases)))
     for depth in range(1, max(map(len, steps), default=0) + 1):
         for index in shared:
-            *folders, last = steps[index][-depth:]
-            name = "_".join([*folders, stem(last)])
+            name = "_".join(steps[index][-depth:])
             names[index] = (
-                re.sub(r'[\x00-\x1f<>:"|?*]', "_", name[-_LONGEST_NAME:]).lstrip(".") or "case"
+                re.sub(r'[\x00-\x1f<>:"|?*/\\]', "_", name[-_LONGEST_NAME:]).lstrip(".") or "case"
             )
         uses = Counter(map(str.casefold, names))
         shared = {index for index, name in enumerate(names) if uses[name.casefold()] > 1}

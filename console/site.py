@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from fastapi import FastAPI, Response
 
 from fedprompt import api
+from fedprompt.client.gate.audit import NoAuditLogError
 from fedprompt.console.pages import Form, Job, Pages, go_to
 
 _MENU = {"/": "Overview", "/data": "Data", "/record": "What has left"}
@@ -73,10 +74,10 @@ def site_app(state: Path) -> FastAPI:
     def record() -> Response:
         try:
             return pages.show("site/record.html", audit=api.audit(state), problem=None)
-        except api.RunError as error:
-            return pages.show("site/record.html", audit=None, problem=str(error))
-        except api.InputError:  # There is no log before the first message.
+        except NoAuditLogError:
             return pages.show("site/record.html", audit=None, problem=None)
+        except (api.InputError, api.RunError) as error:
+            return pages.show("site/record.html", audit=None, problem=str(error))
 
     return app
 

@@ -20,7 +20,22 @@ def of_summary(study: Study, summary: Mapping[str, Any]) -> list[str]:
         for site, own in summary["sites"].items()
         if own.get("swapped")
     ]
-    return swaps + ([*found, f"What to try: {'; '.join(_remedies(study))}."] if found else [])
+    return (
+        swaps
+        + list(_left_out_of_folds(study, summary))
+        + ([*found, f"What to try: {'; '.join(_remedies(study))}."] if found else [])
+    )
+
+
+def _left_out_of_folds(study: Study, summary: Mapping[str, Any]) -> Iterator[str]:
+    counts = zip(study.classes, summary.get("train_counts") or (), strict=False)
+    tested = {name: own["images"] for name, own in summary["per_class"].items()}
+    short = [f"{name} ({n} of {tested[name]})" for name, n in counts if n < tested.get(name, 0)]
+    if study.fold_count and short and not summary.get("mean_of_sites"):
+        yield (
+            f"Only some cases were trained on: {listing(short)}. A site leaves out a class that "
+            "has too few patients in a fold, so fewer folds would keep more."
+        )
 
 
 def of_first_validation(study: Study, scores: Mapping[str, Any]) -> str | None:

@@ -113,8 +113,11 @@ def score(admitted: Admitted, query: ScoreQuery, given: Arrays) -> Answer:
     gives = not query.masking or site.name in query.masking.givers("histograms")
     patients = count_patients(samples)
     can_sum = patients >= policy.fewest_in_a_sum and len(samples) >= policy.min_summed_images
+    # A fold's sums hold the patients whom rounding leaves out here, and the difference is theirs.
+    shows_difference = query.is_coarse and bool(query.study.fold_count)
+    can_sum = can_sum and not shows_difference
     # A masked total to which some sites add nothing can be one site's own.
-    offers = question.kind == "cases" and query.part == "validation"
+    offers = question.kind == "cases" and query.part == "validation" and not shows_difference
     offers = offers and (can_sum or not query.masking) and admitted.offers_projections()
     if not gives or (question.kind == "signals" and not can_sum):
         cases = cases.only(cases.patients < 0)

@@ -1,4 +1,4 @@
-"""A site's answer to a survey. No count or bin in it is of fewer than `min_count` patients."""
+"""A site's answer to a survey. Small counts are raised to `min_count`, and small bins emptied."""
 
 import math
 from collections import defaultdict
@@ -66,11 +66,20 @@ def survey(site: Site, query: SurveyQuery, inventory: Inventory) -> SurveyReply:
         side=_shares(dataset, np.eye(len(SIDE_EDGES) + 1)[side], fewest, _STEP),
         brightness=_shares(dataset, brightness / brightness.sum(1, keepdims=True), fewest, 1),
         installed=tuple(store.stored_folder(name).is_dir() for name in query.backbones),
+        would_decline=_would_decline(site, query.study),
         device=inventory.device,
         threads=torch.get_num_threads(),
         **_labels(dataset, query.study, inventory.aliases, fewest),
         **_backbone(site, query.study, inventory),
     )
+
+
+def _would_decline(site: Site, study: Study) -> Rule | None:
+    try:
+        site.policy.check_study(study)
+    except DeclinedError as error:
+        return error.rule
+    return None
 
 
 def _sizes(samples: Sequence[Sample], fewest: int) -> tuple[int, int]:
@@ -114,7 +123,6 @@ def _labels(
     # A class of fewer patients would be left out of training, and tells of those few.
     large = {classes[label] for label, own in by_label.items() if count_patients(own) >= fewest}
     return {
-        "labels": len(by_label),
         "has_classes": tuple(name in large for name in study.classes),
         "unmatched_labels": len(unmatched),
         "unmatched_images": sum(_sizes(by_label[label], fewest)[1] for label in unmatched),

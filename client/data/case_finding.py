@@ -101,6 +101,11 @@ def _folder(name: str) -> str:
     return name.rpartition("/")[0]
 
 
+def _form(name: str) -> str:
+    """What the names of a series' files share: the suffix, or else all but their numbers."""
+    return suffix(name) or re.sub(r"[\d.]+", "0", name.rpartition("/")[2])
+
+
 def _series_names(members: dict[tuple[str, ...], Seen]) -> dict[tuple[str, ...], str]:
     """A series goes by its folder if it has one to itself, and otherwise by its UID."""
     folders = {key: {_folder(sample.name) for sample, _ in own} for key, own in members.items()}
@@ -142,7 +147,7 @@ def _damaged_slices(
             uid = ""
             with suppress(Exception):  # pydicom raises all kinds of errors on a damaged file.
                 uid = str(dicom.read_header(source.root / entry.file).SeriesInstanceUID)
-            is_like = suffix(entry.file) == suffix(members[keys[0]][0][0].name)
+            is_like = _form(entry.file) in {_form(sample.name) for sample, _ in members[keys[0]]}
             keys = [key for key in keys if key[0].startswith(uid) and (uid or is_like)]
             if len(keys) == 1 and (source.root / entry.file).is_file():
                 damaged[keys[0]] = entry
@@ -157,23 +162,36 @@ def name_cases(found: Found, settings: DataSettings) -> Found:
     result = Found([], list(found.skipped), list(found.notes))
     named = found.seen
     if settings.case == "patient":
-        ids = _spelled_ids(named)
-        named = [(replace(s, case=ids.get(s.listed_id, s.case)), f) for s, f in named]
+        spelled = _spelled_ids(named)
+        named = [(replace(s, case=spelled.get(s.listed_id, s.case)), f) for s, f in named]
     elif settings.case in (None, "file"):
         named = [(replace(s, case=s.name if s.scan else ""), f) for s, f in named]
     members: dict[tuple[str, str], list[Sample]] = defaultdict(list)
-    for sample, _ in named:
+    patients: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for sample, summary in named:
         if sample.case:
             members[sample.site, sample.case].append(sample)
+            patients[sample.site, sample.case] |= {summary.patient} - {""}
     uses, changed = Counter(key for _, key in members), dict[str, str]()
+    pooled: list[str] = []
     for (site, key), files in members.items():
         name = key + (AT_SITE + site if uses[key] > 1 else "")
         if len(labels := sorted({file.label for file in files})) > 1:
             result.leave_out(name, f"its files have different labels, {listing(labels)}", files)
         elif len({file.part for file in files}) > 1:
             result.leave_out(name, "its files lie in different splits", files)
+        elif len(ids := sorted(patients[site, key])) > 1 and settings.case == "auto":
+            why = f"its files have several DICOM Patient IDs, {listing(ids, 3)}"
+            result.leave_out(name, f"{why}. Say what a case is with data.case", files)
         else:
             changed |= dict.fromkeys((file.name for file in files), name)
+            pooled += [name] * (
+                len({f.scan for f in files if f.scan and f.scan.kind == "volume"}) > 1
+            )
+    if pooled:
+        result.notes.append(
+            f"{len(pooled)} cases have several volumes, which are pooled: {listing(pooled, 3)}."
+        )
     result.seen = [
         (replace(sample, case=changed[sample.name]) if sample.case else sample, summary)
         for sample, summary in named

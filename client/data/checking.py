@@ -140,10 +140,8 @@ def find_cases(
     if any(sample.case or summary.header or summary.scan for sample, summary in seen) or (
         settings.case == "patient"
     ):
-        found, question = choose_series(
-            find_scans(replace(found, seen=seen), settings), settings.series
-        )
-        found = name_cases(found, settings)
+        found, question = choose_series(replace(found, seen=seen), settings)
+        found = name_cases(find_scans(found, settings), settings)
         # A case is never split, so it stands in for a patient who is not known.
         seen = [
             (replace(s, group=s.case) if s.case and not s.group else s, f) for s, f in found.seen

@@ -13,7 +13,7 @@ _SURE = {"mask", "segmentation", "overlay", "outline", "contour", "groundtruth",
 _LIKELY = {
     *("seg", "segmented", "gt", "ground", "truth", "label", "labelmap", "anno", "annotation"),
     *("annotated", "roi", "masked", "heatmap", "thumb", "thumbnail", "preview"),
-    *("annot", "marked", "bbox", "boundary", "gtruth", "msk"),
+    *("annot", "marked", "bbox", "boundary", "gtruth", "msk", "macro", "overview"),
 }
 _FEWEST_OF_A_KIND = 3
 _SURE |= {f"{word}s" for word in _SURE}

@@ -59,7 +59,10 @@ class SiteResources:
     def inventory_for(self, study: Study) -> Inventory:
         own, device = self._data_settings, self._device.kind
         return Inventory(
-            *self.data.inventory(), study.data.at_site(own).aliases, own.test_share, device
+            *self.data.inventory(study.task),
+            study.data.at_site(own).aliases,
+            own.test_share,
+            device,
         )
 
     def encoder_for(self, study: Study) -> ImageEncoder:

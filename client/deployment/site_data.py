@@ -29,6 +29,7 @@ from fedprompt.common.observer import Observer
 from fedprompt.common.settings.data import DataSettings
 from fedprompt.common.settings.study import Study
 from fedprompt.common.statistics.evidence.subgroups import ungrouped_notes
+from fedprompt.common.tasks.base import TaskName
 from fedprompt.common.wire.messages import PARTS, Part
 
 
@@ -71,7 +72,14 @@ class SiteData:
 
     def start(self, listed: Dataset) -> None:
         """Checks the data, and stores the cohorts of the studies of older releases."""
-        dataset = check_dataset(listed, self._data, summarize=self.summaries.summarize)
+        try:
+            dataset = check_dataset(listed, self._data, summarize=self.summaries.summarize)
+        except InputError as error:
+            if not self._older:
+                raise
+            by_file = self._data.model_copy(update={"case": None})
+            dataset = check_dataset(listed, by_file, summarize=self.summaries.summarize)
+            self._observer.note(f"Studies under way go on, but a new one would not start: {error}")
         self.summaries.save()
         self._said = set(dataset.notes)
         for note in dataset.notes:
@@ -112,11 +120,13 @@ class SiteData:
             self.summaries.clear()
         self._open = None
 
-    def inventory(self) -> tuple[Dataset, list[ImageSummary]]:
+    def inventory(self, task: TaskName) -> tuple[Dataset, list[ImageSummary]]:
         """The data as it is now under its own labels, and each file's summary."""
         summarize = self.summaries.summarize
         fetch_from_pacs(self._data.path, self._data, self._observer)
-        dataset = decode_dataset(list_own_data(self._data), self._data, summarize=summarize)
+        data, has_findings = self._data, task == "multi-label"
+        listed = open_dataset(data.path, (), data, task) if has_findings else list_own_data(data)
+        dataset = decode_dataset(listed, data, summarize=summarize)
         self.summaries.save()
         found = ((sample, summarize(sample)) for sample in dataset.samples)
         seen = [(sample, each) for sample, each in found if isinstance(each, ImageSummary)]

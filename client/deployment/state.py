@@ -97,9 +97,11 @@ class SiteState:
         return {f"data.{key}": value for key, value in stored.items()}
 
     def status(self) -> dict[str, Any]:
-        name, running, spent = self.name(), is_held(self.lock), Ledger().total()
-        with suppress(DamagedError):  # The site rebuilds it, or its problem says why not.
-            spent = Ledger.read(self.path).total()
+        name, running = self.name(), is_held(self.lock)
+        try:
+            spent = Ledger.read(self.path).total() | {"ledger_damaged": False}
+        except DamagedError:  # The site rebuilds it, or its problem says why not.
+            spent = Ledger().total() | {"ledger_damaged": True}
         found = {"site": name, "running": running, **Health(self.path).status(running), **spent}
         found |= read_activity(self.path, running) | {"epsilon_limit": None}
         with suppress(InputError):

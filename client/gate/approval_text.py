@@ -63,7 +63,7 @@ def describe_survey(query: Query, policy: Policy) -> dict[str, list[str]]:
             "The numbers of patients, cases and images, and of files that cannot be used.",
             *([labels] if policy.label_counts else []),
             "Rounded shares of the kinds of image, such as CT, and of their sizes and brightness.",
-            f"No number is of fewer than {policy.min_count} patients.",
+            f"A count below {policy.min_count} is sent as {policy.min_count}.",
             "Which models are installed, whether there is a graphics card, and how fast it is.",
         ],
         "Who can see it": ["The coordinator and the consortium's leads. No noise is added."],

@@ -25,6 +25,10 @@ _NEVER_MASKED = {
 }
 
 
+class NoAuditLogError(InputError):
+    """The site has had no message yet, as far as its other records show."""
+
+
 @dataclass
 class StudyAudit:
     name: str
@@ -70,7 +74,7 @@ def audit(state: str | Path, *, expect: str | None = None) -> Audit:
     if not log.exists() and (lacking := unlogged_studies(folder)):
         raise RunError(f"The audit log {log.path} is gone, with the study {listing(lacking)}.")
     if not log.exists():
-        raise InputError(
+        raise NoAuditLogError(
             f"{folder} has no audit log. Give the --state folder of a site that has had a message."
         )
     lines, last_hash, awaited = 0, None, expect and expect.strip().lower()

@@ -25,7 +25,7 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
 
 
 def draw(explanation: Explanation, prediction: Prediction) -> Image.Image:
-    """It names no patient and no file but for a case's own images, so that it can go to a PACS."""
+    """It names no patient and no file, so that it can go to a PACS."""
     name, panels = explanation.name, explanation.panels
     title = f"{name}: probability {prediction.probabilities[name]:.1%}"
     if prediction.label != name:
@@ -69,8 +69,7 @@ def _side_by_side(images: list[Image.Image], captions: list[str]) -> Image.Image
     for place, image in enumerate(images):
         row.paste(image.resize((side, side), Image.Resampling.BICUBIC), (place * step, 0))
     for place, caption in enumerate(captions):
-        shown = caption[-28:].encode(errors="replace").decode()
-        ImageDraw.Draw(row).text((place * step, side + 3), shown, _QUIET, _font(14))
+        ImageDraw.Draw(row).text((place * step, side + 3), caption, _QUIET, _font(14))
     return row
 
 

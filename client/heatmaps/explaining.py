@@ -59,7 +59,7 @@ class Explainer:
             logits = [inference.batch_logits(self._classifier, batch) for batch in batches]
             scores = np.concatenate(logits) @ contrast.numpy()
         order = np.argsort(-scores, kind="stable").tolist()
-        panels = [self._panel(images[i], contrast, len(images) > 1) for i in order[:_MOST_SHOWN]]
+        panels = [self._panel(images, i, contrast) for i in order[:_MOST_SHOWN]]
         return Explanation(name, panels, _slide_map(images, scores, images[order[0]]))
 
     def _contrast(self, prediction: Prediction) -> tuple[str, Tensor]:
@@ -72,11 +72,12 @@ class Explainer:
         rivals = torch.tensor([*logits.values()]).masked_fill(is_own, -torch.inf).softmax(0)
         return name, is_own.float() - rivals if is_single else is_own.float()
 
-    def _panel(self, image: Sample, contrast: Tensor, is_one_of_many: bool) -> Panel:
+    def _panel(self, images: list[Sample], index: int, contrast: Tensor) -> Panel:
+        image = images[index]
         pixels = self._learner.backbone.preprocess(image.open())
         values = ((pixels - self._black) / (self._white - self._black)).clamp(0, 1)
         seen = Image.fromarray((255 * values).round().byte().permute(1, 2, 0).numpy())
-        caption = image.name.rpartition("/")[2] if is_one_of_many else ""
+        caption = f"image {index + 1} of {len(images)}" if len(images) > 1 else ""
         if isinstance(source := image.source, ScanImages):
             kind = "tile" if source.scan.kind == "slide" else "slice"
             caption = f"{kind} {int(image.name) + 1} of {source.scan.size}"

@@ -31,19 +31,20 @@ _HEADERS: dict[Key, re.Pattern[str]] = {
 _ROWS = ".rows"
 
 
-def copies_folder(settings: DataSettings, state: Path | None = None) -> Path:
-    """One for each PACS: in a site's state folder, or else in the user's own cache."""
-    name = hashlib.sha256(str(settings.pacs).encode()).hexdigest()[:12]
-    return (state or store.home()) / "pacs" / name
+def copies_folder(table: Path, settings: DataSettings) -> Path:
+    """One for each PACS, below `data.image_folder` or else in the user's own cache."""
+    name, given = (
+        hashlib.sha256(str(settings.pacs).encode()).hexdigest()[:12],
+        settings.image_folder,
+    )
+    return (table.parent / Path(given).expanduser() if given else store.home() / "pacs") / name
 
 
 def keep_in_state(settings: DataSettings, state: Path | None) -> DataSettings:
     """The settings with which a site's copies lie in its state folder, unless it chose another."""
     if not settings.pacs or settings.image_folder or state is None:
         return settings
-    return settings.model_copy(
-        update={"image_folder": str(copies_folder(settings, state.resolve()))}
-    )
+    return settings.model_copy(update={"image_folder": str(state.resolve() / "pacs")})
 
 
 def key_of(header: str) -> Key | None:

@@ -129,8 +129,8 @@ def _fetch_series(
         partial.mkdir(parents=True)
         try:
             pacs.retrieve(study, series, keep)
-        except NotThereError:
-            raise _NoFilesError("the PACS lists it, but does not have its images") from None
+        except NotThereError as error:
+            raise _NoFilesError(str(error)) from None
         if (got := len(list(partial.glob("*.dcm")))) < max(1, count):
             raise _NoFilesError(f"the PACS sent only {got} of the {count} images of a series")
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,7 +1,9 @@
 """A prediction as DICOM, in the patient's own study: a Structured Report and its heat map."""
 
 import hashlib
-from collections.abc import Sequence
+import logging
+import re
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Any
 
@@ -11,6 +13,7 @@ from PIL import Image
 from pydicom import Dataset
 from pydicom.sr.codedict import codes
 from pydicom.uid import generate_uid
+from pydicom.valuerep import DA, TM
 
 from fedprompt.client.data.images.dicom import RESULT_MARK
 from fedprompt.common.tasks.base import Prediction
@@ -23,7 +26,13 @@ _MAY_BE_EMPTY = (
     *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
     *("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName"),
 )
+_PARSERS: dict[str, Callable[[str], object]] = {
+    "PatientSex": hd.PatientSexValues,
+    **{"PatientBirthDate": DA, "StudyDate": DA, "StudyTime": TM},
+}
 _LONGEST_MEANING = 64
+
+logging.getLogger("highdicom").setLevel(logging.CRITICAL)  # It quotes patients' data.
 
 
 def result_instances(
@@ -54,8 +63,7 @@ def result_instances(
         }
 
     for each in sources:
-        for name in _MAY_BE_EMPTY:
-            each.setdefault(name, None)
+        _clean_header(each)
     content = _report_content(prediction, sources, model, digest, uid("finding"))
     report = hd.sr.ComprehensiveSR(sources, content, is_complete=True, **identity("result", 0))
     capture = hd.sc.SCImage.from_ref_dataset(
@@ -71,13 +79,31 @@ def result_instances(
     for name in ("PatientOrientation", "Laterality"):
         setattr(capture, name, None)
     capture.ImageType = ["DERIVED", "SECONDARY"]
-    capture.BurnedInAnnotation = "NO"  # The text in it names no patient.
+    # Our own text names no patient, but the images in it may.
+    stated = {each.get("BurnedInAnnotation") for each in sources}
+    if "YES" in stated or stated == {"NO"}:
+        capture.BurnedInAnnotation = "YES" if "YES" in stated else "NO"
     capture.ImageComments = _CAUTION
     for instance in (report, capture):
         instance.copy_patient_and_study_information(sources[0])
         instance.SpecificCharacterSet = "ISO_IR 192"
         instance.ContentQualification = "RESEARCH"
     return [report, capture]
+
+
+def _clean_header(source: Dataset) -> None:
+    """Brings its text to UTF-8, and empties what may be empty if it is missing or not valid."""
+    source.decode()
+    source.SpecificCharacterSet = "ISO_IR 192"
+    for name in _MAY_BE_EMPTY:
+        source.setdefault(name, None)
+    for name, parse in _PARSERS.items():
+        try:
+            text = str(source.get(name) or "").strip()
+            if text and not (parse(text) and re.fullmatch(r"[\dA-Z]+(\.\d+)?", text)):
+                raise ValueError
+        except ValueError:
+            setattr(source, name, None)
 
 
 def _report_content(

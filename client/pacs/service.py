@@ -27,6 +27,7 @@ _PAGE = 200
 # Without it, a PACS decompresses each image, or refuses those that it cannot.
 _AS_STORED = (("application/dicom", "*"),)
 _UNDEFINED_LENGTH = 0xFFFFFFFF
+_OF_ONE_SERIES = (400, 403, 404, 406, 410, 500)
 _PASSING = (408, 429, 500, 502, 503, 504)
 
 Result = TypeVar("Result")
@@ -67,6 +68,8 @@ class Pacs:
         logging.getLogger("dicomweb_client").setLevel(logging.CRITICAL)  # It logs patients' UIDs.
         session = requests.Session()
         session.auth, self.address = _sign, address
+        # Without TLS a proxy would read the credentials and the images.
+        session.trust_env = address.startswith("https:")
         self._client = DICOMwebClient(address, session, timeout=_TIMEOUT_SECONDS)
         self._client.set_http_retry_params(retry=False)
 
@@ -98,7 +101,24 @@ class Pacs:
                     raise requests.ConnectionError
                 keep(instance)
 
-        self._call(each_instance)
+        try:
+            self._call(each_instance)
+        except InputError as error:
+            status = getattr(error, "status", None)
+            if status not in _OF_ONE_SERIES:
+                raise
+            self.series_of(study)  # If this fails too, the trouble is not that series' own.
+            raise NotThereError(
+                f"the PACS lists it, but does not give its images (HTTP {status})"
+            ) from None
+
+    def why_not_its_study(self, instance: Dataset) -> str | None:
+        """Storing there would create a patient, or undo a correction of whose study it is."""
+        found = self.find_studies("StudyInstanceUID", str(instance.StudyInstanceUID))
+        if not found:
+            return "the PACS does not have its study"
+        own, theirs = (str(each.get("PatientID") or "").strip() for each in (instance, found[0]))
+        return None if theirs in (own, "") else "the PACS has its study under another Patient ID"
 
     def store(self, instance: Dataset) -> None:
         """Does nothing if the PACS has its series already."""
@@ -160,18 +180,7 @@ class Pacs:
             yield
         except requests.HTTPError as error:
             status = 0 if error.response is None else error.response.status_code
-            said = f"HTTP {status}"
-            if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-                raise InputError(
-                    f"{pacs} refuses the credentials ({said}). They are missing or wrong, or the "
-                    f"token has expired. Set {_VARIABLE}TOKEN, or {_VARIABLE}USER and "
-                    f"{_VARIABLE}PASSWORD, and run this again."
-                ) from None
-            if status in _PASSING:
-                raise PacsAwayError(f"{pacs} has trouble of its own ({said}).") from None
-            if status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
-                raise NotThereError(f"{pacs} does not have what was asked for ({said}).") from None
-            raise InputError(f"{pacs} refuses the request ({said}).") from None
+            raise _http_error(pacs, status) from None
         except requests.exceptions.SSLError:
             raise InputError(
                 f"{pacs} has a certificate that is not trusted here. Set REQUESTS_CA_BUNDLE to the "
@@ -194,3 +203,21 @@ class Pacs:
             raise InputError(
                 f"{pacs} does not answer as a DICOMweb service does ({type(error).__name__})."
             ) from None
+
+
+def _http_error(pacs: str, status: int) -> InputError:
+    said = f"HTTP {status}"
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        error = InputError(
+            f"{pacs} refuses the credentials ({said}). They are missing or wrong, or the token has "
+            f"expired. Set {_VARIABLE}TOKEN, or {_VARIABLE}USER and {_VARIABLE}PASSWORD, and run "
+            "this again."
+        )
+    elif status in _PASSING:
+        error = PacsAwayError(f"{pacs} has trouble of its own ({said}).")
+    elif status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
+        error = NotThereError(f"{pacs} does not have what was asked for ({said}).")
+    else:
+        error = InputError(f"{pacs} refuses the request ({said}).")
+    vars(error)["status"] = status
+    return error

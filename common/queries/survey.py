@@ -7,7 +7,7 @@ from pydantic import Field
 
 from fedprompt.common.queries.base import Disclosure, Query
 from fedprompt.common.settings.section import Text
-from fedprompt.common.wire.messages import Body, Count, Digest
+from fedprompt.common.wire.messages import Body, Count, Digest, Rule
 
 Modality = Literal[
     "CT",
@@ -36,7 +36,8 @@ class SurveyReply(Body):
     cases: Count
     images: Count
     skipped: Count
-    # These four are `None` where the policy withholds the counts of labels.
+    # These four are `None` where the policy withholds the counts of labels. `labels` is sent only
+    # without classes: beside `has_classes` it would count those that are too small.
     labels: Count | None = None
     has_classes: tuple[bool, ...] | None = None
     unmatched_labels: Count | None = None
@@ -51,6 +52,8 @@ class SurveyReply(Body):
     backbone: BackboneState
     fingerprint: Digest | None = None
     installed: tuple[bool, ...] = Field(default=(), max_length=MOST_BACKBONES)
+    # The rule by which its policy would decline the study.
+    would_decline: Rule | None = None
     device: Literal["cpu", "cuda"]
     threads: Count
     first_round_seconds: Count | None = None
@@ -67,7 +70,7 @@ class SurveyQuery(Query):
     def reply_fields(self) -> Mapping[str, Disclosure]:
         sizes = ("patients", "cases", "images", "skipped", "first_round_seconds")
         labels = ("labels", "has_classes", "unmatched_labels", "unmatched_images")
-        machine = ("backbone", "fingerprint", "installed", "device", "threads")
+        machine = ("backbone", "fingerprint", "installed", "would_decline", "device", "threads")
         return {
             **dict.fromkeys(sizes, Disclosure.COUNTS),
             **dict.fromkeys(labels, Disclosure.LABELS),

@@ -140,7 +140,8 @@ def resolve(values: Values, defaults: Values | None = None) -> Study:
     """The checked study that `values` make, on top of `defaults` or else those of their method."""
     if path := values.get("given_model"):
         model = read_given_model(path)
-        stored = flatten(model.study.model_dump()) | {"given_study": model.origin}
+        # Without any path in it: the file may be someone else's.
+        stored = flatten(model.study.shareable().model_dump()) | {"given_study": model.origin}
         return _validate(inherit_from_model(stored, values), STORED)
     if values.get("given_study"):
         raise InputError("given_study is read from the given model, and cannot be set.")

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,7 +70,7 @@ class Control:
         values = submission.without_local_settings(values)
         if values.get("given_model"):
             raise InputError("A survey takes no given model.")
-        study = resolve(drop_unused(values) | {"name": "survey"})
+        study = resolve(self._latest_classes() | drop_unused(values) | {"name": "survey"})
         submission.require_known_sites(study, self.kit)
         control, key = submission.wait_for_coordinator(self.kit), secrets.token_hex(8)
         submission.wait_until(lambda: not control.survey_request(), SURVEY_SECONDS)
@@ -110,6 +111,14 @@ class Control:
         with paths[file].open("rb") as opened:
             opened.seek(offset)
             return base64.b64encode(opened.read(PIECE_BYTES)).decode()
+
+    def _latest_classes(self) -> Values:
+        """Those of the latest study, for a survey that names none."""
+        control, infos = ControlFiles.of(self.kit), []
+        for name in control.studies() if control else ():
+            with suppress(InputError):
+                infos.append(self._folder(name).info())
+        return {"classes": max(infos, key=lambda info: info.created).study.classes} if infos else {}
 
     def _files(self) -> ControlFiles:
         if (control := ControlFiles.of(self.kit)) is None:

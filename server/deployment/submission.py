@@ -33,6 +33,9 @@ def submit(kit: ServerKit, values: Values, observer: Observer, lead: str) -> Run
     """
     values = without_local_settings(values)
     study, stored = resolve(drop_unused(values)), ControlFiles.of(kit)
+    # The first in the queue is running, and repairs itself.
+    if stored and study.name in stored.studies() and study.name not in stored.queue()[:1]:
+        _repair(stored.folder(study.name), observer)
     if not (stored and stored.folder(study.name).holds_run()):
         resolve(values)  # A new study's method must honour every setting.
     elif "name" in values and not study.classes:
@@ -42,11 +45,7 @@ def submit(kit: ServerKit, values: Values, observer: Observer, lead: str) -> Run
     folder = control.folder(study.name)
     if study.name in control.queue() and control.progress(study.name)["state"] in ENDED:
         wait_until(lambda: study.name not in control.queue())
-    # The first in the queue is running, and repairs itself.
-    is_running = study.name in control.queue()[:1]
-    if holds_study(folder) and study.name in control.studies() and not is_running:
-        with folder.locked():
-            repair_run(folder, observer)
+        _repair(folder, observer)
     if folder.holds_run() and folder.info().study.data.path:
         raise InputError(f"{folder.path} holds a simulation. Give the study another name.")
     if folder.holds_run():
@@ -68,6 +67,12 @@ def submit(kit: ServerKit, values: Values, observer: Observer, lead: str) -> Run
     for note in info.notes:
         observer.note(note)
     return folder
+
+
+def _repair(folder: RunFolder, observer: Observer) -> None:
+    if holds_study(folder):
+        with folder.locked():
+            repair_run(folder, observer)
 
 
 def check_new(kit: ServerKit, values: Values, lead: str) -> RunInfo:

@@ -127,6 +127,7 @@ def survey_values(found: Mapping[str, Any]) -> dict[str, Any]:
         "survey": found,
         "rows": rows,
         "remarks": remarks,
+        "verdict": survey.survey_verdict(found),
         "picture": survey.survey_picture(found),
     }
 
@@ -152,6 +153,7 @@ def study_file(study: Study) -> str:
     elif study.codebook_key:  # Unset, it might get a built-in one.
         section, _, key = SHARED_CODEBOOK.partition(".")
         values.setdefault(section, {})[key] = "none"
+    values["data"].pop("pacs", None)
     values["compute"] = {"precision": study.compute.precision}
     if study.data.path is None:
         del values["partition"], values["compute"]

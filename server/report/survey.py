@@ -44,6 +44,10 @@ def survey_remarks(survey: Mapping[str, Any]) -> list[str]:
             remarks.append(f"{site} {formatting.reason(own['problem'])}.")
         elif lacking := [name for name, has in (own["classes"] or {}).items() if not has]:
             remarks.append(f"{site} has no patients, or too few, of: {listing(lacking, 10)}.")
+        if rule := own.get("would_decline"):
+            remarks.append(
+                f"{site} would decline this {survey['method']} study, under its rule {rule}."
+            )
     answered = [own for own in sites.values() if not own["problem"]]
     if answered and not survey["classes"]:
         remarks.append(
@@ -54,6 +58,17 @@ def survey_remarks(survey: Mapping[str, Any]) -> list[str]:
         others = f" All of them have: {listing(shared)}." if shared else ""
         remarks.append(f"No site can run {survey['method']} on {survey['backbone']}.{others}")
     return remarks
+
+
+def survey_verdict(survey: Mapping[str, Any]) -> str:
+    """For a survey without flags: how much that means."""
+    sites = survey["sites"].values()
+    answered = sum(not own["problem"] for own in sites)
+    if answered < 2:
+        return f"{'Only one site has' if answered else 'No site has'} answered."
+    who = "site" if answered == len(sites) else f"site of the {answered} that answered"
+    unchecked = "" if survey["classes"] else " Their labels' spelling was not compared."
+    return f"No {who} differs from the others.{unchecked}"
 
 
 def survey_picture(survey: Mapping[str, Any]) -> bytes | None:
@@ -89,10 +104,8 @@ def _draw(axes: Axes, sites: Mapping[str, Any], key: str, title: str, share: str
 
 
 def _classes(own: Mapping[str, Any]) -> str:
-    if own["labels"] is None:
-        return "withheld"
     if own["classes"] is None:
-        return f"{own['labels']} labels"
+        return "withheld" if own["labels"] is None else f"{own['labels']} labels"
     unmatched = f", {own['unmatched_labels']} unmatched" if own["unmatched_labels"] else ""
     return f"{sum(own['classes'].values())} of {len(own['classes'])}{unmatched}"
 

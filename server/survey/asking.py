@@ -43,7 +43,7 @@ def run_survey(exchange: Exchange, study: Study, lead: str) -> dict[str, Any]:
             answers[each.site or ""] = reply
         except RefusedError as error:
             problems[each.site or ""] = error.reason
-    flags = find_flags(answers)
+    flags = find_flags(answers, skips_labels=study.data.unknown_labels == "skip")
     return {
         "taken": timestamp(),
         "by": lead,
@@ -67,7 +67,7 @@ def _describe(reply: SurveyReply, study: Study) -> dict[str, Any]:
         else dict(zip(study.classes, reply.has_classes, strict=True))
     )
     installed = zip(_USUAL_BACKBONES, reply.installed, strict=False)
-    return reply.model_dump(exclude={"has_classes"}) | {
+    return reply.model_dump(mode="json", exclude={"has_classes"}) | {
         "classes": has,
         "modality": dict(zip(MODALITIES, reply.modality, strict=True)),
         "side": dict(zip(SIDE_NAMES, reply.side, strict=True)),

@@ -24,69 +24,83 @@ _FAR, _NOTICEABLE, _MIRROR_FITS = 0.2, 0.08, 1 / 3
 _OTHER_SIZE = 1.5
 _OTHER_MODALITY = 0.5
 _MANY_SKIPPED = 0.05
+# A site raises a small count to its `min_count`, so that so few may be just one.
+_FEW_FILES = 5
 
 
-def find_flags(answers: Mapping[str, SurveyReply]) -> dict[str, list[str]]:
-    """For each site, a sentence on each thing that is wrong or unlike the others."""
+def find_flags(answers: Mapping[str, SurveyReply], skips_labels: bool) -> dict[str, list[str]]:
+    """For each site, a sentence on each thing that is wrong or unlike the others.
+
+    A site is unlike the others unless over half of all sites are like it. So where there is no
+    such majority, as with two sites, all are flagged.
+    """
     flags = {}
     for site, own in answers.items():
-        # With three sites or more, the median of all is that of the usual ones.
-        peers = [each for name, each in answers.items() if name != site or len(answers) > 2]
         others = [each for name, each in answers.items() if name != site]
-        flags[site] = [*_of_labels(own, others), *(_of_images(own, peers) if peers else ())]
-        flags[site] += _of_backbone(own, others)
+        flags[site] = list(_faults(own, others, skips_labels))
+        for compare in (_compare_brightness, _compare_sizes, _compare_kinds, _compare_weights):
+            found = [text for each in others if (text := compare(own, each)) is not None]
+            differences = Counter(filter(None, found))
+            if differences and 2 * differences.total() >= len(found) + 1:
+                flags[site].append(differences.most_common(1)[0][0])
     return flags
 
 
-def _of_labels(own: SurveyReply, others: Sequence[SurveyReply]) -> Iterator[str]:
+def _faults(own: SurveyReply, others: Sequence[SurveyReply], skips_labels: bool) -> Iterator[str]:
     counts = [each.labels for each in others if each.labels]
-    if own.unmatched_labels:
+    # A study that skips other labels expects some.
+    usual = min((each.unmatched_labels or 0 for each in others), default=0) * skips_labels
+    if (own.unmatched_labels or 0) > usual:
         yield (
-            f"It has {counted(own.unmatched_labels, 'label')} that no class matches, on "
+            f"It has {counted(own.unmatched_labels or 0, 'label')} that no class matches, on "
             f"{counted(own.unmatched_images or 0, 'image')}. `fedprompt check` names them there."
         )
-    elif (
-        own.has_classes is None
-        and len(counts) > 1
-        and (own.labels or 0) > min(counts) == max(counts)
-    ):
+    elif len(counts) > 1 and (own.labels or 0) > min(counts) == max(counts):
         yield f"It has {own.labels} labels, and every other site {counts[0]}. One may be misspelt."
-    if own.skipped > _MANY_SKIPPED * (own.skipped + own.images):
+    if own.skipped > max(_FEW_FILES, _MANY_SKIPPED * (own.skipped + own.images)):
         yield f"It skips {counted(own.skipped, 'file')}. `fedprompt check` says why there."
-
-
-def _of_images(own: SurveyReply, peers: Sequence[SurveyReply]) -> Iterator[str]:
-    usual, mine = _median([each.brightness for each in peers]), _cumulative(own.brightness)
-    distance = abs(mine - usual).mean()
-    mirrored = abs(_cumulative(own.brightness[::-1]) - usual).mean()
-    if distance > _NOTICEABLE and mirrored < _MIRROR_FITS * distance:
-        yield "Its images look inverted: their brightness is the negative of the other sites'."
-    elif distance > _FAR:
-        how = "darker" if mine.mean() > usual.mean() else "brighter"
-        yield f"Its images are much {how} than the other sites'."
-    shift = (_median([each.side for each in peers]) - _cumulative(own.side)).sum()
-    if abs(shift) > _OTHER_SIZE:
-        yield f"Its images are much {'larger' if shift > 0 else 'smaller'} than the other sites'."
-    shares = np.median([each.modality for each in peers], axis=0)
-    if shares.any() and np.minimum(shares, own.modality).sum() < _OTHER_MODALITY * shares.sum():
-        kinds = (MODALITIES[int(np.argmax(each))] for each in (own.modality, shares))
-        yield "Its commonest kind of image is {!r}, and the other sites' is {!r}.".format(*kinds)
-
-
-def _of_backbone(own: SurveyReply, others: Sequence[SurveyReply]) -> Iterator[str]:
-    ready = Counter(each.fingerprint for each in others if each.backbone == "ready")
-    if own.backbone != "ready" and ready:
+    if own.backbone != "ready" and any(each.backbone == "ready" for each in others):
         yield f"The backbone is {own.backbone} there."
-    # Its own vote counts too, but of two sites that differ both are flagged.
-    elif ready and max(ready.values()) > ready[own.fingerprint] + (len(others) > 1):
-        yield "Its backbone has the same name as the other sites', and other weights."
+
+
+# Each of these says how a site differs from another: "" if it does not, `None` if one cannot tell.
+
+
+def _compare_brightness(own: SurveyReply, other: SurveyReply) -> str | None:
+    if not (any(own.brightness) and any(other.brightness)):
+        return None
+    mine, theirs = _cumulative(own.brightness), _cumulative(other.brightness)
+    distance = abs(mine - theirs).mean()
+    mirrored = abs(_cumulative(own.brightness[::-1]) - theirs).mean()
+    if distance > _NOTICEABLE and mirrored < _MIRROR_FITS * distance:
+        return "Its images look inverted: their brightness is the negative of other sites'."
+    how = "darker" if mine.mean() > theirs.mean() else "brighter"
+    return f"Its images are much {how} than other sites'." if distance > _FAR else ""
+
+
+def _compare_sizes(own: SurveyReply, other: SurveyReply) -> str | None:
+    if not (any(own.side) and any(other.side)):
+        return None
+    shift = (_cumulative(other.side) - _cumulative(own.side)).sum()
+    how = "larger" if shift > 0 else "smaller"
+    return f"Its images are much {how} than other sites'." if abs(shift) > _OTHER_SIZE else ""
+
+
+def _compare_kinds(own: SurveyReply, other: SurveyReply) -> str | None:
+    if not (any(own.modality) and any(other.modality)):
+        return None
+    if np.minimum(own.modality, other.modality).sum() >= _OTHER_MODALITY * sum(other.modality):
+        return ""
+    kinds = (MODALITIES[int(np.argmax(each.modality))] for each in (own, other))
+    return "Its commonest kind of image is {!r}, where other sites have {!r}.".format(*kinds)
+
+
+def _compare_weights(own: SurveyReply, other: SurveyReply) -> str | None:
+    if own.backbone != "ready" or other.backbone != "ready":
+        return None
+    is_same = own.fingerprint == other.fingerprint
+    return "" if is_same else "Its backbone has the same name as other sites', and other weights."
 
 
 def _cumulative(shares: Sequence[int]) -> np.ndarray:
-    """Not a number where a site has told of no bin, so that it is flagged for nothing."""
-    return np.cumsum(shares) / sum(shares) if any(shares) else np.full(len(shares), np.nan)
-
-
-def _median(distributions: Sequence[Sequence[int]]) -> np.ndarray:
-    told = [each for each in distributions if any(each)] or distributions
-    return np.asarray(np.median([_cumulative(each) for each in told], axis=0))
+    return np.asarray(np.cumsum(shares) / sum(shares))

@@ -319,6 +319,8 @@ def _why_no_scan(file: Dataset) -> str:
         return "its Image Type is " + "\\".join(types)
     if file.get("Modality") in _OTHER_MODALITIES:
         return f"its Modality is {file.Modality}"
+    if _code(file, "ConversionType") == "SD":
+        return "it is a scanned document"
     if kind in _OTHER_CLASSES:
         return f"it is a DICOM {kind.name.removesuffix(' Storage')}"
     if "For Processing" in kind.name or _code(file, "PresentationIntentType") == "FOR PROCESSING":

@@ -49,7 +49,7 @@ _UNSUPPORTED_START = re.compile(
 )
 
 # Real archives break the standard in many harmless ways, and the warnings quote patients' data.
-warnings.filterwarnings("ignore", module=r"pydicom\b")
+warnings.filterwarnings("ignore", module=r"(py|high)dicom\b")
 # Our own limit is lower, and says so.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 

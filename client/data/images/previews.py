@@ -34,7 +34,7 @@ def claim_folder(folder: Path, flag: str) -> None:
         is_ours = (folder / PREVIEW_MARK).exists()
         if folder.exists() and not is_ours and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} is not an empty folder. Choose another {flag}.")
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         (folder / PREVIEW_MARK).touch()
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {first_line(error)}.") from error

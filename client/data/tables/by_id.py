@@ -27,6 +27,11 @@ def files_by_id(ids: Iterable[str], names: Sequence[str]) -> dict[str, list[str]
     usual = max(
         sorted(parents), key=lambda d: sum(1 / len(p) for p in parents[d].values()), default=0
     )
+    # Numbers that recur in about as many folders as there are numbers count slices, not patients.
+    recurring = {k: own for k, own in parents[usual].items() if k.isdecimal() and len(own) > 1}
+    folders = {folder for own in recurring.values() for folder in own}
+    if 2 * min(len(folders), len(recurring)) > len(parents[usual]):
+        return {}
     found = defaultdict(list)
     for name in names:
         own = [steps[step] for step in name.split("/")]

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from fedprompt.client.data.dataset import PART_NAMES
@@ -169,25 +170,41 @@ class _Chooser:
     def image(self, locator: Locator) -> tuple[int, bool]:
         """The column that finds the files, and whether it does so by ids."""
         self._require_separators()
-        column = self.find("image") if self.settings.image_column.lower() != "none" else None
-        if column is not None:
-            cells = [*filter(None, self.table.columns[column])]
-            cells = cells[:: 1 + len(cells) // _ROWS_TRIED]
-            exact = sum(bool(locator.find(cell)[0]) for cell in cells)
-            if 2 * exact >= len(cells) or self._holds_files(column) or not self.settings.case:
-                return column, False
-            return column, len(files_by_id(cells, locator.images)) > exact
         label = fold_name(self.settings.label_column)
         others = [
             n for n, name in enumerate(self.table.header) if name and fold_name(name) != label
         ]
+        column = self.find("image") if self.settings.image_column.lower() != "none" else None
+        if column is not None:
+            cells = [*filter(None, self.table.columns[column])]
+            cells = cells[:: 1 + len(cells) // _ROWS_TRIED]
+            exact = sum(map(partial(self._finds, locator, column), cells))
+            if 2 * exact >= len(cells) or self._holds_files(column) or not self.settings.case:
+                return column, False
+            # A column `id` may only count the rows, beside one of patients.
+            is_given = self.settings.image_column.lower() != "auto"
+            best = None if is_given else self._id_column(others, locator)
+            if best is not None and best != column:
+                return best, True
+            return column, len(files_by_id(cells, locator.images)) > exact
         if self._data_in_header() or (column := self._id_column(others, locator)) is None:
             raise self.lacking("image")
         return column, True
 
+    def _finds(self, locator: Locator, column: int, cell: str) -> bool:
+        """A cell that fits several files is an error, unless a column of patients may serve."""
+        try:
+            return bool(locator.find(cell)[0])
+        except InputError:
+            is_likely = _key_of(self.table.header[column]) in _LIKELY["image"].split()
+            if is_likely and cell.isdecimal() and _IDS & {*map(_key_of, self.table.header)}:
+                return False
+            raise
+
     def _id_column(self, columns: Sequence[int], locator: Locator) -> int | None:
         """The one that finds the most files, and of those the one with the most ids.
 
+        The files of one that is named like an id count twice.
         A label or a hospital's code can begin names too, but has many rows for each value.
         """
         finds: dict[int, tuple[int, int]] = {}
@@ -199,7 +216,7 @@ class _Chooser:
             if is_id or (2 * len(ids) > len(cells) and key not in _USUAL["label"].split()):
                 found = files_by_id(ids, locator.images)
                 if found and (is_id or 4 * len(found) > len(ids)):
-                    finds[column] = (sum(map(len, found.values())), len(found))
+                    finds[column] = ((1 + is_id) * sum(map(len, found.values())), len(found))
         return max(finds, key=finds.__getitem__, default=None)
 
     def _require_separators(self) -> None:

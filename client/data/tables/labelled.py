@@ -237,8 +237,8 @@ def _unlisted_notes(locator: Locator, listed: set[str]) -> list[str]:
 
 def image_root(table: Path, settings: DataSettings) -> Path:
     """The folder that the names of a table's images are relative to."""
-    if settings.pacs and not settings.image_folder:
-        return copies.copies_folder(settings)
+    if settings.pacs:
+        return copies.copies_folder(table, settings)
     return table.parent / Path(settings.image_folder or "").expanduser()
 
 

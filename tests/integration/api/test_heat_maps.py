@@ -1,6 +1,7 @@
 """Heat maps find what decides a class, and every kind of case gets its picture."""
 
 import numpy as np
+import pydicom
 import pytest
 from PIL import Image
 
@@ -10,6 +11,7 @@ from fedprompt.client.data.images.files import PREVIEW_MARK
 from fedprompt.common.errors import InputError
 from hospitals import write_cases
 from pictures import CLASSES
+from scans import write_images, write_table
 from studies import METHODS, Federation
 from volumes import slide_pixels, volume, write_nifti, write_series, write_slide
 
@@ -140,3 +142,36 @@ def test_only_dicom_gets_a_dicom_result_and_nothing_is_sent_without_an_address(
     assert (len(results), len(list(model.predict(tmp_path / "series")))) == (2, 1)
     with pytest.raises(InputError, match="--store needs"):
         model.predict(inputs, store=True)
+
+
+@pytest.mark.parametrize(
+    ("given", "written"),
+    [
+        (
+            {"SpecificCharacterSet": ["", "ISO 2022 IR 87"], "PatientName": "山田^太郎"},
+            {"PatientName": "山田^太郎"},
+        ),
+        (
+            {"PatientSex": "U", "PatientBirthDate": "00000000"},
+            {"PatientSex": "", "PatientBirthDate": ""},
+        ),
+        (
+            {"StudyDate": "2024.01.01", "StudyTime": "120000.5"},
+            {"StudyDate": "", "StudyTime": "120000.5"},
+        ),
+        ({"BurnedInAnnotation": "YES", "PatientName": "ONEWORD"}, {"BurnedInAnnotation": "YES"}),
+        ({}, {"BurnedInAnnotation": None}),
+    ],
+)
+def test_a_result_is_written_whatever_the_header_s_blemishes(model, tmp_path, given, written):
+    write_series(tmp_path / "series", volume(), **given)
+    list(model.predict(tmp_path / "series", dicom=tmp_path / "out"))
+    capture = pydicom.dcmread(next(tmp_path.glob("out/OT.*")))
+    assert {name: capture.get(name) for name in written} == written
+
+
+def test_an_id_names_its_picture_whole(model, tmp_path):
+    write_images(tmp_path, ["a.png", "b.png"])
+    table = write_table(tmp_path, [("image", "patient"), ("a.png", "2024/001"), ("b.png", "CT.1a")])
+    rows = model.predict(table, heatmaps=tmp_path / "maps", settings={"data.case": "patient"})
+    assert [row.heatmap.name for row in rows] == ["2024_001.png", "CT.1a.png"]

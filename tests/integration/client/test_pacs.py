@@ -14,6 +14,7 @@ from fedprompt.client.pacs import service
 from fedprompt.common.errors import InputError, PacsAwayError
 from fedprompt.common.settings.loading import given_values, resolve
 from fedprompt.server.deployment.submission import without_local_settings
+from ports import free_port
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +105,7 @@ def test_a_row_that_cannot_be_had_is_named_with_its_cause_and_asked_for_again(pa
         "LATER": "row 2: the PACS does not have it",
         "A*": "row 3: it is not a valid UID or accession number",
         "A002": "row 4: the PACS has studies of several patients under it",
-        "A003": "row 5: the PACS lists it, but does not have its images",
+        "A003": "row 5: the PACS lists it, but does not give its images (HTTP 410)",
     }
     pacs.fault = lambda path, body: (503, b"")
     assert len(check().skipped) == 4
@@ -113,6 +114,42 @@ def test_a_row_that_cannot_be_had_is_named_with_its_cause_and_asked_for_again(pa
     for file in pacs.files[:4]:
         file.AccessionNumber = "LATER"
     assert reasons(check()).keys() == {"A*", "A002"}
+
+
+@pytest.mark.parametrize("status", [403, 406, 500])
+def test_one_series_that_is_refused_holds_up_no_other(pacs, check, rows, status):
+    pacs.fault = lambda path, body: (
+        (status, b"") if path.endswith(rows[1][COLUMNS[2]]) else (200, body)
+    )
+    assert list(reasons(check())) == ["A001"]
+
+
+def test_a_chosen_folder_keeps_each_pacs_apart_and_from_other_users(
+    pacs, check, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.delenv("no_proxy")
+    (folder := tmp_path / "copies").mkdir(0o755)
+    for address in (pacs.address, pacs.address.replace("127.0.0.1", "localhost")):
+        check(**{"data.image_folder": str(folder), "data.pacs": address})
+    assert [stat.S_IMODE(each.stat().st_mode) for each in folder.iterdir()] == [0o700] * 2
+    assert len(pacs.retrieved()) == 12
+
+
+def test_a_scanned_form_in_a_study_is_no_part_of_its_case(pacs, check):
+    form = copy.deepcopy(pacs.files[0])
+    form.update({"Modality": "OT", "ConversionType": "SD", "SeriesInstanceUID": "1.2.9"})
+    pacs.files.append(form)
+    assert list(reasons(check()).values()) == ["it is a scanned document"]
+
+
+def test_no_result_goes_to_a_study_that_is_gone_or_now_another_patient_s(pacs):
+    own, result = service.Pacs(pacs.address), copy.deepcopy(pacs.files[0])
+    assert own.why_not_its_study(result) is None
+    result.PatientID = "before the correction"
+    assert "another Patient ID" in own.why_not_its_study(result)
+    result.StudyInstanceUID = "1.2.3"
+    assert "does not have" in own.why_not_its_study(result)
 
 
 def test_a_series_that_comes_in_part_is_no_case(pacs, check, rows):

@@ -109,7 +109,14 @@ def test_a_changed_audit_log_is_shown_as_such(state, steward):
     api.approve(state, CODE, by="A steward")
     log = state / "audit.jsonl"
     log.write_text(log.read_text().replace("A steward", "Another"))
-    assert "The audit log is not intact." in steward[0].get("/record").text
+    assert "The records are not intact." in steward[0].get("/record").text
+
+
+def test_a_damaged_ledger_is_not_shown_as_nothing_spent_or_sent(state, steward):
+    api.approve(state, CODE, by="A steward")
+    (state / "privacy.json").write_text("{")
+    assert "The records are not intact." in steward[0].get("/record").text
+    assert "Not known" in steward[0].get("/").text
 
 
 def test_a_folder_of_runs_offers_reports_and_models_and_nothing_else(runs, tmp_path):

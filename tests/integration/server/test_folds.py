@@ -141,3 +141,19 @@ def test_each_fold_s_sum_obeys_the_thresholds(tmp_path):
     )
     # Only one fold of a site has three green patients. All are tested all the same.
     assert summary["train_counts"] == [45, 45, 9] and summary["images"] == 111
+    assert "green (9 of 21)" in summary["warnings"][0]
+
+
+def test_no_features_leave_whose_difference_from_the_folds_is_one_patient_s(tmp_path):
+    """With two sites a calibration is of round numbers, so it lacks one of 16 patients."""
+    sites, asked = hospitals(tmp_path, {"amber": 16, "blue": 15})[:2], []
+
+    def claim_features(partition, request, reply):
+        body = reply.content["body"]
+        body["json"] = body["json"].replace('"offers_features":false', '"offers_features":true')
+        if "signals" in reply.content["arrays"]:
+            asked.append(reply.content["arrays"]["signals"].numpy())
+        return reply
+
+    Study(tmp_path / "run", sites, "oneshot", TWO | {"folds": 3}).run(claim_features)
+    assert [each.any() for each in asked] == [False, False]

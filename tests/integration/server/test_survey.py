@@ -96,6 +96,24 @@ def test_a_misspelt_label_is_flagged_and_its_text_stays_at_the_site(tiny, tmp_pa
     assert found["sites"]["h2"]["unmatched_images"] == (3 if classes else None)
 
 
+def test_sites_without_a_majority_are_all_flagged(tiny, tmp_path):
+    sites = hospitals(tmp_path, DARK, DARK, DARK, DARK)
+    for site in sites[2:]:
+        change_images(site, ImageOps.invert)
+    assert ["inverted" in text for text in flags(survey(sites)[0]).values()] == [True] * 4
+
+
+def test_labels_that_a_study_skips_and_one_broken_file_raise_no_flag(tiny, tmp_path):
+    sites = hospitals(tmp_path, EVEN, EVEN, EVEN)
+    (tmp_path / "h0/5000.png").write_bytes(b"")
+    settings = {"classes": ["amber", "blue"], "data.unknown_labels": "skip", "method": "oneshot"}
+    found, _ = survey(sites, **settings)
+    assert flags(found) == {}
+    assert {(own["labels"], own["would_decline"]) for own in found["sites"].values()} == {
+        (None, "feature_sums")
+    }
+
+
 def test_one_patient_and_two_look_the_same(tiny, tmp_path):
     sites = hospitals(tmp_path, EVEN | {"red_wine": 1}, EVEN | {"red_wine": 2})
     Image.new("L", (600, 600), 255).save(tmp_path / "h0/5024.png")
@@ -126,6 +144,7 @@ def test_a_page_shows_a_survey_with_a_site_that_gave_no_answer(tiny, tmp_path):
     page = api.write_survey(survey(sites)[0], tmp_path / "survey.html").read_text()
     assert "&lt;b&gt;_$x$" in page
     assert "h1 declined under its rule min_count" in page
+    assert "Only one site has answered." in page
 
 
 @pytest.mark.parametrize("is_masked", [False, True])

@@ -65,6 +65,9 @@ def test_a_lead_submits_follows_and_downloads_a_study_with_their_own_codebook(se
     file = study_file(services, name="remote", rounds=2, **settings)
     assert "fedprompt download remote" in as_lead(services, "submit", file, "--wait")
     assert "submitted by chair" in as_lead(services, "status")
+    (services.runs / "remote/run.json").write_text("{")
+    as_lead(services, "submit", "--set=name=remote")
+    assert "no class matches" in as_lead(services, "survey")
     for _ in range(2):
         as_lead(services, "download", "remote", "--out", copy := services.folder / "copy")
     for name in ("run.json", "model.safetensors", "report.html"):

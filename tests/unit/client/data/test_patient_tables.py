@@ -101,3 +101,22 @@ def test_the_published_tables_work_as_they_are(real_data):
     dataset, cases = read_cases(real_data("gliomas") / "data.csv", **given)
     assert len(cases) == 109 and len({case.site for case in cases.values()}) == 5
     assert not any("mask" in sample.name for sample in dataset.samples)
+
+
+@pytest.mark.parametrize("counter", ["No", "id"])
+@pytest.mark.parametrize("form", ["P{}/{}.png", "P{}/{:03}_ax.png"])
+def test_a_column_that_counts_the_rows_does_not_take_numbered_slices(tmp_path, counter, form):
+    write_images(tmp_path, [form.format(p, n) for p in range(1, 5) for n in range(1, 5)])
+    rows = [(counter, "patient_id", "label"), *((p, f"P{p}", "ab"[p % 2]) for p in range(1, 5))]
+    assert files(read_cases(write_table(tmp_path, rows))[1])["P2"] == [
+        form.format(2, n) for n in range(1, 5)
+    ]
+
+
+def test_numbers_are_slices_in_many_folders_and_patients_in_few():
+    ids = [str(number) for number in range(1, 7)]
+    assert files_by_id(ids, [f"Patient_{p}/{n}.png" for p in ids for n in ids]) == {}
+    assert files_by_id(ids, [f"{kind}/{p}.nii" for kind in ("T1", "T2") for p in ids])["3"] == [
+        "T1/3.nii",
+        "T2/3.nii",
+    ]
