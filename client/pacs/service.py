@@ -90,27 +90,19 @@ class Pacs:
     def retrieve(self, study: str, series: str, keep: Callable[[Dataset], None]) -> None:
         """Gives each instance to `keep` as it arrives, and after a break perhaps once more."""
 
-        def each_instance() -> None:
-            for instance in self._client.iter_series(study, series, _AS_STORED):
-                last = instance.get_item(max(instance.keys()))
-                is_cut = isinstance(last, RawDataElement) and last.length not in (
-                    len(last.value or b""),
-                    _UNDEFINED_LENGTH,
-                )
-                if is_cut:
-                    raise requests.ConnectionError
-                keep(instance)
+        def retrieve_all() -> int | None:
+            try:
+                for instance in self._client.iter_series(study, series, _AS_STORED):
+                    keep(_require_whole(instance))
+            except requests.HTTPError as error:
+                if _status(error) not in _OF_ONE_SERIES:
+                    raise
+                return _status(error)
+            return None
 
-        try:
-            self._call(each_instance)
-        except InputError as error:
-            status = getattr(error, "status", None)
-            if status not in _OF_ONE_SERIES:
-                raise
+        if status := self._call(retrieve_all):
             self.series_of(study)  # If this fails too, the trouble is not that series' own.
-            raise NotThereError(
-                f"the PACS lists it, but does not give its images (HTTP {status})"
-            ) from None
+            raise NotThereError(f"the PACS lists it, but does not give its images (HTTP {status})")
 
     def why_not_its_study(self, instance: Dataset) -> str | None:
         """Storing there would create a patient, or undo a correction of whose study it is."""
@@ -179,8 +171,7 @@ class Pacs:
         try:
             yield
         except requests.HTTPError as error:
-            status = 0 if error.response is None else error.response.status_code
-            raise _http_error(pacs, status) from None
+            raise _http_error(pacs, _status(error)) from None
         except requests.exceptions.SSLError:
             raise InputError(
                 f"{pacs} has a certificate that is not trusted here. Set REQUESTS_CA_BUNDLE to the "
@@ -205,19 +196,31 @@ class Pacs:
             ) from None
 
 
+def _require_whole(instance: Dataset) -> Dataset:
+    """A reply without a stated length can end early, and pydicom reads what there is."""
+    last = instance.get_item(max(instance.keys()))
+    if isinstance(last, RawDataElement) and last.length not in (
+        len(last.value or b""),
+        _UNDEFINED_LENGTH,
+    ):
+        raise requests.ConnectionError
+    return instance
+
+
+def _status(error: requests.HTTPError) -> int:
+    return 0 if error.response is None else error.response.status_code
+
+
 def _http_error(pacs: str, status: int) -> InputError:
     said = f"HTTP {status}"
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-        error = InputError(
+        return InputError(
             f"{pacs} refuses the credentials ({said}). They are missing or wrong, or the token has "
             f"expired. Set {_VARIABLE}TOKEN, or {_VARIABLE}USER and {_VARIABLE}PASSWORD, and run "
             "this again."
         )
-    elif status in _PASSING:
-        error = PacsAwayError(f"{pacs} has trouble of its own ({said}).")
-    elif status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
-        error = NotThereError(f"{pacs} does not have what was asked for ({said}).")
-    else:
-        error = InputError(f"{pacs} refuses the request ({said}).")
-    vars(error)["status"] = status
-    return error
+    if status in _PASSING:
+        return PacsAwayError(f"{pacs} has trouble of its own ({said}).")
+    if status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
+        return NotThereError(f"{pacs} does not have what was asked for ({said}).")
+    return InputError(f"{pacs} refuses the request ({said}).")
