@@ -1,7 +1,8 @@
 """How much each part of an image speaks for a class.
 
-On a ViT it is Grad-CAM (Selvaraju et al., 2017) on the patches' tokens, averaged over the layers.
-A backbone that does not show its layers gets occlusion (Zeiler and Fergus, 2014).
+On a ViT it is Grad-CAM (Selvaraju et al., 2017) on the patches' tokens, averaged with its variant
+HiResCAM (Draelos and Carin, 2020) and over the layers. A backbone that does not show its layers
+gets occlusion (Zeiler and Fergus, 2014).
 """
 
 import math
@@ -48,9 +49,10 @@ class EvidenceFinder:
 
     @torch.enable_grad()
     def _by_gradient(self, pixels: Tensor, contrast: Tensor) -> Tensor:
-        """A patch's token, less the average one, along the mean gradient of all patches.
+        """A patch's token, less the average one, along the gradient.
 
-        Each patch's own gradient would miss a small, strong mark, whose token the norms saturate.
+        Grad-CAM takes the mean gradient of all patches, and so forgets where the model looks.
+        HiResCAM takes each patch's own, and so misses a strong mark that saturates the norms.
         """
         self._streams.clear()
         score = self._scores(pixels.clone().requires_grad_(), contrast).sum()
@@ -60,7 +62,8 @@ class EvidenceFinder:
         patches = slice(tower.parts.lead, tower.parts.lead + tower.patches)
         found = pixels.new_zeros(max(layers) + 1, self._side, self._side)
         for layer, stream, gradient in zip(layers, streams, gradients, strict=True):
-            tokens, weights = stream[:, :, patches].detach(), gradient[:, :, patches].mean(2, True)
+            tokens, own_gradient = stream[:, :, patches].detach(), gradient[:, :, patches]
+            weights = (own_gradient + own_gradient.mean(2, True)) / 2
             shares = (weights * (tokens - tokens.mean(2, True))).sum((1, 3))
             for view, own in enumerate(shares.view(-1, 1, 1, self._side, self._side)):
                 found[layer] += turn_back(own, view)[0, 0]
