@@ -83,7 +83,7 @@ def _overlay(panel: Panel, strongest: float) -> Image.Image:
 
 
 def _slide(slide: SlideMap) -> Image.Image:
-    picture = slide.thumbnail.copy()
+    picture = slide.thumbnail.convert("L").convert("RGB")
     pen = ImageDraw.Draw(picture, "RGBA")
     strongest = max(abs(score) for *_, score in slide.tiles) or 1
     for x, y, side, score in slide.tiles:

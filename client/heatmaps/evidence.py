@@ -1,8 +1,8 @@
 """How much each part of an image speaks for a class.
 
 On a ViT it is Grad-CAM (Selvaraju et al., 2017) on the patches' tokens, averaged with its variant
-HiResCAM (Draelos and Carin, 2020) and over the layers. A backbone that does not show its layers
-gets occlusion (Zeiler and Fergus, 2014).
+HiResCAM (Draelos and Carin, 2020) and over the upper layers. A backbone that does not show its
+layers gets occlusion (Zeiler and Fergus, 2014).
 """
 
 import math
@@ -67,7 +67,7 @@ class EvidenceFinder:
             shares = (weights * (tokens - tokens.mean(2, True))).sum((1, 3))
             for view, own in enumerate(shares.view(-1, 1, 1, self._side, self._side)):
                 found[layer] += turn_back(own, view)[0, 0]
-        return found.mean(0)
+        return found[len(found) // 3 :].mean(0)  # The first layers add little but noise.
 
     @torch.no_grad()
     def _by_occlusion(self, pixels: Tensor, contrast: Tensor) -> Tensor:
