@@ -59,6 +59,7 @@ _FOLD = re.compile(
     r"|cv|set|subset|partition|usage"
 )
 _NO_FINDINGS = re.compile("(patient|is)?(sex|gender|male|female)")
+_NO_LABELS = re.compile(f"{_NO_FINDINGS.pattern}|(patient)?age.*")
 _SITE = re.compile(
     r".*(hospital|cent(er|re)|clinic|klinik|institution|facility|standort|zentrum)"
     r"(name|code|id|no|nr)?|(study|source|acquisition)site|site(name|code|no|nr)"
@@ -270,7 +271,8 @@ class _Chooser:
             return chosen
         if (named := self.find("label", (_USUAL,))) is not None:
             return [named]
-        if has_ids and len(self.free) == 1 and not multi_label:
+        names = [_key_of(self.table.header[n]) for n in self.free]
+        if has_ids and len(names) == 1 and not (multi_label or _NO_LABELS.fullmatch(names[0])):
             return self.free
         unknown = [n for n in self.free if _key_of(self.table.header[n]) not in _KNOWN - _LESION]
         binary = [n for n in unknown if self._is_binary(n)]

@@ -120,3 +120,8 @@ def test_numbers_are_slices_in_many_folders_and_patients_in_few():
         "T1/3.nii",
         "T2/3.nii",
     ]
+
+
+def test_age_is_not_the_label_for_want_of_another_column(root):
+    with pytest.raises(InputError, match="no label column"):
+        read_cases(write_table(root, [("patient", "Age"), ("H-1", 40), ("H-10", 52)]))
