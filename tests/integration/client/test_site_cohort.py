@@ -41,7 +41,7 @@ class Notes(api.Observer):
 
 
 def start(data, state, observer=None, **own):
-    settings = DataSettings(path=str(data), **own)
+    settings = DataSettings(path=str(data), **{"case": "auto"} | own)  # As `site` resolves it.
     site = SiteData(settings, state, observer or api.Observer())
     site.start(list_own_data(settings))
     SiteState(state).claim(state.name, api.Observer())
