@@ -142,3 +142,10 @@ def main() -> None:
         place = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str) else ""
         print(f"Error: {printable(first_line(error) + place)}.", file=sys.stderr)
         sys.exit(1)
+    except ModuleNotFoundError as error:
+        print(
+            f"Error: This command needs the package {error.name}, which a coordinator's or a "
+            "lead's installation lacks. Install fedprompt with all its dependencies.",
+            file=sys.stderr,
+        )
+        sys.exit(2)

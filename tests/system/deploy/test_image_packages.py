@@ -157,6 +157,11 @@ def test_the_coordinator_reports_on_its_study(server, study):
             assert b'fedprompt_rounds_total{study="colours"} 1' in reply.read()
 
 
+def test_a_command_that_needs_a_site_s_packages_says_so(server, table):
+    with pytest.raises(AssertionError, match="Error: This command needs the package"):
+        server.run("check", table)
+
+
 def test_the_coordinator_keeps_its_kits(server):
     server.run("provision", "--host", LOOPBACK, "--site=west", "--out=others")
     assert "renewed" in server.run("renew", "--kit=others/server")
