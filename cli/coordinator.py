@@ -245,8 +245,6 @@ def _coordinator_lines(found: dict[str, Any]) -> Iterator[str]:
     for name, study in found["studies"].items():
         done = f"{study['rounds_completed']} of {study['rounds']} rounds done"
         yield f"{name}: {study['state']}, {done}"
-        if study["submitted_by"]:
-            yield f"  submitted by {study['submitted_by']}"
         if late := study.get("waiting_for"):
             until = f" until {study['deadline']}" if study["deadline"] else ""
             yield f"  {study['task']}: waiting for {', '.join(late)}{until}"
@@ -261,6 +259,8 @@ def _coordinator_lines(found: dict[str, Any]) -> Iterator[str]:
                 yield f"  left out of the last round: {left_out} ({reason})"
         for text in [*study.get("notes", [])[-5:], *filter(None, [study.get("error")])]:
             yield f"  {text}"
+        if study["submitted_by"]:
+            yield f"  submitted by {study['submitted_by']}"
 
 
 def monitor(
