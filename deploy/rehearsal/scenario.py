@@ -3,8 +3,6 @@
 import json
 import re
 import socket
-import ssl
-import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -25,6 +23,11 @@ _PASSED_ON = {"HF_TOKEN": "rehearsal", "https_proxy": "http://127.0.0.1:9"}
 _SHARED = {"FEDPROMPT_TAG": images.TAG, **_PASSED_ON}
 
 _CRASH = "import psutil; psutil.Process(1).children()[0].kill()"
+_OPEN_PAGE = """
+import ssl, sys, urllib.request as web
+self_signed = web.HTTPSHandler(context=ssl._create_unverified_context())
+print(web.build_opener(web.ProxyHandler({}), self_signed).open(sys.argv[1], timeout=60).read())
+"""
 _ASK_PROMETHEUS = """
 import http.client, sys, urllib.parse
 connection = http.client.HTTPConnection("prometheus", 9090, timeout=20)
@@ -113,10 +116,11 @@ def _check_prometheus(federation: Project) -> None:
 
 def _check_the_console(federation: Project) -> None:
     address = re.findall(r"https://\S+", federation.compose("logs", "console"))[-1]
-    self_signed = urllib.request.HTTPSHandler(context=ssl._create_unverified_context())
-    browser = urllib.request.build_opener(urllib.request.ProxyHandler({}), self_signed)
-    report = browser.open(address.replace("/?", "/studies/demo/report.html?"), timeout=60).read()
-    expect(b"In brief" in report, "The console does not serve the report.")
+    page = address.replace("/?", "/studies/demo/report.html?")
+    # The engine's own loopback, where the port is published, need not be this process's.
+    options = ["--rm", "--network=host", "--entrypoint=python", images.name("server")]
+    report = federation.engine.run("run", *options, "-c", _OPEN_PAGE, page)
+    expect("In brief" in report, "The console does not serve the report.")
     say("The console serves the report, at the address that it printed.")
 
 
