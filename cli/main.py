@@ -37,11 +37,11 @@ READERS: dict[str, dict[Callable[..., None], str]] = {
     "For the consortium's lead": {
         coordinator.provision: "--host study.example.org --site north --lead chair --out kits",
         coordinator.server: "kits/server --runs runs",
-        coordinator.survey: "study.toml --kit kits/ada --out survey.html",
+        coordinator.survey: "study.toml --kit kits/chair --out survey.html",
         coordinator.submit: "study.toml --kit kits/server --wait",
         coordinator.status: "--kit kits/server",
         coordinator.stop: "--kit kits/server",
-        coordinator.download: "skin --kit kits/ada --out runs/skin",
+        coordinator.download: "skin --kit kits/chair --out runs/skin",
         coordinator.revoke: "south --kit kits/server",
         coordinator.renew: "--kit kits/server",
     },

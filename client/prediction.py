@@ -55,9 +55,7 @@ def predict(
     if outputs.store and not model.study.data.pacs:
         raise InputError("--store needs the PACS's address: --set data.pacs=ADDRESS")
     listed = _list_inputs(paths, model.study, observer)
-    learner = load_learner(model)
-    prompts = personal(learner) if personal else learner.tensors(model.prompts)
-    classifier = learner.classifier(prompts, model.study.classes)
+    learner, prompts, classifier = load_classifier(model, personal)
     images, unreadable = _screen_inputs(listed, model.study, observer)
     calibration = model.calibration or Calibration.identity(learner.task)
     writer = None
@@ -85,11 +83,13 @@ def predict(
     return rows()
 
 
-def load_classifier(model: ModelFile, personal: _Personal | None) -> tuple[Learner, Classifier]:
+def load_classifier(
+    model: ModelFile, personal: _Personal | None
+) -> tuple[Learner, Tensors, Classifier]:
     """The global model, or the one with the prompts that `personal` gives."""
     learner = load_learner(model)
     prompts = personal(learner) if personal else learner.tensors(model.prompts)
-    return learner, learner.classifier(prompts, model.study.classes)
+    return learner, prompts, learner.classifier(prompts, model.study.classes)
 
 
 def personal_arrays(model: ModelFile, personal: _Personal) -> Arrays:

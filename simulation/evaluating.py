@@ -107,7 +107,7 @@ class LabelledData:
 
     @cached_property
     def _cases(self) -> Cases:
-        learner, classifier = load_classifier(self._model, self._personal)
+        learner, _, classifier = load_classifier(self._model, self._personal)
         found = model_outputs(
             learner, classifier, self._samples, partial(self._observer.advanced, "scoring")
         )

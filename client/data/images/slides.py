@@ -73,15 +73,11 @@ class Slide:
             )
 
     @cached_property
-    def thumbnail(self) -> Image.Image:
-        return self.overview(_CELL)
-
-    @cached_property
     def places(self) -> NDArray[np.intp]:
         """(tiles, 2): the row and the column of each tile of tissue, in reading order."""
         if self.rows == self.columns == 1:
             return np.zeros((1, 2), np.intp)
-        _, saturation, value = np.moveaxis(np.asarray(self.thumbnail.convert("HSV")), 2, 0)
+        _, saturation, value = np.moveaxis(np.asarray(self.overview(_CELL).convert("HSV")), 2, 0)
         is_tissue = ((saturation >= _LEAST_SATURATION) | (value < _DARKEST_GLASS)) & (
             value > _BLACK
         )
