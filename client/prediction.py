@@ -14,6 +14,7 @@ from fedprompt.client.data.checking import find_cases, screen_images, skipped_no
 from fedprompt.client.data.dataset import Dataset, Sample, UnreadableImageError
 from fedprompt.client.data.images.decoding import Files
 from fedprompt.client.data.images.files import is_image
+from fedprompt.client.data.images.summary import summarize_image
 from fedprompt.client.data.loading import fetch_from_pacs, list_images
 from fedprompt.client.learners.base import Classifier, Learner, Tensors, new_learner, to_arrays
 from fedprompt.client.model.backbone import Backbone
@@ -56,7 +57,7 @@ def predict(
         raise InputError("--store needs the PACS's address: --set data.pacs=ADDRESS")
     listed = _list_inputs(paths, model.study, observer)
     learner, prompts, classifier = load_classifier(model, personal)
-    images, unreadable = _screen_inputs(listed, model.study, observer)
+    images, unreadable = _screen_inputs(listed, learner, observer)
     calibration = model.calibration or Calibration.identity(learner.task)
     writer = None
     if outputs != Outputs():
@@ -139,12 +140,14 @@ def _list_inputs(
 
 
 def _screen_inputs(
-    listed: list[tuple[Path, Dataset]], study: Study, observer: Observer
+    listed: list[tuple[Path, Dataset]], learner: Learner, observer: Observer
 ) -> tuple[_Images, list[str]]:
     """Leaves out what `check` does. Gives the images to classify, and the unreadable ones."""
-    images, unreadable = [], []
+    study, images, unreadable = learner.study, [], []
+    advanced = partial(observer.advanced, "checking")
+    keep = partial(learner.encoder.keep_pixels, need=learner.need)
     for path, dataset in listed:
-        screened = screen_images(dataset, study.data, partial(observer.advanced, "checking"))
+        screened = screen_images(dataset, study.data, advanced, partial(summarize_image, keep=keep))
         found, question = find_cases(screened, study.data, dataset.is_export, [])
         if question:
             raise InputError(question)

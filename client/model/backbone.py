@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-import transformers
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -16,9 +15,7 @@ from fedprompt.client.model import store
 from fedprompt.client.model.bidirectional_text import PaddedTextTower
 from fedprompt.client.model.device import Device
 from fedprompt.client.model.image_tower import Extractor, ImageTower
-from fedprompt.client.model.libraries.from_open_clip import OpenClipNetwork
-from fedprompt.client.model.libraries.from_timm import TimmNetwork
-from fedprompt.client.model.libraries.from_transformers import TransformersNetwork
+from fedprompt.client.model.libraries.deferred import BY_OPEN_CLIP, BY_TORCHVISION, deferring
 from fedprompt.client.model.libraries.network import Network
 from fedprompt.client.model.text_tower import Sentences, TextTower
 from fedprompt.common.errors import InputError, first_line
@@ -257,9 +254,12 @@ def open_network(name: str, folder: Path, corrected: bool = False) -> Network:
 
 
 def _load_network(folder: Path, corrected: bool) -> Network:
+    """Each library takes seconds to import, so only the backbone's own is imported."""
     for path in folder.glob("*.safetensors"):  # safetensors calls an unreadable file missing.
         path.open("rb").close()
     if (folder / store.CONFIG).exists():
+        with deferring(BY_OPEN_CLIP):
+            from fedprompt.client.model.libraries.from_open_clip import OpenClipNetwork
         return OpenClipNetwork.load(folder)
     if not (folder / store.HUB_CONFIG).exists():
         raise ValueError(f"it has neither {store.CONFIG} nor {store.HUB_CONFIG}")
@@ -270,14 +270,20 @@ def _load_network(folder: Path, corrected: bool) -> Network:
             raise ValueError(f"{path.name} is not plain JSON in UTF-8 ({error})") from error
     config = json.loads((folder / store.HUB_CONFIG).read_bytes())
     if "architecture" in config:
+        with deferring(BY_TORCHVISION):
+            from fedprompt.client.model.libraries.from_timm import TimmNetwork
         return TimmNetwork(folder, config, corrected)
+    with deferring(BY_TORCHVISION):
+        import transformers
+
+        from fedprompt.client.model.libraries.from_transformers import TransformersNetwork
+    transformers.logging.disable_progress_bar()
     return TransformersNetwork(folder, config)
 
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
     """Hides load reports, such as "initialized randomly" just before the weights are loaded."""
-    transformers.logging.disable_progress_bar()
     previous = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

@@ -11,10 +11,8 @@ from typing import Any
 import open_clip
 import safetensors.torch
 import torch
-from huggingface_hub import hf_hub_download
 from torch import Tensor, nn
 from torch.nn.functional import normalize
-from transformers import AutoModel, AutoTokenizer
 
 from fedprompt.client.model import store
 from fedprompt.common.seeding import generator
@@ -91,6 +89,9 @@ def build_vit_minilm(folder: Path, downloads: Path) -> None:
     The ViT's classifier has one row for each ImageNet name. A ridge regression from the sentence
     encoder's embedding of the name to that row serves as the text projection.
     """
+    from huggingface_hub import hf_hub_download
+    from transformers import AutoModel, AutoTokenizer
+
     vit = safetensors.torch.load_file(
         hf_hub_download(_VIT, "model.safetensors", cache_dir=downloads)
     )

@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Literal
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from fedprompt.client.data.dataset import Sample, images_of
@@ -142,6 +143,11 @@ class ImageEncoder:
                 yield batch
         finally:
             self._prefetcher.expect(())
+
+    def keep_pixels(self, sample: Sample, image: Image.Image, need: Need) -> None:
+        """For an image that has been decoded for another purpose, and is wanted later."""
+        views = need.with_views([sample]) if isinstance(need, LayerPooling) else [sample]
+        self._prefetcher.keep(views, image)
 
     def require_pixels(self, case: Sample) -> None:
         """Raises `UnreadableImageError` now, and not in the middle of a batch."""

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from timm.layers import apply_rot_embed_cat
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -193,6 +192,8 @@ class ImageTower(Extractor):
         rotary, first = self.parts.rotary, self.parts.lead
         if rotary is None or tokens.shape[2] <= first:
             return tokens
+        from timm.layers import apply_rot_embed_cat
+
         lead, patches, prompts = tokens.tensor_split([first, first + self.patches], dim=2)
         turned = apply_rot_embed_cat(patches, rotary.angles[:, None], half=rotary.in_halves)
         return torch.cat([lead, turned.to(tokens.dtype), prompts], dim=2)

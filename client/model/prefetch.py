@@ -9,10 +9,12 @@ from numpy.random import Generator
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from fedprompt.client.data.dataset import Sample
+from fedprompt.client.data.dataset import Sample, Source
 from fedprompt.common.seeding import generator
 
 _THREADS = 4
+# About 890 images of 224 px.
+_KEPT_BYTES = 512 * 2**20
 _LEAST_CROP_AREA = 0.6
 _PAPERS_LEAST_AREA, _PAPERS_WIDEST = 0.08, 4 / 3
 # An augmentation with 7 views. With the image itself, the first 1, 3 or 7 of them form a group.
@@ -33,6 +35,15 @@ class Prefetcher:
         self._preprocess = preprocess
         self._pool = ThreadPoolExecutor(_THREADS, "decoding")
         self._coming: dict[Sample, Future[Tensor]] = {}
+        self._kept: dict[tuple[Source, str, int], Tensor] = {}
+        self._room = _KEPT_BYTES
+
+    def keep(self, views: Iterable[Sample], image: Image.Image) -> None:
+        """Spares decoding an image again for these views of it, until `_KEPT_BYTES` are held."""
+        for view in views:
+            if self._room > 0:
+                self._kept[view.source, view.name, view.view] = pixels = self._view(image, view)
+                self._room -= pixels.nbytes
 
     def expect(self, samples: Iterable[Sample]) -> None:
         """Holds the pixels of these images ready, and lets go of all others."""
@@ -46,7 +57,10 @@ class Prefetcher:
         return coming.result() if coming else self._pixels(sample)
 
     def _pixels(self, sample: Sample) -> Tensor:
-        image = sample.open()
+        kept = self._kept.get((sample.source, sample.name, sample.view))
+        return self._view(sample.open(), sample) if kept is None else kept
+
+    def _view(self, image: Image.Image, sample: Sample) -> Tensor:
         return self._preprocess(_augment(image, sample) if sample.view else image)
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from importlib import metadata
@@ -56,11 +57,17 @@ class ImageSummary(NamedTuple):
     brightness: tuple[int, ...]  # thousandths of its pixels in each of some equal bins
 
 
-def summarize_image(sample: Sample) -> ImageSummary | Skipped:
+def summarize_image(
+    sample: Sample, keep: Callable[[Sample, Image.Image], None] | None = None
+) -> ImageSummary | Skipped:
+    """`keep` is handed the image, unless it is a slide, a volume or one of its slices."""
     try:
         image = sample.decode()
     except UnreadableImageError as error:
         return Skipped(sample.name, error.reason, is_fault=not isinstance(error, NoImageError))
+    header = image.info.get("header")
+    if keep and "scan" not in image.info and not (header and header.plane):
+        keep(sample, image)
     digest = _digest(image)
     colours = image.getcolors(_MASK_COLOURS)
     shares = np.reshape(image.histogram(), (3, 256)) / (image.width * image.height)
@@ -81,7 +88,7 @@ def summarize_image(sample: Sample) -> ImageSummary | Skipped:
         has_burned_in_text=bool(info.get("has_burned_in_text")),
         scan=info.get("scan"),
         size=info.get("size", 1),
-        header=info.get("header"),
+        header=header,
         side=min(image.size),
         is_grey=bool((shares == shares[0]).all()),
         brightness=tuple((1000 * brightness).round().astype(int).tolist()),

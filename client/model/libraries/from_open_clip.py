@@ -9,8 +9,8 @@ from typing import Any, Self
 import open_clip
 import torch
 from open_clip.transformer import QuickGELU, VisionTransformer
-from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fedprompt.client.model import store
 from fedprompt.client.model.bidirectional_text import BertTextTower, PaddedTextTower
@@ -18,7 +18,6 @@ from fedprompt.client.model.blocks import Block, FrozenLinear, projections, quic
 from fedprompt.client.model.built_in import UNIT_PROJECTION, UnitProjection
 from fedprompt.client.model.causal_text import CausalTextTower
 from fedprompt.client.model.image_tower import ViTParts
-from fedprompt.client.model.libraries import from_timm
 from fedprompt.client.model.libraries.network import Network, Preprocess
 from fedprompt.client.model.libraries.weights import TOKENIZER_PROBE, drop_keys, hash_weights
 from fedprompt.client.model.text_tower import TextParts, TextTower
@@ -28,6 +27,7 @@ _PREPROCESSING = ("mean", "std", "interpolation", "resize_mode", "fill_color")
 # These say where a part came from, which differs between a download and a copied folder.
 _SOURCES = ("hf_model_name", "hf_tokenizer_name", "hf_model_pretrained", "timm_model_pretrained")
 _ENCODER = ("model_type", "hidden_act", "num_attention_heads", "layer_norm_eps", "pad_token_id")
+_DRAWS = ("normal_", "uniform_", "kaiming_uniform_")
 
 
 class OpenClipNetwork(Network):
@@ -41,7 +41,11 @@ class OpenClipNetwork(Network):
         self.native_size = size if isinstance(size, int) else size[0]
         self.trunk = getattr(self.visual, "trunk", None)
         is_vit = isinstance(self.visual, VisionTransformer) and self.visual.attn_pool is None
-        self.patch_size = self.visual.patch_size[0] if is_vit else from_timm.patch_size(self.trunk)
+        self.patch_size = self.visual.patch_size[0] if is_vit else None
+        if self.trunk is not None:
+            from fedprompt.client.model.libraries import from_timm
+
+            self.patch_size = from_timm.patch_size(self.trunk)
         self.logit_scale = float(model.logit_scale.detach().exp())
         self.is_tuned = isinstance(getattr(self._text, "proj", None), UnitProjection)
         self.is_causal_open_clip = not config["text_cfg"].get("no_causal_mask")
@@ -72,6 +76,8 @@ class OpenClipNetwork(Network):
         if size != self.native_size and self.trunk is not None:
             visual.set_input_size((size, size))
         elif size != self.native_size and isinstance(visual, VisionTransformer):
+            from timm.layers import resample_abs_pos_embed
+
             grid, positions = [size // visual.patch_size[0]] * 2, visual.positional_embedding[None]
             resized = resample_abs_pos_embed(positions, grid, visual.grid_size)
             visual.positional_embedding = nn.Parameter(resized[0])
@@ -87,6 +93,8 @@ class OpenClipNetwork(Network):
     def vit_parts(self, size: int) -> ViTParts:
         visual = self.visual
         if self.trunk is not None:
+            from fedprompt.client.model.libraries import from_timm
+
             parts = from_timm.vit_parts(self.trunk, size)
             return replace(parts, head=lambda tokens: visual.head(parts.head(tokens)))
 
@@ -154,6 +162,17 @@ def _block(layer: Any) -> Block:
     )
 
 
+class _NoRandomWeights(TorchFunctionMode):
+    """Drawing them takes seconds, and the checkpoint must hold every parameter anyway."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _DRAWS:
+            target = args[0] if args else kwargs["tensor"]
+            if isinstance(target, nn.Parameter):
+                return target
+        return func(*args, **kwargs or {})
+
+
 def _create(folder: Path, config: dict[str, Any]) -> Any:
     weights = next((path for name in _WEIGHT_FILES for path in sorted(folder.glob(name))), None)
     if weights is None:
@@ -166,9 +185,10 @@ def _create(folder: Path, config: dict[str, Any]) -> Any:
         if not source.is_dir():
             raise FileNotFoundError(f"it lacks the config.json of its text tower, {source}")
         overrides["text_cfg"] = text | {"hf_model_name": str(source), "hf_model_pretrained": False}
-    model = open_clip.create_model(
-        f"{store.LOCAL_DIR}{folder}", load_weights=False, pretrained_text=False, **overrides
-    )
+    with _NoRandomWeights():
+        model = open_clip.create_model(
+            f"{store.LOCAL_DIR}{folder}", load_weights=False, pretrained_text=False, **overrides
+        )
     if config.get(UNIT_PROJECTION):
         model.text.proj = UnitProjection(model.text.proj.in_features, model.text.proj.out_features)
     open_clip.load_checkpoint(model, str(weights))

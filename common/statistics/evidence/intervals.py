@@ -4,7 +4,6 @@
 """
 
 import numpy as np
-from scipy.optimize import brentq
 from scipy.special import stdtrit
 
 from fedprompt.common.statistics.fixed_point import Real
@@ -59,6 +58,8 @@ def mean_interval(
 
         def excess(multiplier: float) -> float:
             return float(multiplier * (seen - likeliest(multiplier)).sum() - bound)
+
+        from scipy.optimize import brentq  # It is slow to import, and rarely needed.
 
         return float(likeliest(brentq(excess, 0, 1e12)).mean()) if excess(1e12) > 0 else 0.0
 

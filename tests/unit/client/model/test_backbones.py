@@ -9,8 +9,7 @@ import safetensors.torch
 import torch
 
 from fedprompt import api
-from fedprompt.client.model import built_in, store
-from fedprompt.client.model import pull as pulling
+from fedprompt.client.model import built_in, download, store
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.common.errors import InputError
 from fedprompt.common.settings.study import BackboneSettings
@@ -54,7 +53,7 @@ def test_the_fingerprint_covers_weights_and_preprocessing_but_not_the_place(tmp_
     ],
 )
 def test_unusable_backbones_are_refused_before_any_download(name, message, monkeypatch):
-    monkeypatch.setattr(pulling, "download_pretrained", lambda *_, **__: pytest.fail("downloaded"))
+    monkeypatch.setattr(download, "download_pretrained", lambda *_, **__: pytest.fail("downloaded"))
     with pytest.raises(InputError, match=message):
         api.pull(name)
 
@@ -63,7 +62,7 @@ def test_a_failed_download_is_explained_and_leaves_nothing(home, monkeypatch):
     def refuse(*_, **__):
         raise ConnectionError("no route")
 
-    monkeypatch.setattr(pulling, "download_pretrained", refuse)
+    monkeypatch.setattr(download, "download_pretrained", refuse)
     with pytest.raises(
         InputError, match=r"'ViT-B-16:openai': the hub cannot be reached \(no route"
     ):
@@ -76,7 +75,7 @@ def test_openai_weights_get_quick_gelu(home, tmp_path, monkeypatch):
     without = copy.deepcopy(CLIP_SHAPE) | {"quick_gelu": False}
     monkeypatch.setattr(open_clip, "get_model_config", lambda _: without)
     monkeypatch.setattr(
-        pulling, "download_pretrained", lambda *_, **__: str(original / store.WEIGHTS)
+        download, "download_pretrained", lambda *_, **__: str(original / store.WEIGHTS)
     )
     api.pull("ViT-B-16:openai")
     pulled = Backbone.load(BackboneSettings(model="ViT-B-16:openai"))
@@ -87,9 +86,9 @@ def test_a_hub_backbone_loads_later_without_its_sources(home, tmp_path, monkeypa
     hub = write_biomedclip(tmp_path / "hub")
     expected = load(hub).fingerprint
     torch.save(safetensors.torch.load_file(hub / store.WEIGHTS), hub / "weights.bin")
-    monkeypatch.setattr(pulling, "hf_hub_download", lambda _, name, **__: hub / name)
+    monkeypatch.setattr(download, "hf_hub_download", lambda _, name, **__: hub / name)
     monkeypatch.setattr(
-        pulling, "download_pretrained_from_hf", lambda *_, **__: str(hub / "weights.bin")
+        download, "download_pretrained_from_hf", lambda *_, **__: str(hub / "weights.bin")
     )
     api.pull("hf-hub:maker/biomed")
     shutil.rmtree(hub)
