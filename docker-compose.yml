@@ -33,7 +33,7 @@ x-one-off: &one-off
 x-site: &site
   <<: *site-image
   command: >-
-    site /kit --data /data --state /state --linger --backbone ${FEDPROMPT_BACKBONE:-vit-minilm}
+    site /kit --data /data --state /state --linger --backbone ${FEDPROMPT_BACKBONE:-ViT-B-32:openai}
     --set compute.threads=${FEDPROMPT_THREADS:-1}
   environment:
     FEDPROMPT_HOME: /state/home
@@ -112,7 +112,7 @@ services:
     # It only watches the study, which outlasts it, so being stopped is no failure.
     entrypoint: [sh, -c, 'trap "exit 0" TERM; fedprompt "$$@" & wait $$!', study]
     command: >-
-      submit /study.toml --kit /kit --wait --set backbone.model=${FEDPROMPT_BACKBONE:-vit-minilm}
+      submit /study.toml --kit /kit --wait --set backbone.model=${FEDPROMPT_BACKBONE:-ViT-B-32:openai}
     volumes:
       - ./deploy/demo-study.toml:/study.toml:ro
       - kit-server:/kit:ro

@@ -27,7 +27,7 @@ DataOption = Annotated[str | None, typer.Option(help=DATA_HELP)]
 ClientsOption = Annotated[int | None, typer.Option(help="How many sites to simulate.")]
 BACKBONE_HELP = "hf:REPOSITORY, timm:NAME, local-dir:FOLDER, an open_clip NAME:TAG, or vit-minilm."
 BackboneOption = Annotated[
-    str | None, typer.Option(help=f"{BACKBONE_HELP} Default: ViT-B-16:openai.")
+    str | None, typer.Option(help=f"{BACKBONE_HELP} Default: ViT-B-32:openai.")
 ]
 ModelOption = Annotated[
     Path | None,

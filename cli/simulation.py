@@ -98,9 +98,9 @@ def demo(
 
 
 def _print_gains(found: "Sequence[SiteAlone]", summary: dict[str, Any]) -> None:
-    table = number_table("site", "images", "alone", "together", "alone, own", "together, own")
+    table = number_table("site", "images", "alone", "global", "alone, own", "personal, own")
     for each in found:
-        own = summary["sites"].get(each.site, {}).get("global", {}).get("accuracy")
+        own = summary["sites"].get(each.site, {}).get("personal", {}).get("accuracy")
         scores = (each.on_all_sites, summary["accuracy"], each.on_its_own, own)
         table.add_row(each.site, str(each.train_images), *map(percent, scores))
     print("\nWhat the sites gained: accuracy on all sites' test images, and on each one's own.")

@@ -21,6 +21,8 @@ from fedprompt.common.tasks.base import Task
 from fedprompt.common.tasks.scores import Confusion
 
 BATCH_SIZE = 32
+# The tensor (classes,) of a personal model that is added to its logits.
+LOG_PRIOR = "log_prior"
 
 
 class DivergedError(RunError):
@@ -31,6 +33,34 @@ class DivergedError(RunError):
 def zero_shot_classifier(learner: Learner, classes: Sequence[str]) -> Classifier:
     encoder, text = learner.encoder, learner.zero_shot_text(classes)
     return lambda samples: encoder.backbone.logits(encoder.features(samples), text)
+
+
+def personal_model(
+    learner: Learner, prompts: Tensors, label_counts: Sequence[int], images: int
+) -> Tensors:
+    """A site's own `prompts`, and with `personal_prior` the logits of its class shares.
+
+    The counts must be those that the coordinator has been told, or else empty. It could read any
+    others from the personal model's scores.
+    """
+    study = learner.study
+    if not study.personal_prior or not label_counts or study.is_private or study.secure_aggregation:
+        return prompts
+    present = torch.tensor(label_counts, dtype=torch.float32)
+    # One is added, so that a class which the site has not seen yet stays possible.
+    logits = learner.task.prior_logits(present + 1, (images - present).clamp(min=0) + 1)
+    # Training has taken only this much of the shares out of the model.
+    weight = study.prior_weight if study.spec.trains else 1
+    return prompts | {LOG_PRIOR: learner.backbone.device.put(weight * logits)}
+
+
+def model_classifier(learner: Learner, model: Tensors) -> Classifier:
+    """Of a global model, or of one from `personal_model`."""
+    prompts = {name: value for name, value in model.items() if name != LOG_PRIOR}
+    classifier = learner.classifier(prompts, learner.study.classes)
+    if LOG_PRIOR not in model:
+        return classifier
+    return lambda samples: classifier(samples) + model[LOG_PRIOR]
 
 
 def cut_into_batches(cases: Sequence[Sample]) -> list[Sequence[Sample]]:

@@ -90,7 +90,7 @@ def load_classifier(
     """The global model, or the one with the prompts that `personal` gives."""
     learner = load_learner(model)
     prompts = personal(learner) if personal else learner.tensors(model.prompts)
-    return learner, prompts, learner.classifier(prompts, model.study.classes)
+    return learner, prompts, inference.model_classifier(learner, prompts)
 
 
 def personal_arrays(model: ModelFile, personal: _Personal) -> Arrays:
@@ -105,7 +105,12 @@ def load_learner(model: ModelFile) -> Learner:
     learner = new_learner(study, ImageEncoder(backbone), model.codebook)
     # The first axis may differ: a site may have more groups of prompts than the global model.
     expected = {name: shape[1:] for name, shape in learner.shapes.items()}
-    if {name: value.shape[1:] for name, value in model.prompts.items()} != expected:
+    found = {name: value.shape[1:] for name, value in model.prompts.items()}
+    if inference.LOG_PRIOR in found and model.prompts[inference.LOG_PRIOR].size == len(
+        study.classes
+    ):
+        expected[inference.LOG_PRIOR] = ()
+    if found != expected:
         raise InputError("The model file is damaged: its prompts do not fit its own settings.")
     return learner
 

@@ -140,7 +140,7 @@ def study_as_approved_in_0_2(study: Content, section: str) -> Content:
 
 
 _NEVER_SENT_IN_0_2 = (
-    "backbone.corrections",
+    *("backbone.corrections", "personal_prior"),
     *("hybrid", "vpt", "probe", "evidence", "sites", "validation_period", "wording.known_codes"),
     *("training.server_momentum_steps", "partition.split_seed", "partition.split_anew"),
     *("partition.max_class_train_images", "partition.max_class_evaluation_images"),
@@ -193,6 +193,13 @@ def _cohort_2(splits: Content) -> Content:
     return {"novel": {}, **kept, "patients": None, "from_first_release": first}
 
 
+def _comparison_2(design: Content) -> Content:
+    """Version 1 had another default backbone, which a method that is added must get too."""
+    with suppress(KeyError, TypeError):
+        return design | {"shared": {"backbone.model": "ViT-B-16:openai"} | design["shared"]}
+    return design
+
+
 # A run folder
 RUN_INFO = Format()
 CHECKPOINT = Format()
@@ -225,6 +232,6 @@ PACS_ROW = Format()
 # Everything else
 KIT = Format()
 CONTROL_FILE = Format()
-COMPARISON = Format()
+COMPARISON = Format((_comparison_2,))
 EVALUATION = Format()
 BACKBONE = Format()

@@ -3,7 +3,7 @@ x-gpu: &gpu
   image: &image fedprompt-site-cuda:${FEDPROMPT_TAG:-latest}
   # A site that cannot use the card says why, and does not fall back on the processor.
   command: >-
-    site /kit --data /data --state /state --linger --backbone ${FEDPROMPT_BACKBONE:-vit-minilm}
+    site /kit --data /data --state /state --linger --backbone ${FEDPROMPT_BACKBONE:-ViT-B-32:openai}
     --set compute.threads=${FEDPROMPT_THREADS:-1} --set compute.device=cuda
   deploy:
     resources:

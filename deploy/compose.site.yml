@@ -1,5 +1,5 @@
 # What a hospital runs. It opens no port.
-#   KIT=/path/to/kit DATA=/path/to/images BACKBONE=vit-minilm docker compose -f deploy/compose.site.yml up -d
+#   KIT=/path/to/kit DATA=/path/to/images BACKBONE=ViT-B-32:openai docker compose -f deploy/compose.site.yml up -d
 # POLICY=strict, or POLICY=/kit/FILE, replaces the site's policy. Without it the last one stays.
 # OPTIONS holds further options of `fedprompt site`. For a GPU, add -f deploy/compose.site-gpu.yml.
 # The container's user, 10001, must be able to read both folders.

@@ -131,8 +131,8 @@ def total_seconds(works: Sequence[Work], workers: int) -> float:
 def suggest_speedups(study: Study, works: Sequence[Work], on_cpu: bool) -> list[str]:
     needed = math.ceil(1.05 * max(work.cache_gb for work in works))
     advice = {
-        "--backbone ViT-B-32:openai, whose frozen pass and cache are a quarter the size": (
-            study.backbone.model == DEFAULT_BACKBONE
+        f"--backbone {DEFAULT_BACKBONE}, whose frozen pass and cache are a quarter the size": (
+            study.backbone.model == "ViT-B-16:openai"
         ),
         f"--set compute.cache_gb={needed}, if the disk has room, to run each image once": (
             max(work.cache_gb for work in works) > study.compute.cache_gb

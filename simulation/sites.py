@@ -14,6 +14,7 @@ from fedprompt.client.app import LOG_MARK, LOG_NAME
 from fedprompt.client.data.cohort import Cohort, SiteParts, open_sites
 from fedprompt.client.gate.audit_log import AuditLog
 from fedprompt.client.gate.policy import POLICY_NAME, Policy, read_policy
+from fedprompt.client.inference import personal_model
 from fedprompt.client.learners.base import Learner, Received, Tensors, new_learner
 from fedprompt.client.model import store
 from fedprompt.client.model.backbone import Backbone
@@ -79,7 +80,8 @@ def simulated_site_prompts(folder: RunFolder, site: str, learner: Learner) -> Te
             f"The personal prompts of {site} never leave it. Run there: "
             f"fedprompt predict STATE_FOLDER PATH --site {site}"
         )
-    return personal_prompts(folder.path, folder.info().id, checkpoint, site, learner)
+    prompts = personal_prompts(folder.path, folder.info().id, checkpoint, site, learner)
+    return personal_model(learner, prompts, members[site].label_counts, members[site].train_images)
 
 
 def latest_failure(run: Path, since: float) -> str | None:

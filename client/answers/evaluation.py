@@ -60,7 +60,10 @@ def evaluate(admitted: Admitted, query: EvaluateQuery, model: Arrays) -> Answer:
             _keep_models(admitted, query, final, final)
         elif kind == "personal":
             prompts = learner.personal_prompts(local_state(admitted, query), got)
-            classifiers.append(learner.classifier(prompts, classes))
+            if query.study.personal_prior and not query.study.is_private:
+                counts, size = admitted.told_counts() or (), admitted.told_size
+                prompts = inference.personal_model(learner, prompts, counts, size)
+            classifiers.append(inference.model_classifier(learner, prompts))
             _keep_models(admitted, query, model, to_arrays(prompts))
         else:
             classifiers.append(learner.classifier(got.prompts, classes))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fedprompt.client.data.dataset import Sample
+from fedprompt.client.inference import model_classifier
 from fedprompt.client.learners.base import Learner, Tensors, new_learner
 from fedprompt.client.model.pixel_encoder import PixelEncoder, Pixels, turn_back
 
@@ -31,7 +32,7 @@ class EvidenceFinder:
             backbone.extractor = copy(backbone.image)
             backbone.image.watch = lambda *seen: self._streams.append(seen)
         own = new_learner(learner.study, PixelEncoder(backbone, lambda x: x), learner.codebook)
-        self._classifier = own.classifier(prompts, learner.study.classes)
+        self._classifier = model_classifier(own, prompts)
 
     def find(self, pixels: Tensor, contrast: Tensor) -> Tensor:
         """(rows, columns) over the preprocessed `pixels` (3, side, side), in logits.

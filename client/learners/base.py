@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fedprompt.client.data.dataset import Sample
 from fedprompt.client.model.backbone import PROMPT_DEVIATION, class_anchors
-from fedprompt.client.model.image_encoder import ImageEncoder, Need
+from fedprompt.client.model.image_encoder import ImageEncoder, LayerPooling, Need
 from fedprompt.client.model.pooling import for_each_image, pool_cases
 from fedprompt.client.model.text_tower import Sentences
 from fedprompt.client.task import TORCH_TASKS
@@ -107,7 +107,8 @@ class Learner(ABC):
     @property
     def need(self) -> Need:
         """What the image encoder must compute and cache of each image."""
-        return self.prompt_mode
+        mode = self.prompt_mode
+        return LayerPooling(self.backbone.image.layers) if mode == "pooled" else mode
 
     @property
     def summed_widths(self) -> tuple[int, ...]:
@@ -243,7 +244,10 @@ class Learner(ABC):
     def summed_features(self, samples: Sequence[Sample]) -> Tensor:
         """(images, `summed_width`), frozen and of unit length."""
         no_prompts = None
-        if self.prompt_mode == "read-only":  # Its frozen pass then serves the training too.
+        if self.prompt_mode in (
+            "read-only",
+            "pooled",
+        ):  # Its frozen pass then serves the training too.
             shape = (1, 1, 0, self.backbone.image.width)
             no_prompts = torch.zeros(shape, device=self.backbone.device.kind)
         return self.raw_features(samples, no_prompts)[0] / self.feature_norm
@@ -340,9 +344,14 @@ class Learner(ABC):
 
     def first_visual_prompts(self, groups: int, depth: Depth, tokens: int) -> Tensor:
         """(groups, depth, tokens, width), at random."""
+        shape = (groups, self.visual_layers(depth), tokens, self.backbone.image.width)
+        return self.random_init("visual", PROMPT_DEVIATION, *shape)
+
+    def visual_layers(self, depth: Depth) -> int:
+        """How many layers get visual prompts, for the method's `visual_depth`."""
         image = self.backbone.image
-        layers = layer_count(f"{self.study.section}.visual_depth", depth, image.layers)
-        return self.random_init("visual", PROMPT_DEVIATION, groups, layers, tokens, image.width)
+        most = len(image.pooled_layers) if self.prompt_mode == "pooled" else image.layers
+        return layer_count(f"{self.study.section}.visual_depth", depth, most)
 
     def tensors(self, arrays: Arrays) -> Tensors:
         device = self.backbone.device.kind
@@ -364,5 +373,5 @@ def layer_count(key: str, depth: Depth, layers: int) -> int:
     if depth == "all":
         return layers
     if depth > layers:
-        raise InputError(f"{key} is {depth}, but that tower has {layers} layers.")
+        raise InputError(f"{key} is {depth}, but that tower has {layers} layers for them.")
     return depth

@@ -12,7 +12,6 @@ from fedprompt.client.learners.base import (
     LocalState,
     Received,
     Tensors,
-    layer_count,
 )
 from fedprompt.client.model.backbone import PROMPT_DEVIATION
 from fedprompt.client.model.text_tower import Sentences
@@ -33,7 +32,7 @@ class CAPTLearner(Learner):
     def first_prompts(self) -> Tensors:
         """The mapper is scaled so that its first visual prompts are as large as other methods'."""
         text, image, rank = self.backbone.text, self.backbone.image, self.settings.mapper_rank
-        depth = layer_count("capt.visual_depth", self.settings.visual_depth, image.layers)
+        depth = self.visual_layers(self.settings.visual_depth)
         length = round(float(self.first_general.norm(dim=-1).mean()), 3)
         prompts = {"general": self.first_general}
         if self.settings.class_tokens:

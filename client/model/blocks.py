@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, scaled_dot_product_attention, silu
+from torch.nn.functional import linear, pad, scaled_dot_product_attention, silu
 
 from fedprompt.client.model.stored_attention import CachedPatches, attend
 
@@ -67,6 +67,20 @@ def run_block(
         mixed = mixed.transpose(1, 2).unflatten(0, queries.shape[:2])
     stream = stream + block.after_attention(mixed.flatten(3))
     return stream + block.mlp(stream), pairs[0]
+
+
+def read_prompts(block: Block, token: Tensor, prompts: Tensor) -> Tensor:
+    """(images, groups, width): what a normed `token` (images, width) gets by attending to prompts.
+
+    `prompts` are (1 or images, groups, tokens, width). A head may also attend to nothing, so that
+    even a single prompt is read more by some images than by others.
+    """
+    queries = block.queries(token).unflatten(-1, (block.heads, -1))
+    keys, values = block.pairs(block.norm(prompts)).unflatten(-1, (2, block.heads, -1)).unbind(3)
+    scores = torch.einsum("ihd,igthd->ight", queries * queries.shape[-1] ** -0.5, keys)
+    weights = pad(scores, (1, 0)).softmax(-1)[..., 1:]
+    mixed = torch.einsum("ight,igthd->ighd", weights, values).flatten(2)
+    return block.after_attention(mixed) - block.after_attention(torch.zeros_like(mixed[:1, :1]))
 
 
 def projections(weight: Tensor, bias: Tensor | None) -> tuple[TensorFn, TensorFn]:

@@ -47,7 +47,7 @@ class LayerPooling:
 
 
 # What is wanted of images: prompts in some mode, pooled layers, or with `None` their features.
-Need = PromptMode | LayerPooling | None
+Need = Literal["full", "read-only"] | LayerPooling | None
 
 
 class ImageEncoder:
@@ -83,6 +83,10 @@ class ImageEncoder:
             return pool_cases(samples, lambda images: self.prompted(images, each, mode))
         tower, device = self.backbone.image, self.backbone.device
         tokens = self.backbone.visual_unit * prompts
+        if mode == "pooled":
+            vectors = self.pool_layers(samples, LayerPooling(tower.layers))
+            with device.autocast():
+                return l2_normalize(tower.pooled(vectors, tokens))
         if mode == "read-only":
             context = list(map(device.put, self._frozen(samples, "context")))
             features = self.features(samples) if tower.parts.pools_patches else None

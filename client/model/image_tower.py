@@ -1,8 +1,8 @@
 """The frozen image model: a ViT with visual prompts, or any other as it is.
 
 Prompts have the shape (groups, depth, tokens, width), or with a first axis more, a set for each
-image. Those of each layer replace the ones before, and the deepest go on to the end. They have no
-position and are never pooled. Features come back at the model's own length.
+image. They have no position. In `full` and `read_only`, those of each layer replace the ones
+before, and the deepest go on to the end. Features do not come back at unit length.
 """
 
 import math
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fedprompt.client.model.blocks import Block, TensorFn, run_block
+from fedprompt.client.model.blocks import Block, TensorFn, read_prompts, run_block
 from fedprompt.client.model.stored_attention import CachedPatches
 
 # What a token keeps in each layer for the backward pass, in multiples of the width.
@@ -79,14 +79,24 @@ class ImageTower(Extractor):
         self.patches, self.width = tokens.shape[1] - parts.lead, tokens.shape[2]
         self.token_size = float(tokens.square().mean().sqrt())
         self._pooled = parts.lead + self.patches * parts.pools_patches
-        # The side stream of `read_only`, in which a blank patch stands for those that are pooled.
-        lead, patches = tokens.tensor_split([parts.lead], dim=1)
-        self._side = torch.cat([lead, *[patches.mean(1, True)] * parts.pools_patches], dim=1)
+        # Where the side stream of `read_only` starts.
+        self._side = self._stand_in(tokens)
         self._rotate = self._rotate_patches if parts.rotary else None
         self.vectors_per_layer = 1 + (parts.lead > 0)
         self._bell = _bell_weights(self.patches).to(tokens.device)
         # Sees each layer's number and input (images, groups, tokens, width), but no side stream.
         self.watch: Callable[[int, Tensor], object] = lambda layer, stream: None
+        # `pooled` prompts get the layers' vectors at unit length. A blank image lends its own
+        # lengths, and its last tokens, for the prompts to move.
+        with torch.no_grad():
+            vectors, last = self._pool_layers(blank_image, self.layers)
+        self._lengths = [float(vector.norm()) for vector in vectors]
+        self._blank_last = self._stand_in(last.float())
+
+    @property
+    def pooled_layers(self) -> range:
+        """The blocks that read `pooled` prompts. The lower third adds nothing to the scores."""
+        return range(max(1, self.layers // 3), self.layers)
 
     def training_bytes(self, prompts: Tensor) -> int:
         """About what one image holds between the forward and the backward pass of `full`."""
@@ -117,19 +127,28 @@ class ImageTower(Extractor):
 
     def pool_layers(self, pixels: Tensor, depth: int) -> list[Tensor]:
         """The class token, if any, and the patches' weighted mean, after the next layer's norm."""
-        parts = self.parts
-        found: list[Tensor] = []
-        stream = parts.first_norm(parts.embed(pixels))[:, None]
-        for index, block in enumerate(parts.blocks[:depth]):
-            self.watch(index, stream)
-            if index == self.layers - 1:
-                stream, _ = run_block(block, stream, self._pooled, rotate=self._rotate)
-                return [*found, parts.head(stream[:, 0])]
-            stream, _ = run_block(block, stream, stream.shape[2], rotate=self._rotate)
-            tokens = parts.blocks[index + 1].norm(stream[:, 0]).float()
-            mean = (tokens[:, parts.lead :] * self._bell).sum(1)
-            found += [tokens[:, 0], mean][-self.vectors_per_layer :]
-        return found
+        vectors, last = self._pool_layers(pixels, depth)
+        return [*vectors, self.parts.head(last)] if depth >= self.layers else vectors
+
+    def pooled(self, vectors: Tensor, prompts: Tensor) -> Tensor:
+        """(groups, images, features), from all of `pool_layers`, joined and each of unit length.
+
+        In each of `pooled_layers` the patches' mean attends to that layer's prompts, through the
+        block's own attention. What it reads skips the later blocks, and moves the frozen features
+        by as much as it would move a blank image's.
+        """
+        inner, features = vectors.tensor_split([len(self._lengths) * self.width], dim=1)
+        inner, layers = inner.unflatten(1, (-1, self.width)), prompts.unbind(-3)
+        tokens = self._blank_last
+        for index, own in zip(self.pooled_layers, layers, strict=False):
+            place = index * self.vectors_per_layer - 1  # Of the patches' mean before that block.
+            mean = self._lengths[place] * inner[:, place]
+            own = own if own.ndim == 4 else own[None]
+            tokens = tokens + read_prompts(self.parts.blocks[index], mean, own)[:, :, None]
+        moved = self.parts.head(tokens.flatten(0, 1)).unflatten(0, tokens.shape[:2])
+        plain = self.parts.head(self._blank_last)
+        move = normalize(moved.float(), dim=-1) - normalize(plain.float(), dim=-1)
+        return features + move.transpose(0, 1)
 
     def full(self, pixels: Tensor, prompts: Tensor) -> Tensor:
         """(groups, images, features), with everything attending to everything."""
@@ -157,6 +176,27 @@ class ImageTower(Extractor):
         plain = self._run(self._side, self._side.new_zeros(1, 1, 0, self.width), frozen)
         move = normalize(prompted.float(), dim=-1) - normalize(plain.float(), dim=-1)
         return torch.addcmul(features, features.norm(dim=-1, keepdim=True), move)
+
+    def _stand_in(self, tokens: Tensor) -> Tensor:
+        """The tokens that the head reads, with one patch in place of all that it pools."""
+        lead, patches = tokens.tensor_split([self.parts.lead], dim=1)
+        return torch.cat([lead, *[patches.mean(1, True)] * self.parts.pools_patches], dim=1)
+
+    def _pool_layers(self, pixels: Tensor, depth: int) -> tuple[list[Tensor], Tensor]:
+        """The vectors of all layers but the last, and the tokens after layer `depth`."""
+        parts = self.parts
+        found: list[Tensor] = []
+        stream = parts.first_norm(parts.embed(pixels))[:, None]
+        for index, block in enumerate(parts.blocks[:depth]):
+            self.watch(index, stream)
+            is_last = index == self.layers - 1
+            kept = self._pooled if is_last else stream.shape[2]
+            stream, _ = run_block(block, stream, kept, rotate=self._rotate)
+            if not is_last:
+                tokens = parts.blocks[index + 1].norm(stream[:, 0]).float()
+                mean = (tokens[:, parts.lead :] * self._bell).sum(1)
+                found += [tokens[:, 0], mean][-self.vectors_per_layer :]
+        return found, stream[:, 0]
 
     def _frozen(self, pixels: Tensor, keep: Callable[[int, Tensor], object]) -> Tensor:
         stream = self.parts.first_norm(self.parts.embed(pixels))[:, None]

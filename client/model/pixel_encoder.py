@@ -48,6 +48,8 @@ class PixelEncoder(ImageEncoder):
         return _rounded(l2_normalize(self.backbone.extractor.features(self._preprocess(samples))))
 
     def prompted(self, samples: Sequence[Sample], prompts: Tensor, mode: PromptMode) -> Tensor:
+        if mode == "pooled":
+            return super().prompted(samples, prompts, mode)
         if mode == "read-only":
             return self._read_only(*self._unstored(samples), prompts)
         tokens = self.backbone.visual_unit * prompts

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx_ir
 import torch
 
+from fedprompt.client.inference import model_classifier
 from fedprompt.client.learners.base import Classifier, Learner, new_learner
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.image_encoder import LayerPooling
@@ -65,7 +66,7 @@ def write_onnx(model: ModelFile, path: Path) -> None:
 
 @torch.no_grad()
 def _classifier(learner: Learner, model: ModelFile) -> Classifier:
-    return learner.classifier(learner.tensors(model.prompts), model.study.classes)
+    return model_classifier(learner, learner.tensors(model.prompts))
 
 
 def _weight_bytes(learner: Learner) -> float:

@@ -46,7 +46,11 @@ FEDMAP = Method(
     requires=(Capability.TEXT, Capability.PROMPTS),
     settings=FedMAPSettings,
     defaults=Defaults(
-        pretrained={"training.learning_rate": 0.002, "visual_tokens": 16},
+        pretrained={
+            "backbone.prompt_mode": "pooled",
+            "training.learning_rate": 0.002,
+            "visual_tokens": 16,
+        },
         # Centred features are far less alike than plain ones, so the same weight pulls far harder.
         with_measured_anchors={"tsa_weight": 1.0},
     ),

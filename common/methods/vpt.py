@@ -19,5 +19,11 @@ VPT = Method(
     tasks=ALL_TASKS,
     requires=(Capability.TEXT, Capability.PROMPTS),
     settings=VPTSettings,
-    defaults=Defaults(pretrained={"training.learning_rate": 0.002, "visual_tokens": 16}),
+    defaults=Defaults(
+        pretrained={
+            "backbone.prompt_mode": "pooled",
+            "training.learning_rate": 0.002,
+            "visual_tokens": 16,
+        }
+    ),
 )

@@ -49,14 +49,14 @@ from fedprompt.common.statistics.evidence.subgroups import MOST_SUBGROUPS, Subgr
 from fedprompt.common.tasks import TASKS
 from fedprompt.common.tasks.base import Task
 
-DEFAULT_BACKBONE = "ViT-B-16:openai"
+DEFAULT_BACKBONE = "ViT-B-32:openai"
 # It serves every method that reads a codebook and is given none of its own.
 SHARED_CODEBOOK = "fedmap.codebook"
 # A batch grows at most by this factor, since it has to fit in memory.
 _MOST_BATCH_GROWTH = 4
 POLICY_PRESETS = ("default", "strict")
 
-PromptMode = Literal["full", "read-only"]
+PromptMode = Literal["full", "read-only", "pooled"]
 Epsilon = Annotated[float, Field(ge=0.1, le=1000)]
 Delta = Annotated[float, Field(ge=1e-12, le=0.01)]
 
@@ -164,6 +164,7 @@ class Study(Section):
     seed: Seed = 0
     classes: Annotated[tuple[TextOrEmpty, ...], ENTRIES] = ()
     secure_aggregation: bool = False
+    personal_prior: bool = False
     sites: Annotated[tuple[Text, ...], ENTRIES] = ()
     min_sites: Sites = 1
     site_fraction: float = Field(default=1.0, gt=0, le=1)

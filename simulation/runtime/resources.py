@@ -103,7 +103,7 @@ class _Tower:
     def frozen_bytes(self, study: Study) -> int:
         """What a batch takes in a frozen pass, with the keys and values that prompts read."""
         scoring = inference.BATCH_SIZE * self.layer_bytes()
-        if not study.spec.trains or study.backbone.prompt_mode == "full":
+        if not study.spec.trains or study.backbone.prompt_mode != "read-only":
             return scoring
         batch = min(study.training.batch_size_for(10**9), _LARGEST_BATCH)
         return (
