@@ -152,9 +152,15 @@ class OneShotLearner(FixedLearner):
         return torch.nn.functional.normalize(features @ self._projection, dim=-1)
 
     def first_prompts(self) -> Tensors:
+        """The zero-shot classifier, if the features end in the model's own. Otherwise zeros."""
+        backbone, widths = self.backbone, self.features.widths
         shape = (len(self.study.classes), self.summed_width)
-        weights = torch.zeros(shape, device=self.backbone.device.kind)
-        return {"weights": weights, "bias": weights[:, 0]}
+        weights = torch.zeros(shape, device=backbone.device.kind)
+        has_own = self.features.layers[-1] >= backbone.extractor.layers
+        if has_own and backbone.has_text and not self.study.is_private:
+            scale = backbone.logit_scale * len(widths) ** 0.5
+            weights[:, -widths[-1] :] = scale * self.zero_shot_text(self.study.classes)
+        return {"weights": weights, "bias": torch.zeros_like(weights[:, 0])}
 
     def classifier(self, prompts: Tensors, classes: Sequence[str]) -> Classifier:
         """In float64: the logits are small differences of large products."""

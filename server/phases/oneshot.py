@@ -15,7 +15,7 @@ from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.wire.messages import MOST_BYTES
 from fedprompt.server.collect import collect
 from fedprompt.server.phases.sums import Sums, class_means, collect_sums, private_frame
-from fedprompt.server.phases.train import run_round
+from fedprompt.server.phases.train import fetch_first_prompts, run_round
 from fedprompt.server.records import Training
 from fedprompt.server.session import Session, TooFewSitesError
 
@@ -25,6 +25,9 @@ _USUAL_SHRINKAGE, _USUAL_TEMPERATURE = 1.0, 2.0
 # A few hundred images choose badly by chance. So a shrinkage ten times off the usual one must lower
 # the loss by this share, and one a hundred times off by four times that.
 _MARGIN = 0.03
+# With few images a class's text can know more than its mean. These are the weights that the
+# zero-shot logits may get, if they lower the loss by that same share.
+ZERO_SHOT_WEIGHTS = (0.0, 0.5, 1.0, 2.0)
 _PRIVATE_SHRINKAGE, _PRIVATE_TEMPERATURE = 0.5, 2.0
 # Of the commonest class's images in a private Gram matrix.
 _PRIVATE_WEIGHT = 0.7
@@ -60,16 +63,37 @@ def _fit(session: Session) -> Training:
         classes, sums.totals["gram"], class_weights, shrinkages, sums.widths
     )
     losses = _validation_losses(session, classes, weights, bias)
+    # A covariance of fewer images than features needs more shrinkage.
+    usual = max(_USUAL_SHRINKAGE, weights.shape[-1] / max(1, session.roster.images()))
     if is_validated := bool(losses.any()):
-        best, column = choose(losses, shrinkages)
+        best, column = choose(losses, shrinkages, usual)
         temperature = TEMPERATURES[column]
     else:
-        best = shrinkages.index(_USUAL_SHRINKAGE) if chosen == "auto" else 0
+        best = int(abs(np.log(np.divide(shrinkages, usual))).argmin())
         temperature = _USUAL_TEMPERATURE
+    model, text_weight = (weights[best] / temperature, bias[best] / temperature), 0.0
+    if is_validated:
+        model, text_weight = _add_zero_shot(session, classes, *model)
     details = {"shrinkage": shrinkages[best], "temperature": temperature, "chosen": is_validated}
     if study.leaves_one_out and len(sums.found.messages) > 1:
         _leave_each_out(session, sums, class_weights, shrinkages[best])
-    return _adopt(session, sums, weights[best] / temperature, bias[best] / temperature, details)
+    return _adopt(session, sums, *model, details | {"zero_shot_weight": text_weight})
+
+
+def _add_zero_shot(
+    session: Session, classes: ClassMeans, weights: Real, bias: Real
+) -> tuple[tuple[Real, Real], float]:
+    """The model with as much of the zero-shot classifier as validates best, and that weight."""
+    text = fetch_first_prompts(session).get("weights", np.zeros(0))
+    if text.shape != weights.shape or not text.any():
+        return (weights, bias), 0.0
+    mixed = np.array([weights + each * text for each in ZERO_SHOT_WEIGHTS])
+    losses = _validation_losses(session, classes, mixed, np.array([bias] * len(mixed)))
+    if not losses.any():
+        return (weights, bias), 0.0
+    best = int((losses.min(1) * (1 + _MARGIN * np.sign(ZERO_SHOT_WEIGHTS))).argmin())
+    temperature = TEMPERATURES[int(losses[best].argmin())] if best else 1
+    return (mixed[best] / temperature, bias / temperature), ZERO_SHOT_WEIGHTS[best]
 
 
 def _fit_folds(session: Session) -> Training:
@@ -126,9 +150,11 @@ def _joined(folds: Sequence[Sums]) -> Sums:
     )
 
 
-def choose(losses: Real, shrinkages: Sequence[float]) -> tuple[int, int]:
+def choose(
+    losses: Real, shrinkages: Sequence[float], usual: float = _USUAL_SHRINKAGE
+) -> tuple[int, int]:
     """The best row and column of `losses`, which are (shrinkages, temperatures)."""
-    handicap = 1 + _MARGIN * np.log10(np.divide(shrinkages, _USUAL_SHRINKAGE)) ** 2
+    handicap = 1 + _MARGIN * np.log10(np.divide(shrinkages, usual)) ** 2
     best = int((losses.min(1) * handicap).argmin())
     return best, int(losses[best].argmin())
 

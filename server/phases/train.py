@@ -9,6 +9,7 @@ from flwr.app import ConfigRecord, Message
 
 from fedprompt.common.errors import RunError, listing
 from fedprompt.common.files.model_file import ModelFile
+from fedprompt.common.files.storage import Arrays
 from fedprompt.common.queries.greeting import CountQuery, Hello, HelloQuery
 from fedprompt.common.wire.messages import to_record
 from fedprompt.server import records
@@ -39,9 +40,15 @@ def count(session: Session) -> None:
 
 
 def initialise(session: Session) -> None:
-    """Round 0. Every site derives the same first prompts from the seed, so one answer serves."""
-    if session.completed is not None:
-        return
+    """Round 0."""
+    if session.completed is None:
+        session.strategy.model = fetch_first_prompts(session)
+        validate(session, 0, ["global"])
+        session.commit(0)
+
+
+def fetch_first_prompts(session: Session) -> Arrays:
+    """Every site derives the same first prompts from the seed, so one answer serves."""
 
     def check(found: SiteReply[Hello]) -> None:
         if not found.arrays or not all_finite(found.arrays):
@@ -56,9 +63,7 @@ def initialise(session: Session) -> None:
     )
     if not found.opened:
         raise RunError("No site could make the first prompts.")
-    session.strategy.model = found.opened[0].arrays
-    validate(session, 0, ["global"])
-    session.commit(0)
+    return found.opened[0].arrays
 
 
 def run_rounds(session: Session) -> None:
