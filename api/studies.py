@@ -14,27 +14,13 @@ from fedprompt.common.observer import Observer
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import given_values, resolve
 from fedprompt.common.settings.rules import drop_unused
+from fedprompt.common.settings.study import DEFAULT_BACKBONE
 from fedprompt.server.report.writing import reporting
 from fedprompt.server.run_folder import RunFolder
 
 DEMO = Path(str(resources.files("fedprompt.simulation") / "sample" / "demo.toml"))
-# On top of that file, where CLIP can be had. They were chosen on the sample's validation images.
-_DEMO_CLIP: Values = {
-    "backbone.model": "ViT-B-32:openai",
-    "backbone.image_size": 192,  # A quarter fewer patches than its own 224 px, to save time.
-    "rounds": 8,
-    "validation_period": 2,
-    "training.server_momentum": 0.5,
-}
-# The same for vit-minilm, on which the defaults for CLIP are slow and untested.
-_DEMO_VIT_MINILM: Values = {
-    "training.learning_rate": 0.004,
-    "training.batch_size": 16,
-    "training.centring": 0,
-    "training.server_momentum": 0.7,
-    "fedmap.visual_tokens": 2,
-    "fedmap.tsa_weight": 1,
-}
+# Where CLIP cannot be had. At its own 224 px it would take several times as long.
+_STAND_IN: Values = {"backbone.model": "vit-minilm", "backbone.image_size": 96}
 
 
 def simulate(
@@ -63,8 +49,6 @@ def demo(
     values = given_values(DEMO, {})
     if "backbone.model" not in own:
         values |= _demo_backbone(observer)
-    if (values | own)["backbone.model"] == "vit-minilm":
-        values |= _DEMO_VIT_MINILM
     values = drop_unused(values, own.get("method", DEFAULT_METHOD)) | own
     if out is None:
         first = f"runs/demo-{resolve(values).method}"
@@ -77,13 +61,13 @@ def _demo_backbone(observer: Observer) -> Values:
     observer.working("loading PyTorch")
     from fedprompt.client.model.pull import pull
 
-    observer.working(f"installing the backbone {_DEMO_CLIP['backbone.model']}")
+    observer.working(f"installing the backbone {DEFAULT_BACKBONE}")
     try:
-        pull(_DEMO_CLIP["backbone.model"])
+        pull(DEFAULT_BACKBONE)
     except InputError as error:
         observer.note(f"{error} The demo goes on with vit-minilm, which is slower and weaker.")
-        return {}
-    return _DEMO_CLIP
+        return _STAND_IN
+    return {}
 
 
 def partition(

@@ -13,16 +13,14 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 from fedprompt.common.observer import Observer  # noqa: I001  (before Flower is imported)
 
 from fedprompt.common.settings.loading import parse_assignment
+from fedprompt.common.settings.study import DEFAULT_BACKBONE
 from fedprompt.server.exchange import Exchange
 from fedprompt.server.session import Session
 from fedprompt.server.phases.evaluate import evaluate
 from studies import Federation
-from vit_minilm import tuned
 
 # Only one site validates during a run, to save time. All do at its end.
-_USUAL = {"classes": (), "validation_sites": 1}
-# The plain loss, and the class names as they are.
-_USUAL |= {"training.prior_weight": 0, "fedmap.codebook": None, "wording.known_codes": False}
+_USUAL = {"classes": (), "validation_sites": 1, "backbone.model": DEFAULT_BACKBONE}
 _SHOWN = ("accuracy", "images", "epsilon", "clipped_updates")
 
 
@@ -40,7 +38,7 @@ def arguments(description, cases):
 
 
 def measure(case, given, settings, prepare=lambda federation: None, more=lambda *_: {}):
-    settings = tuned(_USUAL | settings | dict(map(parse_assignment, given.set)))
+    settings = _USUAL | settings | dict(map(parse_assignment, given.set))
     start = time.process_time()
     with tempfile.TemporaryDirectory() as folder:
         federation = Federation(Path(folder, "run"), given.data, settings["method"], settings)

@@ -1,6 +1,6 @@
 """What masking adds to a deployed round, and how long a site takes to mask `oneshot`'s sums.
 
-    python benchmarks/masking.py [--sites 10] [--backbone vit-minilm] [--rounds 4]
+    python benchmarks/masking.py [--sites 10] [--backbone NAME] [--rounds 4]
 
 FedMAP at real sites of 32 training images, over TLS on loopback, with validation. The two studies
 take turns, and a time is the median of the rounds after the first.
@@ -20,9 +20,9 @@ from fedprompt import api  # noqa: I001  (before Flower is imported)
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from services import Services
-from vit_minilm import tuned
 
 from fedprompt.client.secagg.keys import add_masks
+from fedprompt.common.settings.study import DEFAULT_BACKBONE
 from fedprompt.common.statistics.fixed_point import encode
 from fedprompt.common.wire.masking import Attempt, Offer
 
@@ -42,8 +42,6 @@ def sums_seconds(sites, numbers=1_200_000):
 
 def round_seconds(folder, given):
     settings = {"backbone.model": api.pull(given.backbone), "rounds": given.rounds}
-    if given.backbone == "vit-minilm":
-        settings = tuned(settings)
     seconds = {"plain": [], "masked": []}
     with Services(folder, given.sites, relayed=False) as services:
         for name in ("server", *services.sites):
@@ -59,7 +57,7 @@ def round_seconds(folder, given):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sites", type=int, default=10)
-    parser.add_argument("--backbone", default="vit-minilm")
+    parser.add_argument("--backbone", default=DEFAULT_BACKBONE)
     parser.add_argument("--rounds", type=int, default=4)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -23,8 +23,6 @@ STUDY = {
     "method": "capt",
     "capt.period": 1,
     "rounds": 15,
-    "training.server_momentum": 0.5,
-    "training.server_momentum_steps": None,
     "partition.clients": 3,
     "partition.imbalance": 30,
     "partition.max_train_images": 200,

@@ -5,7 +5,6 @@ from in_process import arguments, measure
 STUDY = {
     "method": "fedmap",
     "rounds": 10,
-    "training.server_momentum": 0,
     "partition.clients": 2,
     "partition.max_train_images": 400,
     "partition.max_evaluation_images": 100,

@@ -1,11 +1,10 @@
-"""What a private step costs against a plain one, on vit-minilm with each method's settings."""
+"""What a private step costs against a plain one, with each method's defaults."""
 
 import argparse
 import time
 from statistics import median
 
 import torch
-from vit_minilm import tuned
 
 from fedprompt.client.data.loading import open_dataset
 from fedprompt.client.learners.base import Received, new_learner
@@ -22,7 +21,7 @@ from fedprompt.common.settings.rules import drop_unused
 
 
 def seconds(encoder, values, samples, charge):
-    study = resolve(drop_unused(tuned(values | ({"privacy.epsilon": 8} if charge else {}))))
+    study = resolve(drop_unused(values | ({"privacy.epsilon": 8} if charge else {})))
     learner = new_learner(study, encoder, Codebook.from_templates(study.classes))
     count = len(study.classes)
     vectors = {"prior": [1 / count] * count}
@@ -41,16 +40,16 @@ def main():
         default=[n for n, m in registry.installed().items() if not m.reference],
     )
     parser.add_argument("--batch", type=int, default=32)
-    parser.add_argument("--mode", default="read-only", choices=["read-only", "full"])
+    parser.add_argument("--mode", choices=["pooled", "read-only", "full"])
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_intermixed_args()
     torch.set_num_threads(1)
     dataset = open_dataset(given.data)
     samples = dataset.samples[:: len(dataset.samples) // given.batch][: given.batch]
-    usual = {"backbone.prompt_mode": given.mode}
+    usual = {"backbone.prompt_mode": given.mode} if given.mode else {}
     usual |= {"classes": dataset.classes, "training.batch_size": given.batch}
     cache = FrozenCache(store.frozen_folder(), 10**10)
-    encoder = ImageEncoder(Backbone.load(resolve(tuned(usual)).backbone), cache)
+    encoder = ImageEncoder(Backbone.load(resolve(usual).backbone), cache)
     for method in given.methods:
         values = usual | {"method": method}
         seconds(encoder, values, samples, None)  # Fills the cache.

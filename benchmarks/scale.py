@@ -4,7 +4,7 @@
     python benchmarks/scale.py overhead                   500 of 500 clients, against empty ones
     python benchmarks/scale.py growth                     all of 100 to 1,000 clients a round
     python benchmarks/scale.py clustering                 CAPT's, 1,000 clients of 100 classes
-    python benchmarks/scale.py real --data FOLDER         200 clients on vit-minilm
+    python benchmarks/scale.py real --data FOLDER         200 clients on the default backbone
 
 All but `real` use `tiny` on seeded noise, with 8 training images a client. Memory is the
 proportional set size of all the simulation's processes. A round includes its validation and its
@@ -24,7 +24,6 @@ from statistics import median
 import numpy as np
 import psutil
 from empty_cache import empty_cache
-from vit_minilm import tuned
 
 from fedprompt import api
 
@@ -106,9 +105,8 @@ def clustering(options, folder):
 
 
 def real(options, folder):
-    settings = tuned({"data.path": options.data})
+    settings = {"data.path": options.data}
     settings |= {"partition.clients": 200, "site_fraction": 0.1, "validation_sites": 20}
-    settings |= {"training.prior_weight": 0, "fedmap.codebook": None, "wording.known_codes": False}
     start = time.perf_counter()
     watch, summary = simulate(settings, 5)
     print(

@@ -349,9 +349,16 @@ class Learner(ABC):
 
     def visual_layers(self, depth: Depth) -> int:
         """How many layers get visual prompts, for the method's `visual_depth`."""
-        image = self.backbone.image
-        most = len(image.pooled_layers) if self.prompt_mode == "pooled" else image.layers
-        return layer_count(f"{self.study.section}.visual_depth", depth, most)
+        image, key = self.backbone.image, f"{self.study.section}.visual_depth"
+        if self.prompt_mode != "pooled":
+            return layer_count(key, depth, image.layers)
+        most = len(image.pooled_layers)
+        if most < (1 if depth == "all" else depth):
+            raise InputError(
+                f"{key} is {depth}, but pooled prompts go into only {most} of this backbone's "
+                f'{image.layers} layers. Lower it, or set backbone.prompt_mode = "read-only".'
+            )
+        return most if depth == "all" else depth
 
     def tensors(self, arrays: Arrays) -> Tensors:
         device = self.backbone.device.kind
@@ -373,5 +380,5 @@ def layer_count(key: str, depth: Depth, layers: int) -> int:
     if depth == "all":
         return layers
     if depth > layers:
-        raise InputError(f"{key} is {depth}, but that tower has {layers} layers for them.")
+        raise InputError(f"{key} is {depth}, but that tower has {layers} layers.")
     return depth

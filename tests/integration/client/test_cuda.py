@@ -23,7 +23,7 @@ def test_auto_picks_cuda():
     assert Device.choose(ComputeSettings()).kind == "cuda"
 
 
-@pytest.mark.parametrize("mode", ["full", "read-only"])
+@pytest.mark.parametrize("mode", ["full", "read-only", "pooled"])
 @pytest.mark.parametrize("method", METHODS)
 def test_cuda_agrees_with_the_cpu(folder, pictures, method, mode):
     samples, chosen = samples_of(pictures, every=10), study(method, {"backbone.prompt_mode": mode})
@@ -54,7 +54,7 @@ def test_a_study_learns_on_cuda(tmp_path, pictures, method):
     assert summary["accuracy"] > max(0.45, summary["zero_shot_accuracy"])
 
 
-@pytest.mark.parametrize("mode", ["full", "read-only"])
+@pytest.mark.parametrize("mode", ["full", "read-only", "pooled"])
 @pytest.mark.parametrize("method", METHODS)
 def test_steps_do_not_wait_for_the_gpu(folder, pictures, tmp_path, method, mode):
     samples, backbone = samples_of(pictures, every=10), load(folder, Device("cuda", True))

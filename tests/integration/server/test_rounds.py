@@ -26,7 +26,7 @@ def poison(sites, from_round=1):
     return tamper
 
 
-@pytest.mark.parametrize("mode", ["read-only", "full"])
+@pytest.mark.parametrize("mode", ["pooled", "read-only", "full"])
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_learns_and_predict_gives_the_same_figure(tmp_path, pictures, method, mode):
     settings = {"rounds": 8, "partition.scheme": "iid", "training.epochs": 3}

@@ -50,7 +50,7 @@ def test_a_case_s_logits_are_the_mean_of_its_images(tiny, cases, method):
         torch.testing.assert_close(classifier(cases), each, atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.parametrize("mode", ["read-only", "full"])
+@pytest.mark.parametrize("mode", ["pooled", "read-only", "full"])
 def test_private_gradients_by_case_add_up_to_the_plain_one(tiny, cases, mode):
     settings = {"backbone.prompt_mode": mode, "privacy.epsilon": 8}
     learner = make_learner(tiny, study("vpt", settings))

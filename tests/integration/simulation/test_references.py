@@ -120,4 +120,4 @@ def test_the_demo_gives_a_method_only_what_it_can_use(tmp_path, monkeypatch, met
     settings = {"method": method, "backbone.model": "vit-minilm"}
     chosen = api.demo(out=tmp_path, settings=settings)
     assert chosen.rounds == (1 if method == "oneshot" else 20)
-    assert chosen.training.server_momentum == (0.7 if method == "fedmap" else 0)
+    assert chosen.partition.clients == 6

@@ -65,7 +65,7 @@ def test_under_privacy_a_findings_prior_is_its_noised_odds(tiny):
     torch.testing.assert_close(learner.log_prior(received), odds.log())
 
 
-@pytest.mark.parametrize("mode", ["read-only", "full"])
+@pytest.mark.parametrize("mode", ["pooled", "read-only", "full"])
 def test_patch_means_are_the_same_on_every_path(tiny, pictures, mode):
     encoder, samples = ImageEncoder(tiny), samples_of(pictures, every=40)
     plain = encoder.with_patch_means(samples, None, mode, 1)

@@ -52,7 +52,7 @@ def alone(learner, state, sample, received):
     return result
 
 
-@pytest.mark.parametrize("mode", ["read-only", "full"])
+@pytest.mark.parametrize("mode", ["pooled", "read-only", "full"])
 @pytest.mark.parametrize("method", METHODS)
 def test_per_image_gradients_equal_a_loop_over_single_images(begin, monkeypatch, method, mode):
     monkeypatch.setattr(gradients, "_IMAGES_AT_ONCE", 5)
