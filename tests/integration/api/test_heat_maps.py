@@ -64,6 +64,7 @@ def share_found(model, marked, out):
         ("hybrid", {}),
         ("fedmap", {"rounds": 20, "fedmap.tsa_weight": 0}),
         ("hybrid", {"backbone.prompt_mode": "full"}),
+        ("fedmap", {"rounds": 20, "fedmap.tsa_weight": 0, "backbone.prompt_mode": "pooled"}),
     ],
 )
 def test_the_peak_finds_the_mark(marked, tmp_path, method, settings):

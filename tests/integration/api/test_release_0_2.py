@@ -1,5 +1,6 @@
 """The simulations, comparisons and models that release 0.2.0 stored mean what they meant."""
 
+import json
 from functools import cache
 
 import numpy as np
@@ -11,6 +12,7 @@ from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.privacy import enforcement
 from fedprompt.client.privacy.budget import Budget
 from fedprompt.simulation import launch
+from fedprompt.simulation.comparison.design import Design
 from release_0_2 import (
     assert_predicts,
     assert_same_tensors,
@@ -76,7 +78,7 @@ def test_the_same_settings_give_the_same_model(name, data, tmp_path, monkeypatch
 
 def test_a_study_file_and_its_codebook_give_the_same_model(data, tmp_path, without_ray):
     copied("codebook.toml", tmp_path)
-    settings = {"data.path": data / "pictures"}
+    settings = {"data.path": data / "pictures", "personal_prior": False}
     run = api.simulate(copied("study.toml", tmp_path), out=tmp_path / "new", settings=settings)
     assert_same_tensors(run, "runs/study-file/model.safetensors", tmp_path)
     assert_same_outcome(run, data, RUNS["study-file"])
@@ -117,3 +119,12 @@ def test_a_comparison_opens_and_has_nothing_left_to_run(data, tmp_path):
         found = [comparison.run(name, seed).summary["balanced_accuracy"] for seed in (0, 1)]
         assert found == pytest.approx(scores)
         assert f"{100 * np.mean(scores):.1f}" in report
+
+
+def test_a_comparison_on_the_former_default_backbone_stays_on_it(tmp_path):
+    folder = copied("comparison", tmp_path)
+    assert Design.read(folder).shared["backbone.model"] == "tiny"
+    stored = json.loads((folder / "comparison.json").read_text())
+    del stored["shared"]["backbone.model"]
+    (folder / "comparison.json").write_text(json.dumps(stored))
+    assert Design.read(folder).values("capt")["backbone.model"] == "ViT-B-16:openai"

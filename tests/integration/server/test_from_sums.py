@@ -9,12 +9,15 @@ from flwr.app import Message
 from families import EXTRACTORS, VITS
 from fedprompt import api
 from fedprompt.client.app import client_app
+from fedprompt.client.inference import zero_shot_classifier
 from fedprompt.client.model import image_tower
 from fedprompt.common.queries.sums import SumReply
 from fedprompt.common.wire.messages import holds, pack, unpack
+from fedprompt.server.phases import oneshot
 from fedprompt.server.phases.oneshot import choose as choice
 from fedprompt.simulation.runtime.grid import SimulationGrid
 from fedprompt.simulation.sites import SimulatedSites
+from learning import make_learner, samples_of
 from pictures import CLASSES, write_class_folders
 from sites import seed_the_noise
 from studies import METHODS, Federation, assert_same_prompts, study
@@ -178,3 +181,33 @@ def test_a_resumed_study_keeps_its_anchors(pictures, tmp_path):
 def test_sums_cannot_serve_novel_classes(settings):
     with pytest.raises(api.InputError, match="novel_classes"):
         study("fedmap", settings | {"partition.novel_classes": "half"})
+
+
+def test_a_useful_zero_shot_classifier_is_added_and_a_misleading_one_is_not(
+    alike, tiny, tmp_path, monkeypatch
+):
+    """A model of all images stands in for the text, at a site with two images a class."""
+    model = Federation(tmp_path / "all", alike, "oneshot").run().prompts
+    # A text has no bias. The images' mean feature can carry one, since all images are near it.
+    mean = make_learner(tiny, study("oneshot")).summed_features(samples_of(alike)).mean(0).numpy()
+    known = model["weights"] + np.outer(model["bias"], mean / (mean @ mean))
+    few, found = {"partition.clients": 1, "partition.shots": 2}, {}
+    for name, text in {"none": 0 * known, "useful": known, "misleading": -known}.items():
+        monkeypatch.setattr(oneshot, "fetch_first_prompts", lambda _, w=text: {"weights": w})
+        run = Federation(tmp_path / name, alike, "oneshot", few).run()
+        found[name] = run.folder.rounds()[0]["method"]["zero_shot_weight"], run.prompts
+    assert (found["none"][0], found["misleading"][0]) == (0, 0)
+    assert_same_prompts(found["none"][1], found["misleading"][1])
+    assert found["useful"][0] > 0
+
+
+def test_the_first_model_of_oneshot_is_the_zero_shot_classifier(tiny, pictures):
+    learner, samples = make_learner(tiny, study("oneshot")), samples_of(pictures, every=30)
+    first = learner.classifier(learner.first_prompts(), CLASSES)(samples)
+    np.testing.assert_allclose(first, zero_shot_classifier(learner, CLASSES)(samples), atol=0.02)
+
+
+def test_the_usual_shrinkage_wins_a_tie():
+    losses = np.ones((len(oneshot.SHRINKAGES), 1))
+    chosen = [oneshot.SHRINKAGES[choice(losses, oneshot.SHRINKAGES, u)[0]] for u in (1, 12)]
+    assert chosen == [1, 10]

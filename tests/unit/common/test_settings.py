@@ -45,8 +45,9 @@ def test_flags_override_the_file_and_the_file_overrides_the_defaults(tmp_path):
 
 
 def test_every_method_starts_from_cached_prompts():
-    modes = {resolve({"method": m}).backbone.prompt_mode for m in registry.installed()}
-    assert modes == {"read-only"}
+    modes = {m: resolve({"method": m}).backbone.prompt_mode for m in registry.installed()}
+    assert (modes.pop("fedmap"), modes.pop("vpt")) == ("pooled", "pooled")
+    assert set(modes.values()) == {"read-only"}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from packages import with_packages
 from sites import seed_the_noise
 from studies import Federation
 
-FULL, READ_ONLY = ({"backbone.prompt_mode": mode} for mode in ("full", "read-only"))
+FULL, READ_ONLY, POOLED = ({"backbone.prompt_mode": m} for m in ("full", "read-only", "pooled"))
 MEASURED = {"anchors": "measured"}
 # A method, its settings, and perhaps whose personal model it is.
 CASES = {
@@ -30,8 +30,8 @@ CASES = {
     "timm-deit": ("oneshot", {}),
     "timm-siglip": ("oneshot", {"oneshot.views": 2}),
     "timm-dinov3": ("hybrid", FULL | MEASURED),
-    "timm-eva": ("probe", {}),
-    "uni": ("probe", {}),
+    "timm-eva": ("vpt", POOLED | MEASURED),
+    "uni": ("fedmap", POOLED | MEASURED, "site-1"),
     "virchow": ("oneshot", {}),
     "h-optimus": ("probe", {}),
     "h0": ("oneshot", {}),

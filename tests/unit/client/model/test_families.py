@@ -91,6 +91,18 @@ def test_without_prompts_both_modes_equal_the_library(folders, name, size):
     close(tower.read_only(frozen.context, no_prompts, frozen.features)[0], expected)
 
 
+@pytest.mark.parametrize("name", VITS)
+def test_pooled_prompts_move_the_frozen_features_of_each_image_alone(folders, name, pictures):
+    encoder, samples = ImageEncoder(load(folders(name))), samples_of(pictures, every=30)
+    prompts = seeded(len(samples), 2, 2, 3, encoder.backbone.image.width)
+    frozen = l2_normalize(encoder.features(samples))
+    close(encoder.prompted(samples, prompts[0, :, :, :0], "pooled")[0], frozen)
+    together = encoder.prompted(samples, prompts, "pooled")
+    for index, (sample, own) in enumerate(zip(samples, prompts, strict=True)):
+        close(together[:, index], encoder.prompted([sample], own, "pooled")[:, 0])
+    assert (together - frozen).abs().max() > 1e-3
+
+
 def by_hand(model, features, pixels, prompts):
     """The library's whole pass, with prompts before its tokens, where rotation leaves them out."""
     blocks, count, hooks = blocks_of(model, "image"), prompts.shape[1], []
@@ -141,16 +153,15 @@ def unmasked(model, pixels):
     return model.get_image_features(**inputs).pooler_output
 
 
+@pytest.mark.parametrize(("mode", "depth"), [("read-only", 3), ("pooled", 2)])
 @pytest.mark.parametrize("mixed", [False, True])
 @pytest.mark.parametrize("name", VITS)
-def test_read_only_prompts_of_every_layer_learn_through_the_cache(
-    folders, name, mixed, pictures, tmp_path
-):
+def test_cached_prompts_of_every_layer_learn(folders, name, mixed, mode, depth, pictures, tmp_path):
     backbone, samples = load(folders(name), Device("cpu", mixed)), samples_of(pictures, every=30)
     backbone.verify()
-    prompts = (0.02 * seeded(2, 3, 2, backbone.image.width)).requires_grad_()
+    prompts = (0.02 * seeded(2, depth, 2, backbone.image.width)).requires_grad_()
     first, again = (
-        ImageEncoder(backbone, FrozenCache(tmp_path, 10**8)).prompted(samples, prompts, "read-only")
+        ImageEncoder(backbone, FrozenCache(tmp_path, 10**8)).prompted(samples, prompts, mode)
         for _ in range(2)
     )
     assert torch.equal(first, again)
