@@ -99,10 +99,10 @@ def _follow(
     control: "Control | RemoteControl", name: str, observer: Observer, period: float
 ) -> None:
     """Tells `observer` of each round until the study ends. Leaving does not stop the study."""
-    first, seen_notes = control.progress(name), set()
+    first, seen_notes = control.progress(name, -1), set()
+    shown = first["status"]["rounds_completed"]
     if first["study"]:
-        observer.started(Study.model_validate(first["study"], context=STORED), len(first["rounds"]))
-    shown = len(first["rounds"])
+        observer.started(Study.model_validate(first["study"], context=STORED), shown)
     while True:
         found = control.progress(name, shown, wait=True)
         status = found["status"]
@@ -127,9 +127,9 @@ def status(*, kit: str | Path) -> dict[str, Any]:
     return _control(kit).status()
 
 
-def study_progress(name: str, *, kit: str | Path) -> dict[str, Any]:
-    """One study's `status`, its settings (`study`), its `rounds` so far, and its `summary`."""
-    return _control(kit).progress(name)
+def study_progress(name: str, *, kit: str | Path, first: int = 0) -> dict[str, Any]:
+    """One study's `status`, its settings (`study`), its `rounds[first:]`, and its `summary`."""
+    return _control(kit).progress(name, first)
 
 
 def stop(study: str | None = None, *, kit: str | Path) -> str:

@@ -18,6 +18,7 @@ from fedprompt.common.settings.study import Study
 from fedprompt.common.tasks.base import Prediction
 from fedprompt.server.report.writing import write_report
 from fedprompt.server.run_folder import RunFolder, find_runs
+from fedprompt.server.tally import tally
 
 
 class _ModelSource(ABC):
@@ -49,6 +50,12 @@ class Run(_ModelSource):
         """The lines of `rounds.jsonl`."""
         self._folder.require_rounds()
         return self._folder.rounds()
+
+    @property
+    def rounds_completed(self) -> int:
+        """Their number. Asking again reads only the new lines."""
+        self._folder.require_rounds()
+        return tally(self._folder).completed
 
     @property
     def summary(self) -> dict[str, Any] | None:

@@ -89,7 +89,7 @@ def _add_form(app: FastAPI, pages: Pages, kit: Path) -> None:
 def _add_studies(app: FastAPI, pages: Pages, kit: Path) -> None:
     @app.get("/studies/{name}")
     def study(name: str) -> Response:
-        found, online = api.study_progress(name, kit=kit), api.status(kit=kit)["sites"]
+        found, online = api.study_progress(name, kit=kit, first=-10), api.status(kit=kit)["sites"]
         return pages.show("lead/study.html", name=name, online=online, files=FILES, **found)
 
     @app.post("/studies/{name}/stop")

@@ -50,7 +50,7 @@ def _describe(path: Path) -> dict[str, Any]:
     try:
         run = api.load_run(path)
         files = [file for file in FILES if (path / file).is_file()]
-        done = len(run.rounds) if files else 0
+        done = run.rounds_completed if files else 0
         return {"study": run.study, "done": done, "summary": run.summary, "files": files}
     except api.InputError as error:
         return {"problem": str(error)}

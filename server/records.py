@@ -194,9 +194,9 @@ def clipped_updates(rounds: list[dict[str, Any]]) -> int:
     return sum(len(record.get("clipped", ())) for record in rounds)
 
 
-def declined(rounds: list[dict[str, Any]]) -> dict[str, str]:
+def declined(rounds: list[dict[str, Any]], before: Mapping[str, str] = {}) -> dict[str, str]:
     """The rule of each site that has declined, and has not trained since."""
-    rules: dict[str, str] = {}
+    rules = dict(before)
     for record in rounds:
         rules = {
             s: rule for s, rule in rules.items() if "examples" not in record["sites"].get(s, {})

@@ -1,6 +1,5 @@
 """The run folder, the only record of a study. `docs/run-folder.md` describes its files."""
 
-import json
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,7 +12,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fedprompt.common import migrations
-from fedprompt.common.errors import DamagedError, InputError, first_line
+from fedprompt.common.errors import DamagedError, InputError
 from fedprompt.common.files import storage
 from fedprompt.common.files.model_file import ModelFile
 from fedprompt.common.files.storage import Arrays, holding
@@ -22,6 +21,7 @@ from fedprompt.common.settings.loading import amend, read_given_model
 from fedprompt.common.settings.section import STORED
 from fedprompt.common.settings.study import Study
 from fedprompt.common.statistics.calibration import Calibration
+from fedprompt.server.round_log import RoundLog
 
 _LOCK = ".lock"
 _PACKAGES = ("fedprompt", "flwr", "ray", "torch", "open_clip_torch", "transformers", "numpy")
@@ -95,6 +95,7 @@ class RunFolder:
         self.summary_path = path / "summary.json"
         self.evidence_path = path / "evidence.json"
         self.given_path = path / "given.safetensors"
+        self.round_log = RoundLog(self.rounds_path, self.summary_path)
 
     def holds_run(self) -> bool:
         return self.info_path.is_file()
@@ -134,7 +135,7 @@ class RunFolder:
         """The global model of the last finished round."""
         if self.model_path.exists():
             return ModelFile.read(self.model_path)
-        if self._lines() or self.summary_path.exists():
+        if self.round_log.lines() or self.summary_path.exists():
             raise DamagedError(f"{self.path} lacks {self.model_path.name}. Restore it from a copy.")
         raise InputError(
             f"{self.path} has no model yet: {self.model_path.name} is written when a round has "
@@ -202,9 +203,7 @@ class RunFolder:
         study = amend(info.study, {"backbone.fingerprint": checkpoint.roster["fingerprint"]})
         model = ModelFile(checkpoint.model, study, info.codebook, checkpoint.round)
         replace(model, calibration=checkpoint.calibration, study_id=info.id).write(self.model_path)
-        lines = self._lines()[: checkpoint.round - 1]
-        lines.append(json.dumps(checkpoint.record, allow_nan=False).encode())
-        storage.write_atomically(self.rounds_path, b"\n".join(lines) + b"\n")
+        self.round_log.put(checkpoint.round, checkpoint.record)
 
     def checkpoint(self) -> Checkpoint | None:
         if not self.checkpoint_path.exists():
@@ -223,7 +222,7 @@ class RunFolder:
 
     def require_resumable(self) -> int:
         """The last finished round. Going on from a folder that lacks a part would overwrite it."""
-        checkpoint, lines = self.checkpoint(), len(self._lines())
+        checkpoint, lines = self.checkpoint(), len(self.round_log.lines())
         if checkpoint is None and (lines or self.model_path.exists()):
             raise InputError(f"Cannot resume {self.path}: {self.checkpoint_path.name} is missing.")
         if checkpoint and not checkpoint.round - 1 <= lines <= checkpoint.round:
@@ -233,10 +232,7 @@ class RunFolder:
         return checkpoint.round if checkpoint else 0
 
     def rounds(self) -> list[dict[str, Any]]:
-        try:
-            return [json.loads(line) for line in self._lines()]
-        except ValueError as error:
-            raise DamagedError(f"Cannot read {self.rounds_path}: {first_line(error)}.") from error
+        return self.round_log.parse(self.round_log.lines())
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         storage.write_json(self.summary_path, summary, migrations.SUMMARY)
@@ -276,9 +272,6 @@ class RunFolder:
             if self.failure_path.exists()
             else None
         )
-
-    def _lines(self) -> list[bytes]:
-        return self.rounds_path.read_bytes().splitlines() if self.rounds_path.exists() else []
 
 
 def find_runs(path: Path, depth: int = 3) -> Iterator[Path]:

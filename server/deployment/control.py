@@ -18,6 +18,7 @@ from fedprompt.server.deployment import submission
 from fedprompt.server.deployment.control_files import PROGRESS, ControlFiles
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.server.survey.asking import SURVEY_SECONDS
+from fedprompt.server.tally import rounds_since
 
 
 class _Notes(Observer):
@@ -51,7 +52,8 @@ class Control:
     def progress(self, name: str, after: int = 0, wait: bool = False) -> dict[str, Any]:
         """A study's `status`, its settings, its rounds from `after` on, and its summary.
 
-        With `wait` it waits a little for a coordinator that is starting again.
+        A negative `after` counts from the end. With `wait` it waits a little for a coordinator
+        that is starting again.
         """
         control = submission.wait_for_coordinator(self.kit) if wait else self._files()
         folder = self._folder(name)
@@ -59,7 +61,7 @@ class Control:
         if status["state"] == "unreadable":
             return {"status": status, "study": None, "rounds": [], "summary": None}
         study = folder.info().study.model_dump(mode="json")
-        rounds, summary = folder.rounds()[after:], folder.summary()
+        rounds, summary = rounds_since(folder, after), folder.summary()
         return {"status": status, "study": study, "rounds": rounds, "summary": summary}
 
     def stop(self, name: str | None) -> str:

@@ -21,11 +21,12 @@ def repair_run(folder: RunFolder, observer: Observer) -> None:
     """Replaces damaged files and renews the spares of sound ones. The folder must be locked."""
     spares = RunFolder(folder.path / _SPARES)
     spares.path.mkdir(exist_ok=True)
+    has_restored = False
     for path, read in (
         (folder.info_path, RunFolder.info),
         (folder.checkpoint_path, RunFolder.checkpoint),
     ):
-        _keep_or_restore(folder, spares, path, read, observer)
+        has_restored |= _keep_or_restore(folder, spares, path, read, observer)
     checkpoint = folder.checkpoint()
     needed = checkpoint.round - 1 if checkpoint else 0
 
@@ -34,7 +35,14 @@ def repair_run(folder: RunFolder, observer: Observer) -> None:
         if len(where.rounds()) < needed:
             raise DamagedError(f"{where.rounds_path} is missing rounds.")
 
-    is_behind = _keep_or_restore(folder, spares, folder.rounds_path, read_rounds, observer)
+    # From one round to the next, the earlier lines are neither read nor copied again.
+    log = folder.round_log
+    is_known_sound = log.extend_copy(spares.rounds_path) and not has_restored
+    is_behind = not is_known_sound and _keep_or_restore(
+        folder, spares, folder.rounds_path, read_rounds, observer
+    )
+    if not is_known_sound:
+        log.note_copy(spares.rounds_path)
     for path, read_derived in (
         (folder.model_path, lambda: ModelFile.read(folder.model_path)),
         (folder.summary_path, folder.summary),
@@ -45,6 +53,8 @@ def repair_run(folder: RunFolder, observer: Observer) -> None:
             observer.note(f"{path} was damaged, and is kept as {storage.set_aside(path).name}.")
     if checkpoint and (is_behind or not folder.model_path.exists()):
         folder.publish(folder.info(), checkpoint)
+    if is_known_sound and checkpoint:
+        return
     try:
         folder.require_resumable()
     except InputError as error:

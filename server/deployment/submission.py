@@ -14,11 +14,11 @@ from fedprompt.common.settings.rules import drop_unused, require_roster
 from fedprompt.common.settings.study import Study
 from fedprompt.common.wire.kits import ServerKit, read_public_key, ssh_text
 from fedprompt.common.wire.masking import roster_digest
-from fedprompt.server import records
 from fedprompt.server.deployment.control_files import ControlFiles
 from fedprompt.server.deployment.spares import holds_study, repair_run
 from fedprompt.server.run_folder import RunFolder, RunInfo
 from fedprompt.server.run_info import amended_info, new_info
+from fedprompt.server.tally import Tally, tally
 
 _POLL_SECONDS = 0.3
 # How long a command waits for a coordinator that is only just starting, or starting again.
@@ -107,26 +107,26 @@ def status(kit: ServerKit) -> dict[str, Any]:
 def study_status(control: ControlFiles, name: str, is_running: bool) -> dict[str, Any]:
     folder, progress = control.folder(name), control.progress(name)
     try:
-        rounds, info = folder.rounds(), folder.info()
+        rounds, info = tally(folder), folder.info()
         study, lead = info.study, info.submitted_by
     except InputError as error:  # One study must not hide the others, or fail a health check.
-        rounds, study, lead = [], Study(), None
+        rounds, study, lead = Tally(), Study(), None
         advice = "To repair it, submit the study again."
         progress = {"state": "unreadable", "error": f"{error} {advice}"}
     if not is_running and progress["state"] == "running":
         progress = {"state": "interrupted"}
-    left_out = rounds[-1]["refused"] | rounds[-1]["not_admitted"] if rounds else {}
+    left_out = rounds.last["refused"] | rounds.last["not_admitted"] if rounds.last else {}
     if progress["state"] == "failed":  # The round that failed has no line of its own.
         with suppress(InputError):
             left_out |= (folder.failure() or {}).get("left_out", {})
     return progress | {
         "submitted_by": lead,
-        "rounds_completed": len(rounds),
+        "rounds_completed": rounds.completed,
         "rounds": study.rounds,
         "left_out": left_out,
-        "declined": records.declined(rounds),
-        "clipped_updates": records.clipped_updates(rounds),
-        "epsilon": rounds[-1].get("epsilon") if rounds else None,
+        "declined": dict(rounds.declined),
+        "clipped_updates": rounds.clipped_updates,
+        "epsilon": rounds.last.get("epsilon") if rounds.last else None,
         "epsilon_budget": study.privacy.epsilon,
     }
 

@@ -15,6 +15,7 @@ from fedprompt.common.wire.kits import LOOPBACK, address
 from fedprompt.server.diagnostics.base import MetricSample
 from fedprompt.server.history import MALFORMED, History
 from fedprompt.server.monitoring.metrics import PREFIX, STATES, Activity, all_metrics, samples
+from fedprompt.server.round_log import Follower, Record
 from fedprompt.server.run_folder import RunFolder, find_runs
 
 DEFAULT_PORT = 9192
@@ -52,6 +53,8 @@ class RunsCollector(Collector):
     def __init__(self, runs: Path, observer: Observer) -> None:
         self._runs, self._observer = runs.resolve(), observer
         self._cache: dict[Path, tuple[object, list[_Value]]] = {}
+        # The rounds of the studies under way, so that each line is parsed once.
+        self._rounds: dict[Path, tuple[Follower, list[Record]]] = {}
         self._trouble: dict[Path, str] = {}
         self._one_scrape_at_a_time = threading.Lock()
 
@@ -60,6 +63,7 @@ class RunsCollector(Collector):
         with self._one_scrape_at_a_time:
             paths = list(find_runs(self._runs))
             self._cache = {path: self._cache[path] for path in paths if path in self._cache}
+            self._rounds = {path: self._rounds[path] for path in paths if path in self._rounds}
             for path in paths:
                 # Not the study's name, which the runs of a comparison share.
                 place = "/".join(path.relative_to(self._runs).parts) or path.name
@@ -75,7 +79,12 @@ class RunsCollector(Collector):
             activity = Activity.of(folder)
             version = activity, _file_versions(path)
             if path not in self._cache or self._cache[path][0] != version:
-                history = History.read(folder)
+                follower, rounds = self._rounds.pop(path, None) or (Follower(folder.round_log), [])
+                kept, new = follower.news()
+                rounds[kept:] = new
+                history = History(folder.info(), rounds, folder.summary(), folder.failure())
+                if activity.state(history) == "running":
+                    self._rounds[path] = follower, rounds
                 found = [*_states(activity.state(history)), *samples(history, activity)]
                 self._cache[path] = version, _encode_samples(found)
         except (InputError, OSError, *MALFORMED) as error:
