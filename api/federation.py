@@ -92,6 +92,7 @@ def site_status(state: str | Path) -> dict[str, Any]:
     """Whether the site with this state folder is `running`, has `joined`, and its `epsilon`.
 
     It has joined only after a recent `last_contact`. Otherwise `problem` says why not.
+    A `fault`, such as a full disk, keeps it from answering though it may have joined.
     """
     from fedprompt.client.deployment.state import SiteState
 

@@ -207,7 +207,9 @@ def status(
         found = api.site_status(state)
         doing = "has joined" if found["joined"] else "is running, but has not joined"
         doing = doing if found["running"] else "is not running, or only lingers"
-        is_up, lines = found["joined"], [f"{found['site']} {doing}."]
+        is_up, lines = found["joined"] and not found["fault"], [f"{found['site']} {doing}."]
+        if found["fault"]:
+            lines.append(found["fault"])
         if found["problem"]:
             since = f" since {found['problem_since']}" if found["problem_since"] else ""
             lines.append(f"Out of touch{since}: {found['problem']}")

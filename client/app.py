@@ -1,5 +1,6 @@
 """The Flower ClientApp. No exception passes it: Flower would send the text to the coordinator."""
 
+import errno
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -43,6 +44,7 @@ from fedprompt.common.wire.messages import (
 
 LOG_NAME = "site.log"
 LOG_MARK = " failed: "
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _offer_key(admitted: Admitted, query: KeyQuery, given: Arrays) -> Answer:
@@ -139,6 +141,8 @@ def _code(error: Exception) -> Failure:
         return Failure.CLASSES
     if isinstance(error.__cause__, MissingCapabilityError):
         return Failure(error.__cause__.missing.failure_code)
+    if any(getattr(each, "errno", None) in _NO_ROOM for each in (error, error.__cause__)):
+        return Failure.STATE  # Whatever it was doing, this may pass.
     if isinstance(error, SiteError):
         return error.failure
     if isinstance(error, UnreadableImageError):

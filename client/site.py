@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar, cast
 
 from cryptography.hazmat.primitives.asymmetric import ec
 
@@ -23,6 +24,7 @@ from fedprompt.common.wire.kits import ssh_text
 from fedprompt.common.wire.messages import Failure, Part
 
 Parts = Mapping[Part, Sequence[Sample]]
+_Result = TypeVar("_Result")
 
 # What a simulated site goes by when the study gives it no policy.
 NO_RULES = Policy(
@@ -114,6 +116,20 @@ class Site:
     # Gives its key in a roster. A site without one takes part in no masked sum.
     signing_key: Callable[[], ec.EllipticCurvePrivateKey | None] = lambda: None
     learner: LatestLearner = field(default_factory=LatestLearner)
+    # The latest result, by a key of its query, for as long as the disk has had no room for it.
+    unsaved: dict[str, object] = field(default_factory=dict)
+
+    def compute_and_store(
+        self, key: str, compute: Callable[[], _Result], store: Callable[[_Result], None]
+    ) -> _Result:
+        """If storing fails, the repeated query only stores, and so spends no privacy again."""
+        result = cast(_Result, self.unsaved[key]) if key in self.unsaved else compute()
+        self.unsaved.clear()
+        self.unsaved[key] = result
+        with failing_as(Failure.STATE):
+            store(result)
+        self.unsaved.clear()
+        return result
 
     @property
     def public_key(self) -> str | None:

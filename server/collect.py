@@ -4,7 +4,9 @@ It waits for absent sites, asks again after passing faults, and in a masked stud
 first. Of tensors that add up it keeps nothing but the total.
 """
 
+import math
 import secrets
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic
@@ -20,7 +22,7 @@ from fedprompt.common.statistics import fixed_point
 from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.wire.masking import CHECK, Attempt, Roster
 from fedprompt.common.wire.messages import AnyBody, Failure, Summed, digests, pack, unpack
-from fedprompt.server.session import Session, TooFewSitesError
+from fedprompt.server.session import Session
 from fedprompt.strategies.screening import (
     OVERLAP,
     UNDECIDED,
@@ -94,21 +96,24 @@ def collect(
     invite: groups of sites, which are asked in turn until there are enough replies.
     configure: the messages for some sites, where a strategy varies the query by site.
     check: raises `RefusedError` for a reply that must not count.
-    waits_for_lost: whether a site that drops out or asks for a decision is waited for, however
-        many have answered.
+    waits_for_lost: whether a site that drops out, has a passing fault or asks for a decision is
+        waited for, however many have answered.
     mask_among: in a plain study, sites that answer under masks if all of them can. If one cannot,
         nobody waits for it, and the others are asked without masks.
     """
     handshake, study = session.handshake, session.study
     is_masked = study.secure_aggregation and query.is_maskable
     asking = _Asking(session, activity, query, given, configure, check)
-    troubled, has_waited = set[str](), False
+    troubled, has_waited, patient_until = set[str](), False, math.inf
 
     def may_improve() -> bool:
         refused, absent = asking.found.refused, {*handshake.absent()}
         if is_masked:
-            return session.exchange.site_keys is not None and {*refused.values()} <= _PASSING
-        return bool(absent if sites is None else absent & asking.silent())
+            may_return = {*(session.info.roster or ())} <= session.exchange.expected_sites()
+            return may_return and {*refused.values()} <= _PASSING
+        if sites is None:
+            return bool(absent or handshake.recovering())
+        return bool(absent & asking.silent() or handshake.recovering() & {*sites})
 
     def groups() -> Iterable[Collection[str]]:
         return invite() if invite else [session.roster.members if sites is None else sites]
@@ -130,14 +135,14 @@ def collect(
             has_waited = True
         is_enough = asking.found.attempt if is_masked else len(asking.found.messages) >= needed
         was_decided = asking.recover(troubled, may_wait=waits_for_lost or not is_enough)
+        if waits_for_lost and handshake.recovering():
+            patient_until = min(patient_until, time.monotonic() + study.join_timeout)
+            is_enough = is_enough and time.monotonic() >= patient_until
         if is_enough and not was_decided:
             break
     if is_masked and not asking.found.attempt:
-        raise TooFewSitesError(
-            f"A masked study needs all of its {len(session.info.roster or ())} sites. Once they "
-            "are back, it can go on.",
-            asking.found.refused,
-        )
+        raise session.roster_error(asking.found.refused)
+    handshake.have_recovered(asking.found.messages)
     return asking.found
 
 
@@ -218,13 +223,17 @@ class _Asking:
         }
         self._again |= {*undecided} if was_decided else set()
         troubled |= self._again
-        for site in self._again:
+        later = {site for site, why in stuck.items() if handshake.retry(site, why)}
+        for site in self._again - later:
             handshake.greet_again(site)
+        self._again |= later
         return was_decided
 
     def _ask(self, sites: list[str], attempt: Attempt | None = None) -> None:
         session, found = self.session, self.found
         found.refused |= dict.fromkeys(sites, Refusal.NO_REPLY.value)
+        faulty = session.handshake.recovering() & {*sites} - session.roster.nodes.keys()
+        found.refused |= {s: why for s, why in session.handshake.refused.items() if s in faulty}
         self._again -= {*sites}
         adds_up = attempt is not None or issubclass(self.query.reply_type, Summed)
         order = session.largest_first(sorted(s for s in sites if s in session.roster.nodes))
@@ -241,7 +250,7 @@ class _Asking:
                     if adds_up:
                         self._add(reply, arrays, attempt is not None)
                 except RefusedError as error:
-                    found.refused[site] = error.reason
+                    found.refused[site] = session.handshake.reason_for(error)
                     continue
                 if adds_up and not attempt:
                     opened = SiteReply(site, reply, {})

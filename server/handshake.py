@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from flwr.app import Message
 
 from fedprompt.common.queries.greeting import Hello, HelloQuery
-from fedprompt.common.wire.messages import UPGRADE_TOGETHER, Rule, pack
+from fedprompt.common.wire.messages import UPGRADE_TOGETHER, Failure, Rule, pack
 from fedprompt.server.exchange import Exchange, Node
 from fedprompt.server.run_folder import RunInfo
 from fedprompt.strategies.roster import Roster
 from fedprompt.strategies.screening import (
     DECLINED,
+    OVERLAP,
     UNDECIDED,
     Refusal,
     RefusedError,
@@ -23,6 +24,8 @@ from fedprompt.strategies.screening import (
 
 # A site that let its first hello expire is asked again each round, but holds none up for long.
 _SECOND_HELLO_SECONDS = 15
+# A site with a fault that may pass is greeted again at once, and then after pauses that double.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1, 20
 
 
 @dataclass
@@ -34,6 +37,9 @@ class Handshake:
     refused: dict[str, str] = field(default_factory=dict)
     _greeted: dict[int, Node] = field(default_factory=dict)
     _silent: set[int] = field(default_factory=set)
+    # By site: when it is to be greeted again, and the pause after its next fault.
+    _retries: dict[str, float] = field(default_factory=dict)
+    _pauses: dict[str, float] = field(default_factory=dict)
 
     def absent(self) -> list[str]:
         """The provisioned sites that are not connected."""
@@ -69,8 +75,33 @@ class Handshake:
     def greet_again(self, site: str) -> None:
         self._greeted.pop(self.roster.nodes.get(site, 0), None)
 
+    def retry(self, site: str, reason: str) -> bool:
+        """Has a real site greeted again in a while, if its fault may pass. Says whether it may.
+
+        Data that a site could never read for this study is a mistake, which no waiting mends.
+        """
+        has_lost_data = reason == Failure.DATA and site in self.roster.members
+        if not self.exchange.site_keys or not (reason == Failure.STATE or has_lost_data):
+            return False
+        if site not in self._retries:
+            pause = self._pauses.get(site, 0)
+            self._retries[site] = time.monotonic() + pause
+            self._pauses[site] = min(2 * pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+        return True
+
+    def recovering(self) -> set[str]:
+        """The sites that `retry` has yet to greet again."""
+        return set(self._retries)
+
+    def have_recovered(self, sites: Collection[str]) -> None:
+        self._pauses = {site: pause for site, pause in self._pauses.items() if site not in sites}
+
+    def reason_for(self, error: RefusedError) -> str:
+        """A new roster overlaps the old one everywhere, so the sites' decisions are waited for."""
+        return UNDECIDED if error.reason == OVERLAP and self.info.earlier_rosters else error.reason
+
     def attempts(self, seconds: float, worth_waiting: Callable[[], bool]) -> Iterator[None]:
-        """Yields at once, and for `seconds` again whenever it has greeted a site that connected.
+        """Yields at once, and for `seconds` again whenever it has greeted a site.
 
         A site that connected during the last attempt gets one more, however late it is.
         """
@@ -83,9 +114,9 @@ class Handshake:
             while not self._strangers(self.exchange.nodes()):
                 if time.monotonic() >= deadline or not hopeful:
                     return
-                self.exchange.observer.waiting(
-                    "connecting", self.absent(), deadline - time.monotonic()
-                )
+                task = "retrying after a fault" if self._retries else "connecting"
+                late = sorted({*self.absent(), *self._retries})
+                self.exchange.observer.waiting(task, late, deadline - time.monotonic())
                 self.exchange.pause()
             is_last = time.monotonic() >= deadline
             self.greet_new_nodes()
@@ -103,13 +134,17 @@ class Handshake:
         self._introduce(by_node, seconds)
         self._greeted |= {node: nodes[node] for node in strangers}
         self._silent = set(strangers) - by_node.keys()
+        for node in strangers:
+            self._retries.pop(nodes[node].site or "", None)
         greetings = []
         for node in strangers:
             try:
                 hello = open_reply(by_node.get(node), Hello)[0]
                 greetings.append((nodes[node].site or hello.site, node, hello))
             except RefusedError as error:
-                self._refuse(nodes[node].site or error.site or f"node {node}", error.reason)
+                site = nodes[node].site or error.site or f"node {node}"
+                self._refuse(site, self.reason_for(error))
+                self.retry(site, error.reason)
         greetings.sort(key=lambda greeting: greeting[0])
         # Unless the study pins a backbone, the one that most of the first sites have is right.
         offered = Counter(hello.fingerprint for _, _, hello in greetings)
@@ -134,7 +169,13 @@ class Handshake:
 
     def _strangers(self, nodes: dict[int, Node]) -> list[int]:
         """Forgets the connections that have ended, and returns those not greeted yet."""
-        self._greeted = dict(self._greeted.items() & nodes.items())
+        now, connected = time.monotonic(), {node.site for node in nodes.values()}
+        self._retries = {site: due for site, due in self._retries.items() if site in connected}
+        self._greeted = {
+            number: node
+            for number, node in self._greeted.items() & nodes.items()
+            if self._retries.get(node.site or "", math.inf) > now
+        }
         self._silent &= self._greeted.keys()
         members = self.roster.nodes.items()
         self.roster.nodes = {site: node for site, node in members if node in self._greeted}
@@ -161,6 +202,8 @@ class Handshake:
             note = f"{site} was not admitted: {reason}."
             if reason == UNDECIDED:
                 note = f"{site} has put the study to someone there to approve or decline."
+            if reason == Failure.STATE:
+                note += " Its disk may be full. It is asked again until it answers."
             if reason == Refusal.WRONG_PROTOCOL:
                 note += f" It runs another release than the coordinator. {UPGRADE_TOGETHER}"
             if reason == DECLINED + Rule.FEATURE_SUMS:

@@ -42,8 +42,9 @@ class RunInfo(BaseModel):
     images: dict[str, int] = {}
     # Also the patients that were read, and those of each part: by class, and last in all.
     patients: dict[str, list[int]] = {}
-    # A masked study's sites for life, with their public keys.
+    # A masked study's sites, with their public keys, and the names on its rosters before that.
     roster: dict[str, str] | None = None
+    earlier_rosters: tuple[tuple[str, ...], ...] = ()
     # In a plain study, the sites that mask their counts of validation, and of test images.
     count_rosters: dict[str, dict[str, str]] = {}
     # Settings that no longer exist, and that this run had changed from their defaults.
@@ -287,8 +288,9 @@ def find_runs(path: Path, depth: int = 3) -> Iterator[Path]:
 
 def lacks_evidence(summary: dict[str, Any]) -> bool:
     """Whether a site was away for the scores or had yet to decide, so that asking again helps."""
+    passing = {"no-reply", "not-connected", "state-unavailable"}
     return summary.get("masking_failed", False) or bool(
-        {"no-reply", "not-connected"} & {*summary.get("without_histograms", {}).values()}
+        passing & {*summary.get("without_histograms", {}).values()}
     )
 
 

@@ -10,21 +10,27 @@ from fedprompt.common.methods.spec import Capability
 from fedprompt.common.settings.rules import MissingCapabilityError
 from fedprompt.common.statistics.calibration import Calibration
 from fedprompt.common.wire.masking import FEWEST_SITES, MOST_SITES
-from fedprompt.common.wire.messages import HeldOut
+from fedprompt.common.wire.messages import Failure, HeldOut, Rule
+from fedprompt.server import roster_change
 from fedprompt.server.exchange import Exchange
 from fedprompt.server.handshake import Handshake
 from fedprompt.server.run_folder import Checkpoint, RunFolder
 from fedprompt.strategies.base import new_strategy
 from fedprompt.strategies.roster import Roster
-from fedprompt.strategies.screening import OVERLAP, UNDECIDED, Refusal
+from fedprompt.strategies.screening import DECLINED, OVERLAP, UNDECIDED, Refusal
 
 # A study that goes on waits so long for its sites. One that is down must not hold up the rest.
 _RETURN_SECONDS = 15
+# Why a site may be gone for good, where the fault is not the study's.
+_GONE = {
+    *(Refusal.NOT_CONNECTED, Refusal.NO_REPLY, Failure.STATE, Failure.DATA),
+    DECLINED + Rule.APPROVAL,
+}
 
 
 class TooFewSitesError(RunError):
-    def __init__(self, what: str, left_out: Mapping[str, str]) -> None:
-        super().__init__(f"{what} {_reasons(left_out)}")
+    def __init__(self, what: str, left_out: Mapping[str, str], advice: str = "") -> None:
+        super().__init__(f"{what} {_reasons(left_out)} {advice}".rstrip())
         self.left_out = left_out
 
 
@@ -38,6 +44,9 @@ class Session:
         # The last round that is committed. Round 0 is the model before any training.
         self.completed = checkpoint.round if checkpoint else None
         self.roster = Roster.from_state(checkpoint.roster) if checkpoint else Roster()
+        if self.info.roster:  # It may have changed since the checkpoint.
+            members = self.roster.members.items()
+            self.roster.members = {site: each for site, each in members if site in self.info.roster}
         self.handshake = Handshake(self.info, self.roster, exchange)
         self.strategy = new_strategy(self.study, self.info.id, self.roster, self.info.codebook)
         if checkpoint:
@@ -55,7 +64,7 @@ class Session:
             handshake.wait_for(self.roster.members, min(study.join_timeout, _RETURN_SECONDS))
 
         def could_suffice() -> bool:
-            return len(self.roster.nodes) + len(handshake.absent()) >= needed
+            return len({*self.roster.nodes, *handshake.absent(), *handshake.recovering()}) >= needed
 
         handshake.greet_new_nodes()
         handshake.wait_for_decisions()  # It may take days, which the deadline below must not count.
@@ -67,7 +76,20 @@ class Session:
         for capability in Capability:
             if capability.failure_code in handshake.refused.values():
                 problem += f" {MissingCapabilityError(self.study.backbone.model, capability)}"
-        raise TooFewSitesError(problem, self.left_out({}))
+        left_out = self.left_out({})
+        raise TooFewSitesError(problem, left_out, self._advice(left_out))
+
+    def roster_error(self, refused: Mapping[str, str]) -> TooFewSitesError:
+        """For a masked sum that these sites have not added to."""
+        problem = f"A masked study needs all of its {len(self.info.roster or ())} sites."
+        return TooFewSitesError(problem, refused, self._advice(refused))
+
+    def _advice(self, left_out: Mapping[str, str]) -> str:
+        is_real = self.info.roster and self.exchange.site_keys
+        if not (is_real and left_out and {*left_out.values()} <= _GONE):
+            return ""
+        again = f"Once {listing(sorted(left_out))} can answer, submit the study again."
+        return f"{again} {roster_change.advice(self.info, left_out)}"
 
     def count_roster(self, part: HeldOut) -> dict[str, str] | None:
         """The sites that add up their counts of those images under masks, if any do.
@@ -135,7 +157,9 @@ class Session:
 
     def left_out(self, refused: Mapping[str, str]) -> dict[str, str]:
         """`refused`, with the sites that were not admitted or are not connected."""
-        absent = dict.fromkeys(self.handshake.absent(), Refusal.NOT_CONNECTED.value)
+        expected = self.exchange.expected_sites()
+        revoked = {*(self.info.roster or ())} - expected if self.exchange.site_keys else ()
+        absent = dict.fromkeys([*self.handshake.absent(), *revoked], Refusal.NOT_CONNECTED.value)
         return {**self.handshake.refused, **refused, **absent}
 
 

@@ -32,11 +32,14 @@ def noised_reply(
     """A repeated query gets the stored counts, and costs nothing."""
     site, task = admitted.site, admitted.learner.task
     path = site.state_folder / query.study_id / f"counts-{_digest(query, model)}.json"
+
+    def store(drawn: EvaluateReply) -> None:
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        storage.write_json(path, drawn.model_dump(mode="json"), migrations.SENT_COUNTS)
+
     if not path.exists():
-        drawn = _draw_counts(admitted, budget, query, classifiers)
-        with failing_as(Failure.STATE):
-            path.parent.mkdir(mode=0o700, exist_ok=True)
-            storage.write_json(path, drawn.model_dump(mode="json"), migrations.SENT_COUNTS)
+        draw = partial(_draw_counts, admitted, budget, query, classifiers)
+        site.compute_and_store(str(path), draw, store)
     with failing_as(Failure.STATE):
         reply = EvaluateReply.model_validate(storage.read_json(path, migrations.SENT_COUNTS))
     reply = reply.model_copy(update={"epsilon": budget.account.epsilon})

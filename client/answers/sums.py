@@ -48,18 +48,24 @@ _MOST_LOSS = 8.0
 
 
 def sums(admitted: Admitted, query: SumQuery, given: Arrays) -> Answer:
-    site, learner, budget, kind = admitted.site, admitted.learner, admitted.budget, query.kind
+    site, kind = admitted.site, query.kind
     weights = given.get("class_weights", np.zeros(1))
     most = MOST_PRIVATE_WEIGHT if query.study.is_private else 1
     if kind not in needed_sums(query.study):
         raise bad_request(f"this study has no use for the sums {kind!r}")
     if not 0 <= weights.min() <= weights.max() <= most:
         raise bad_request(f"the classes' weights are not between 0 and {most}")
+    compute = partial(_sum, admitted, query, given, weights)
+    if not admitted.budget:
+        return compute()
     folder, digest = site.state_folder / query.study_id, query.digest(given)
     with failing_as(Failure.STATE):
-        if budget and (stored := _stored_answer(folder, kind, digest)):
-            return stored
+        stored = _stored_answer(folder, kind, digest)
+    return stored or site.compute_and_store(digest, compute, partial(_store_answer, folder, digest))
 
+
+def _sum(admitted: Admitted, query: SumQuery, given: Arrays, weights: Real) -> Answer:
+    site, learner, budget, kind = admitted.site, admitted.learner, admitted.budget, query.kind
     samples = admitted.summed or ()
     if (query.fold is None) == bool(query.study.fold_count) or (query.fold or 0) >= (
         query.study.fold_count or 1
@@ -91,16 +97,17 @@ def sums(admitted: Admitted, query: SumQuery, given: Arrays) -> Answer:
         epsilon=spent,
     )
     sent = {name: fixed_point.encode(value) for name, value in found.items()}
-    if budget:
-        with failing_as(Failure.STATE):
-            folder.mkdir(mode=0o700, exist_ok=True)
-            header = {"query_digest": digest, "reply": reply.model_dump()}
-            path = folder / f"sums-{digest}.safetensors"
-            storage.write_tensors(path, sent, header, migrations.SENT_SUMS)
     if kind in ("classes", "moments"):
         images = len(images_of(samples))
         site.observer.note(f"{query.study.name}: summed the features of {images} images.")
     return Answer(reply, sent)
+
+
+def _store_answer(folder: Path, digest: str, answer: Answer) -> None:
+    folder.mkdir(mode=0o700, exist_ok=True)
+    header = {"query_digest": digest, "reply": answer.reply.model_dump()}
+    path = folder / f"sums-{digest}.safetensors"
+    storage.write_tensors(path, answer.arrays, header, migrations.SENT_SUMS)
 
 
 def _stored_answer(folder: Path, kind: SumKind, digest: str) -> Answer | None:

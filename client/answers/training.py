@@ -54,9 +54,11 @@ def train(admitted: Admitted, query: TrainQuery, model: Arrays) -> Answer:
     with failing_as(Failure.STATE):
         snapshot = snapshots.answered(digest, query.round, query.base_round)
     if snapshot is None:
-        snapshot = _train(admitted, query, model, digest)
-        with failing_as(Failure.STATE):
-            snapshots.write(snapshot, query.base_round)
+        snapshot = site.compute_and_store(
+            digest,
+            partial(_train, admitted, query, model, digest),
+            partial(snapshots.write, base_round=query.base_round),
+        )
     reply, upload = snapshot.reply, snapshot.upload
     if not query.masking:
         return Answer(reply, upload)

@@ -25,23 +25,33 @@ class ActivityRecorder(Observer):
         self._doing: str | None = None
         self._notes: list[dict[str, str]] = []
         self._written = 0.0
+        # Goes up with every sign of progress.
+        self.steps = 0
+        # Whether a pass over images has begun, and has batches left.
+        self.is_mid_pass = False
+
+    def working(self, task: str, done: int = 0, total: int = 0) -> None:
+        self.steps += 1
 
     def note(self, text: str) -> None:
-        self._observer.note(text)
+        with suppress(OSError):  # The log may be on a full disk.
+            self._observer.note(text)
         now = datetime.now(UTC).isoformat(timespec="seconds")
         earlier = [each for each in self._notes if each["text"] != text]
         self._notes = [*earlier, {"time": now, "text": text}][-_MOST_NOTES:]
         self._write()
 
     def advanced(self, task: str, done: int, total: int) -> None:
-        self._observer.advanced(task, done, total)
+        self.steps, self.is_mid_pass = self.steps + 1, done < total
+        with suppress(OSError):
+            self._observer.advanced(task, done, total)
         if time.monotonic() - self._written >= _PERIOD_SECONDS:
             self._doing = f"{task}: {done} of {total} images"
             self._write()
 
     @contextmanager
     def doing(self, task: str) -> Iterator[None]:
-        self._doing = task
+        self._doing, self.is_mid_pass = task, False
         self._write()
         try:
             yield

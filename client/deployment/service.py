@@ -1,5 +1,7 @@
 """`fedprompt site`: checks the site, joins the federation, and answers until it is stopped."""
 
+import faulthandler
+import math
 import os
 import threading
 import time
@@ -32,6 +34,7 @@ from fedprompt.common.settings.data import LOCAL_KEYS, SHARE_KEYS, DataSettings
 from fedprompt.common.settings.loading import backbone_name, given_values, resolve
 from fedprompt.common.settings.study import ComputeSettings
 from fedprompt.common.wire.kits import SiteKit, read_certificate
+from fedprompt.common.wire.messages import Failure, FailureReply, holds, unpack
 from fedprompt.common.wire.transport import ReceivedObjects
 
 _DATA_KEYS = [*(f"data.{key}" for key in (*LOCAL_KEYS, "aliases", "case")), *SHARE_KEYS]
@@ -39,9 +42,17 @@ _WATCHDOG_SECONDS = 60
 # Checks are counted, and not seconds, so that time spent suspended is not held against the work.
 _MAX_IDLE_CHECKS = 30
 _MIN_SHARE_OF_A_CORE = 0.01
+# The fewest checks after which busy work counts as hung: between two batches, and elsewhere.
+_BATCH_CHECKS, _STEP_CHECKS = 10, 30
+_FROZEN_SECONDS = 1800
 _EXIT_SECONDS = 3
 _PACS_SECONDS = 30
-STALLED = "Its work has stood still for half an hour. Check the drive that holds the images."
+STALLED = "Its work has stood still for a long time. Check the drive that holds the images."
+SPINNING = "Its work was busy for a long time, and got no further."
+_FAULTS = {
+    Failure.STATE: "It cannot use its state folder. Its disk may be full. See site.log there.",
+    Failure.DATA: "It cannot read the study's images. See site.log in its state folder.",
+}
 
 
 @dataclass(frozen=True)
@@ -96,14 +107,14 @@ def serve(kit: SiteKit, config: SiteConfig, observer: Observer, stop: threading.
             if not _fetch_until_done(config.data, health, observer, stop):
                 return
             health.record_problem("It is starting, and checks its device, backbones and data.")
-            with _watchdog(on_stall), observer.doing("starting"):
+            with _watchdog(on_stall, observer), observer.doing("starting"):
                 app, records = load_site(kit.name, config, observer, kit)
             connect = partial(_connect, kit, state, ReceivedObjects())
             with Reconnector(kit, connect, health, observer, stop) as reconnector:
                 consent = Approvals(state.path)
                 decision = consent.latest_decision()
                 while connection := reconnector.wait_for_connection():
-                    _answer_one(connection, app, records, observer, on_stall)
+                    _answer_one(connection, app, records, health, observer, on_stall)
                     if decision != (decision := consent.latest_decision()):
                         connection.renew()
         except InputError as error:
@@ -183,7 +194,8 @@ def _check_kit(kit: SiteKit, observer: Observer) -> None:
 
 def _connect(kit: SiteKit, state: SiteState, received: ReceivedObjects) -> Connection:
     connection = Connection(kit, state.node(kit), received)
-    state.remember(kit, connection.node_id)
+    with suppress(OSError):  # It only shortens the next sign-in.
+        state.remember(kit, connection.node_id)
     return connection
 
 
@@ -191,15 +203,22 @@ def _answer_one(
     connection: Connection,
     app: ClientApp,
     records: Records,
+    health: Health,
     observer: ActivityRecorder,
-    on_stall: Callable[[], None],
+    on_stall: Callable[[str], None],
 ) -> None:
     """Whatever goes wrong on the way, the coordinator repeats its request on a new connection."""
 
     def work(message: Message, context: Context) -> Message:
         # Not around the upload, which uses no processor on a slow line.
-        with _watchdog(on_stall), observer.doing("answering the coordinator"):
-            return app(message, context)
+        watchdog = _watchdog(on_stall, observer, message.metadata.ttl / 60)
+        with watchdog, observer.doing("answering the coordinator"):
+            reply = app(message, context)
+        has_failed = holds(reply.content, FailureReply)
+        health.record_fault(
+            _FAULTS.get(unpack(reply.content, FailureReply)[0].failure) if has_failed else None
+        )
+        return reply
 
     try:
         if message := connection.receive():
@@ -214,30 +233,52 @@ def _answer_one(
 
 
 @contextmanager
-def _watchdog(on_stall: Callable[[], None]) -> Iterator[None]:
-    """Notices work that uses no processor time, as on a network drive that has gone away."""
-    done = threading.Event()
+def _watchdog(
+    on_stall: Callable[[str], None], activity: ActivityRecorder, minutes: float = math.inf
+) -> Iterator[None]:
+    """Notices work that uses no processor time, as on a lost drive, or that gets no further.
+
+    `minutes` is how long the coordinator waits for it. Busy work is given up only once it could not
+    be in time anyway: when one step has taken all of that, or one of several batches half.
+    """
+    done, is_main = threading.Event(), threading.current_thread() is threading.main_thread()
+
+    def set_alarm() -> None:
+        """Code that hangs without releasing the interpreter's lock stops `watch` too."""
+        if is_main:
+            faulthandler.dump_traceback_later(_FROZEN_SECONDS, file=2, exit=True)
 
     def watch() -> None:
         idle_checks, used = 0, time.process_time()
+        quiet_checks, steps = 0, activity.steps
         while not done.wait(_WATCHDOG_SECONDS):
+            set_alarm()
             before, used = used, time.process_time()
             is_idle = used - before < _MIN_SHARE_OF_A_CORE * _WATCHDOG_SECONDS
             idle_checks = idle_checks + 1 if is_idle else 0
-            if idle_checks == _MAX_IDLE_CHECKS:
-                on_stall()
+            quiet_checks = quiet_checks + 1 if steps == (steps := activity.steps) else 0
+            limit = (
+                (_BATCH_CHECKS, minutes / 2) if activity.is_mid_pass else (_STEP_CHECKS, minutes)
+            )
+            if idle_checks == _MAX_IDLE_CHECKS or quiet_checks >= max(limit):
+                on_stall(STALLED if idle_checks else SPINNING)
+                break
 
-    threading.Thread(target=watch, daemon=True).start()
+    set_alarm()
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
     try:
         yield
     finally:
         done.set()
+        watcher.join(_EXIT_SECONDS)  # Or it might set the alarm once more.
+        if is_main:
+            faulthandler.cancel_dump_traceback_later()
 
 
-def _exit_stalled(health: Health, observer: Observer, worker: threading.Thread) -> None:
+def _exit_stalled(health: Health, observer: Observer, worker: threading.Thread, why: str) -> None:
     """A thread cannot be ended, but a process can, for its service manager to start it again."""
-    observer.note(STALLED)
     if worker is threading.main_thread():
         # The timer comes first, since the state folder may be on the lost drive too.
         threading.Timer(_EXIT_SECONDS, os._exit, [1]).start()
-        health.record_problem(STALLED, is_final=True)
+        health.record_problem(why, is_final=True)
+    observer.note(why)

@@ -73,12 +73,12 @@ class SiteData:
     def start(self, listed: Dataset) -> None:
         """Checks the data, and stores the cohorts of the studies of older releases."""
         try:
-            dataset = check_dataset(listed, self._data, summarize=self.summaries.summarize)
+            dataset = check_dataset(listed, self._data, summarize=self._summarize)
         except InputError as error:
             if not self._older:
                 raise
             by_file = self._data.model_copy(update={"case": None})
-            dataset = check_dataset(listed, by_file, summarize=self.summaries.summarize)
+            dataset = check_dataset(listed, by_file, summarize=self._summarize)
             self._observer.note(f"Studies under way go on, but a new one would not start: {error}")
         self.summaries.save()
         self._said = set(dataset.notes)
@@ -122,7 +122,7 @@ class SiteData:
 
     def inventory(self, task: TaskName) -> tuple[Dataset, list[ImageSummary]]:
         """The data as it is now under its own labels, and each file's summary."""
-        summarize = self.summaries.summarize
+        summarize = self._summarize
         fetch_from_pacs(self._data.path, self._data, self._observer)
         data, has_findings = self._data, task == "multi-label"
         listed = open_dataset(data.path, (), data, task) if has_findings else list_own_data(data)
@@ -150,8 +150,12 @@ class SiteData:
             split.add(found.samples)
         return found if asked is own else Split(*(_relabel(each, asked) for each in found))
 
+    def _summarize(self, sample: Sample) -> ImageSummary | Skipped:
+        self._observer.working("checking images")  # So that a long check is not taken for a hang.
+        return self.summaries.summarize(sample)
+
     def _read(self, study_id: str, study: Study, wanted: object) -> _OpenStudy:
-        settings, summarize = study.data.at_site(self._data), self.summaries.summarize
+        settings, summarize = study.data.at_site(self._data), self._summarize
         stored = StudyCohort.read(self._folder(study_id))
         if not stored:
             fetch_from_pacs(self._data.path, self._data, self._observer)
@@ -180,7 +184,7 @@ class SiteData:
 
     def _new_cohort(self, study: Study, dataset: Dataset, split: SiteSplit) -> list[Sample]:
         listed = list_own_data(self._data)
-        own = decode_dataset(listed, self._data, summarize=self.summaries.summarize)
+        own = decode_dataset(listed, self._data, summarize=self._summarize)
         samples, left_out = self.split(own, dataset, split)
         notes = dataset.notes
         if study.given_model:
@@ -255,7 +259,7 @@ class SiteData:
         """As that release drew it: by the study's seed, shares and labels, and the listed ids."""
         settings = older.data.at_site(self._data).model_copy(update={"unknown_labels": "skip"})
         listed = open_dataset(settings.path, older.classes, settings, older.task)
-        samples = check_dataset(listed, settings, summarize=self.summaries.summarize).samples
+        samples = check_dataset(listed, settings, summarize=self._summarize).samples
         drawn = split_samples(
             [replace(s, group=s.listed_id) for s in samples], settings, older.seed
         )

@@ -138,6 +138,8 @@ def admit(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Admitt
                 site, query, partial(describe_study, query, None, site.policy, False, ())
             )
         raise
+    if study.secure_aggregation:
+        conflicts = [*roster.change_warnings(site, query), *conflicts]
     admitted.require_approval(conflicts)
     if study.secure_aggregation:
         roster.remember(site, query)

@@ -23,6 +23,7 @@ _START_SECONDS, _SILENT_SECONDS = 180, 15
 _CERTIFICATE_WARNING_DAYS = 60
 # A study is given up if its process dies this often in one round, for lack of memory say.
 _MAX_ATTEMPTS = 10
+_HUNG = "has stopped responding"
 
 
 class Coordinator:
@@ -63,7 +64,7 @@ class Coordinator:
                 if not stop.wait(_TICK_SECONDS):
                     self.observer.note(f"The working process {outcome}. Starting it again.")
                     if heartbeat and heartbeat.study:
-                        self._count_death(heartbeat.study)
+                        self._count_death(heartbeat.study, has_hung=outcome == _HUNG)
 
     def _watch(self, runner: Child, stop: threading.Event) -> tuple[Heartbeat | None, str]:
         """Returns its last heartbeat and what became of it, once it has ended or hangs.
@@ -87,14 +88,15 @@ class Coordinator:
             if not self._has_listened:
                 raise RunError(f"The working process {outcome}.") from None
             return heartbeat, outcome
-        return heartbeat, "has stopped responding"
+        return heartbeat, _HUNG
 
-    def _count_death(self, study: str) -> None:
+    def _count_death(self, study: str, has_hung: bool) -> None:
         with suppress(InputError, OSError):
             death = (study, len(self.control.folder(study).rounds()))
             self._deaths = [death] * (self._deaths.count(death) + 1)
             if len(self._deaths) >= _MAX_ATTEMPTS and study in self.control.queue():
-                self._deaths, error = [], "The study's process keeps being killed."
+                fate = "hanging" if has_hung else "being killed"
+                self._deaths, error = [], f"The study's process keeps {fate}."
                 self.control.report(study, state="failed", error=error)
                 self.control.dequeue(study)
                 self.observer.note(f"The study {study} has failed. {error}")

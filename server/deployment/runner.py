@@ -27,7 +27,8 @@ from fedprompt.server.transport.grid import FleetGrid
 from fedprompt.server.transport.leads import lead_service
 
 _TICK_SECONDS = 0.5
-# If a study has not looked for replies for so long, heartbeats stop and the process is replaced.
+# If a study has not looked for replies for so long, or a survey has not ended, heartbeats stop and
+# the process is replaced.
 _STUCK_SECONDS = 600
 
 
@@ -94,6 +95,7 @@ class _Runner:
         self._control, self._kit, self._send, self._grid = control, kit, send, FleetGrid()
         self._study: _RunningStudy | None = None
         self._survey: threading.Thread | None = None
+        self._survey_id, self._survey_began = "", 0.0
         self._online: dict[str, bool] = {}
         self._errors: dict[object, str] = {}
 
@@ -106,9 +108,19 @@ class _Runner:
         while server.wait_for_termination(_TICK_SECONDS):
             for step in (self._read_keys, self._report_sites, self._advance_queue):
                 self._attempt(step)
-            study = self._study
-            if study is None or time.monotonic() - study.last_active < _STUCK_SECONDS:
-                self._send(Heartbeat(study.name if study else None))
+            if not self._is_stuck():
+                self._send(Heartbeat(self._study.name if self._study else None))
+
+    def _is_stuck(self) -> bool:
+        """A thread that hangs, idle or busy, cannot be ended, and would block the queue."""
+        if self._study:
+            return time.monotonic() - self._study.last_active >= _STUCK_SECONDS
+        is_surveying = self._survey is not None and self._survey.is_alive()
+        if not is_surveying or time.monotonic() - self._survey_began < _STUCK_SECONDS:
+            return False
+        with suppress(OSError):  # Or the next process would take the same survey.
+            self._control.finish_survey(self._survey_id, error="It did not end.")
+        return True
 
     def _attempt(self, step: Callable[[], None]) -> None:
         try:
@@ -142,6 +154,7 @@ class _Runner:
         elif self._survey and self._survey.is_alive():
             return
         elif request := self._control.survey_request():
+            self._survey_id, self._survey_began = request["id"], time.monotonic()
             self._survey = threading.Thread(target=self._take_survey, args=[request], daemon=True)
             self._survey.start()
         elif queue and not holds_study(self._control.folder(queue[0])):

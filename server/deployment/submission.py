@@ -1,11 +1,11 @@
 """`submit`, `status` and `stop`, as the coordinator carries them out."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from fedprompt.common.errors import InputError, RunError, suggestion
+from fedprompt.common.errors import InputError, RunError, listing, suggestion
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.data import CASE_WORDS, SHARE_KEYS
 from fedprompt.common.settings.defaults import Values
@@ -14,6 +14,7 @@ from fedprompt.common.settings.rules import drop_unused, require_roster
 from fedprompt.common.settings.study import Study
 from fedprompt.common.wire.kits import ServerKit, read_public_key, ssh_text
 from fedprompt.common.wire.masking import roster_digest
+from fedprompt.server import roster_change
 from fedprompt.server.deployment.control_files import ControlFiles
 from fedprompt.server.deployment.spares import holds_study, repair_run
 from fedprompt.server.run_folder import RunFolder, RunInfo
@@ -29,17 +30,18 @@ ENDED = ("finished", "failed", "stopped")
 def submit(kit: ServerKit, values: Values, observer: Observer, lead: str) -> RunFolder:
     """Queues the study, anew or from its last finished round. One that is queued stays so.
 
-    To resume a study, its name is enough.
+    To resume a study, its name is enough. A masked one may go on with other `sites`.
     """
     values = without_local_settings(values)
     study, stored = resolve(drop_unused(values)), ControlFiles.of(kit)
     # The first in the queue is running, and repairs itself.
     if stored and study.name in stored.studies() and study.name not in stored.queue()[:1]:
         _repair(stored.folder(study.name), observer)
+    named = study.sites
     if not (stored and stored.folder(study.name).holds_run()):
         resolve(values)  # A new study's method must honour every setting.
-    elif "name" in values and not study.classes:
-        study = stored.folder(study.name).info().study
+    elif "name" in values:
+        study = _as_resumed(study, stored.folder(study.name).info(), kit)
     _require_submittable(study, values, kit)
     control = wait_for_coordinator(kit)
     folder = control.folder(study.name)
@@ -49,7 +51,7 @@ def submit(kit: ServerKit, values: Values, observer: Observer, lead: str) -> Run
     if folder.holds_run() and folder.info().study.data.path:
         raise InputError(f"{folder.path} holds a simulation. Give the study another name.")
     if folder.holds_run():
-        info = amended_info(folder, values)
+        info = _resumed_info(folder, values, named, kit)
         require_within_limits(info.study)
     else:
         if not folder.is_unused():
@@ -69,6 +71,37 @@ def submit(kit: ServerKit, values: Values, observer: Observer, lead: str) -> Run
     return folder
 
 
+def _as_resumed(study: Study, info: RunInfo, kit: ServerKit) -> Study:
+    """What is held against the federation's sites, where `study` names the stored `info`."""
+    resumed = study if study.classes else info.study
+    if not info.roster:
+        return resumed
+    if not study.sites and (gone := sorted(info.roster.keys() - kit.sites().keys())):
+        raise InputError(
+            f"{study.name} needs {listing(gone)}, which the federation no longer has. "
+            + roster_change.advice(info, gone)
+        )
+    sites = study.sites or tuple(info.roster)
+    return resumed.model_copy(update={"sites": sites, "min_sites": 1})  # A roster needs them all.
+
+
+def _resumed_info(
+    folder: RunFolder, values: Values, named: tuple[str, ...], kit: ServerKit
+) -> RunInfo:
+    if not folder.info().roster:
+        return amended_info(folder, values)
+    info = amended_info(folder, {key: value for key, value in values.items() if key != "sites"})
+    if named:
+        info = roster_change.with_roster(folder, info, _roster_of(named, kit))
+    # The study's file may still hold the number of its first sites.
+    fewest = min(info.study.min_sites, len(info.roster or ()))
+    return info.model_copy(update={"study": info.study.model_copy(update={"min_sites": fewest})})
+
+
+def _roster_of(sites: Iterable[str], kit: ServerKit) -> dict[str, str]:
+    return {site: ssh_text(read_public_key(kit.key_folder() / f"{site}.pub")) for site in sites}
+
+
 def _repair(folder: RunFolder, observer: Observer) -> None:
     if holds_study(folder):
         with folder.locked():
@@ -85,10 +118,7 @@ def check_new(kit: ServerKit, values: Values, lead: str) -> RunInfo:
 
 
 def _new_info(study: Study, values: Values, kit: ServerKit, lead: str) -> RunInfo:
-    roster = None
-    if study.secure_aggregation:
-        files = {site: kit.key_folder() / f"{site}.pub" for site in study.sites or kit.sites()}
-        roster = {site: ssh_text(read_public_key(file)) for site, file in files.items()}
+    roster = _roster_of(study.sites or kit.sites(), kit) if study.secure_aggregation else None
     info = new_info(study, split_notes(values))
     return info.model_copy(update={"roster": roster, "submitted_by": lead})
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from fedprompt.common.errors import counted, listing
 from fedprompt.common.files.model_file import is_study_id
 from fedprompt.common.settings.study import Study
+from fedprompt.common.wire.masking import MOST_SITES
 from fedprompt.server.history import History
 from fedprompt.server.report import formatting
 from fedprompt.server.report.formatting import percent
@@ -187,6 +188,14 @@ def cautions(history: History, results: Results) -> Iterator[str]:
     if study.data.path:
         how = "by its own site column" if study.partition.scheme == "natural" else "artificially"
         yield f"This is a simulation: one data set was divided among the sites {how}."
+    if earlier := history.info.earlier_rosters:
+        first, last = (
+            listing(sorted(s), MOST_SITES) for s in (earlier[0], history.info.roster or ())
+        )
+        yield (
+            f"The study began with {first}, and went on with {last}. The test scores are of the "
+            "later sites, and the numbers of training images may be of the first."
+        )
     if declined := history.declined:
         rules = [f"{site} ({rule})" for site, rule in declined.items()]
         yield (

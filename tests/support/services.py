@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import psutil
 
@@ -76,6 +77,17 @@ class Services:
             process.kill()
         self.processes.pop(name).wait()
         wait_until(lambda: all(map(is_gone, family)), 20)
+
+    @contextmanager
+    def full_disk(self, name):
+        """Meanwhile the kernel refuses the process every write to a file, its log included."""
+        process = self.processes[name]
+        usual = process.rlimit(psutil.RLIMIT_FSIZE)
+        process.rlimit(psutil.RLIMIT_FSIZE, (0, usual[1]))
+        try:
+            yield
+        finally:
+            process.rlimit(psutil.RLIMIT_FSIZE, usual)
 
     def submit(self, name, wait=False, **settings):
         study = {"name": name, "classes": self.classes, "backbone.model": "tiny"}

@@ -115,6 +115,22 @@ def test_a_roster_that_is_too_small_or_not_the_known_one_is_refused(sites):
         assert sites[0].hello() == f"declined:{rule}"
 
 
+def test_each_change_of_a_study_s_roster_needs_an_approval_of_its_own(sites, tmp_path):
+    """Or a coordinator could have both rosters answer every round."""
+    north, state = sites[0], tmp_path / "north"
+    enrolled(sites)
+    keyed(sites)
+    assert north.train()[0].round == 1
+    changes = [(sites[:3], "Leaving: east."), (sites, "Joining: east."), (sites[:3], "Leaving")]
+    for number, (roster, who) in enumerate(changes, 1):
+        enrolled(roster)
+        assert north.hello() == north.offer("1" * 32) == "declined:overlap"
+        (waiting,) = (each for each in api.proposals(state) if each.verdict == "waiting")
+        assert waiting.warnings[0].startswith(f"Change {number} of this study's sites. {who}")
+        api.approve(state, waiting.code)
+        assert north.hello()[0].site == north.hello()[0].site == "north"
+
+
 def test_a_policy_can_demand_masking(sites):
     sites[0].study, sites[0].policy = study("vpt"), Policy(masking=True)
     assert sites[0].hello() == "declined:masking"
@@ -125,8 +141,6 @@ def test_the_same_values_under_a_second_roster_are_refused_unless_approved(sites
     enrolled(sites)
     keyed(sites)
     assert north.train()[0].round == 1
-    enrolled(sites[:3])
-    assert north.hello() == "declined:roster"
     enrolled(sites, "b")
     assert north.hello()[0].site == "north"
     enrolled(sites[:3], "c")

@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -28,6 +29,8 @@ pytestmark = pytest.mark.skipif(
 
 STUDY = ROOT / "deploy/demo-study.toml"
 SMALL = {"partition.max_train_images": 40, "partition.max_evaluation_images": 20}
+# With the study's own, a site that an earlier failure left down is awaited for 30 minutes.
+DEADLINES = {"round_timeout": 180, "join_timeout": 120}
 
 # A site that does what a file in its working folder says, each time that it has trained.
 MISBEHAVING = """
@@ -62,6 +65,18 @@ def compose(tmp_path_factory):
         stack.close()
 
 
+@pytest.fixture(autouse=True)
+def leaving_no_study_behind(compose):
+    """Or after a failure the next test's study would queue behind it, or behind a held site."""
+    yield
+    for hold in (compose.folder / "roots/site-2").glob("hold-*"):
+        hold.unlink()
+    for name, study in status(compose)["studies"].items():
+        if study["state"] in ("queued", "running", "interrupted"):
+            with suppress(api.InputError):  # It has just ended.
+                api.stop(name, kit=compose.volume("kit-server"))
+
+
 def status(compose):
     return api.status(kit=compose.volume("kit-server"))
 
@@ -74,7 +89,7 @@ def with_online(compose, *sites):
 
 
 def submit(compose, name, wait=True, **settings):
-    settings = {"name": name, "backbone.model": "tiny", "rounds": 2} | settings
+    settings = {"name": name, "backbone.model": "tiny", "rounds": 2} | DEADLINES | settings
     return api.submit(STUDY, kit=compose.volume("kit-server"), settings=settings, wait=wait)
 
 
@@ -119,7 +134,10 @@ def test_waiting_for_too_few_sites_ends_at_the_deadline(compose):
 @pytest.mark.parametrize("method", METHODS if "FEDPROMPT_TEST_ALL" in os.environ else ["fedmap"])
 def test_the_compose_file_runs_a_study_that_equals_the_simulation(compose, tmp_path, method):
     with_online(compose, *SITES)
-    compose.run("study", f"--set=name={method}", f"--set=method={method}", "--set=rounds=2")
+    limits = (f"--set={key}={value}" for key, value in DEADLINES.items())
+    compose.run(
+        "study", f"--set=name={method}", f"--set=method={method}", "--set=rounds=2", *limits
+    )
     assert "zero-shot" in compose.log("study")
     assert_equals_the_simulation(api.load_run(compose.volume("runs") / method), tmp_path)
     assert compose.log("site-1").count("Loaded tiny") == 1

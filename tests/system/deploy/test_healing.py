@@ -1,28 +1,25 @@
 """Real processes on loopback. They share one federation, and run in order."""
 
+import sys
 from pathlib import Path
 
 import pytest
 
+import spinning
 from commands import is_gone, wait_until
 from fedprompt import api
 from fedprompt.common.files.model_file import ModelFile
 from services import Services
 from studies import assert_same_prompts
 
-IMPATIENT = """
-from fedprompt.server.deployment import coordinator
-coordinator._SILENT_SECONDS = 4
-"""
 STUDY = {"method": "fedmgp", "rounds": 25}
 
 
 @pytest.fixture(scope="module")
 def services(tmp_path_factory):
     with Services(tmp_path_factory.mktemp("services")) as services:
-        services.start("server", IMPATIENT)
-        for site in services.sites:
-            services.start(site)
+        for name in ("server", *services.sites):
+            spinning.start(services, name)
         yield services
         print(*map(services.log, services.processes))
 
@@ -50,6 +47,30 @@ def test_a_hung_process_and_damaged_files_change_nothing(services):
     assert len(list(run.path.glob("*.damaged-*"))) == 2
     assert [record["round"] for record in run.rounds] == list(range(1, 26))
     assert_same_prompts(prompts(run), prompts(calm))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the size of another process's files")
+def test_a_full_disk_and_hangs_while_busy_change_nothing(services):
+    calm = services.submit("calm", wait=True, **STUDY)
+    run = services.submit("troubled", **STUDY)
+    after_more_rounds(run)
+    with services.full_disk("site-1"):
+        wait_until(
+            lambda: services.progress("troubled").get("task") == "retrying after a fault", 30
+        )
+        assert services.progress("troubled")["waiting_for"] == ["site-1"]
+        assert "disk may be full" in api.site_status(services.state("site-1"))["fault"]
+    after_more_rounds(run)
+    assert api.site_status(services.state("site-1"))["fault"] is None
+
+    spinning.trigger(services, "site-2").touch()
+    assert services.processes["site-2"].wait(60) == 1
+    assert api.site_status(services.state("site-2"))["problem"].startswith("Its work")
+    spinning.start(services, "site-2")
+    hung = services.worker()
+    spinning.trigger(services, "server").touch()
+    wait_until(lambda: is_gone(hung))
+    assert_same_prompts(prompts(services.submit("troubled", wait=True, **STUDY)), prompts(calm))
 
 
 def test_a_site_whose_prompts_are_damaged_goes_on_as_a_new_one(services):

@@ -9,6 +9,7 @@ import pytest
 
 from commands import wait_until
 from fedprompt import api
+from fedprompt.common.settings.study import Study
 from fedprompt.common.wire.kits import LOOPBACK, ServerKit
 from fedprompt.server.deployment import coordinator, runner
 from fedprompt.server.deployment.child import Heartbeat
@@ -83,3 +84,17 @@ def test_a_stuck_study_sends_no_heartbeat(kit, tmp_path, monkeypatch, silent_sec
     working._study.last_active -= silent_seconds
     working.serve("nowhere")
     assert said.count(Heartbeat("slow")) == heartbeats
+
+
+def test_a_survey_that_hangs_is_given_up_with_its_process(kit, tmp_path, monkeypatch):
+    control, said, ticks = ControlFiles(tmp_path / "runs"), [], iter([True, True, True, False])
+    control.open(kit)
+    control.request_survey("key", Study(), "chair")
+    server, ended = SimpleNamespace(wait_for_termination=lambda _: next(ticks)), threading.Event()
+    monkeypatch.setattr(runner.fleet, "start_server", lambda *_: server)
+    monkeypatch.setattr(runner._Runner, "_take_survey", lambda *_: ended.wait(10))
+    monkeypatch.setattr(runner, "_STUCK_SECONDS", 0)
+    runner._Runner(control, kit, said.append).serve("nowhere")
+    ended.set()
+    assert Heartbeat(None) not in said
+    assert (control.survey_request(), control.survey()["error"]) == ({}, "It did not end.")
