@@ -45,17 +45,21 @@ def main():
     given = parser.parse_intermixed_args()
     torch.set_num_threads(1)
     dataset = open_dataset(given.data)
-    samples = dataset.samples[:: len(dataset.samples) // given.batch][: given.batch]
+    # Two batches take turns, since the encoder keeps its latest in memory.
+    stride = len(dataset.samples) // given.batch
+    batches = [dataset.samples[first::stride][: given.batch] for first in (0, 1)]
     usual = {"backbone.prompt_mode": given.mode} if given.mode else {}
     usual |= {"classes": dataset.classes, "training.batch_size": given.batch}
     cache = FrozenCache(store.frozen_folder(), 10**10)
     encoder = ImageEncoder(Backbone.load(resolve(usual).backbone), cache)
     for method in given.methods:
         values = usual | {"method": method}
-        seconds(encoder, values, samples, None)  # Fills the cache.
-        # At a sample rate of 1, both steps see the same images.
+        for samples in batches:  # Fills the cache.
+            seconds(encoder, values, samples, None)
+        # At a sample rate of 1, both steps see a whole batch.
+        sides = list(zip(batches, (None, Charge(1, 1, 1)), strict=True))
         turns = [
-            [seconds(encoder, values, samples, charge) for charge in (None, Charge(1, 1, 1))]
+            [seconds(encoder, values, samples, charge) for samples, charge in sides]
             for _ in range(given.repeats)
         ]
         plain, private = map(median, zip(*turns, strict=True))

@@ -1,9 +1,10 @@
 """Our training step against the plain one of `plain.py`, on ViT-B/16 shapes at 224 px.
 
-    python benchmarks/step.py [--json] [--repeats 3] [--profile] [CASE ...]
+    python benchmarks/step.py [--json] [--repeats 3] [--profile] [--processor-time] [CASE ...]
 
 Both run in this process, in turns, on one seeded model in the same precision. A time is the median
 of the repeats. Memory is the whole process's peak during the first, or on a GPU the card's.
+Every repeat has new images, since the encoder keeps its latest batch in memory.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -56,6 +58,7 @@ CASES = {
     "fedmgp-full-50": Case("fedmgp", 8, 50, "full", False),
     "fedmgp-read-only": Case("fedmgp", 8, 10, "read-only", False),
     "fedmgp-cached": Case("fedmgp", 8, 10, "read-only", True),
+    "fedmap-pooled": Case("fedmap", 32, 10, "pooled", True),
     "fedmap-cached": Case("fedmap", 32, 10, "read-only", True),
     "promptfl-cached": Case("promptfl", 32, 100, "read-only", True),
 }
@@ -72,23 +75,32 @@ def seeded_backbone(device):
         return Backbone.from_folder(folder, BackboneSettings(model=MODEL), device)
 
 
+def class_names(case):
+    return list(dict.fromkeys(open_clip.IMAGENET_CLASSNAMES))[::9][: case.classes]
+
+
+def new_images(case, folder, seed, count):
+    random, classes = np.random.default_rng(seed), class_names(case)
+    source, samples = Files(folder), []
+    for number in range(count):
+        pixels = random.integers(0, 256, (224, 224, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / (name := f"{seed}-{number}.jpg"))
+        samples.append(Sample(source, name, classes[number % len(classes)]))
+    return samples
+
+
 def steps(case, backbone, folder, epochs=1):
-    """The plain step and ours, each from decoded images to updated prompts."""
-    classes = list(dict.fromkeys(open_clip.IMAGENET_CLASSNAMES))[::9][: case.classes]
+    """The plain step and ours, each from a batch of images to updated prompts."""
+    classes = class_names(case)
     settings = {"training.epochs": epochs, "training.batch_size": case.batch, "classes": classes}
     # The schema's own values are the papers'.
     study = amend(Study(), settings | {"method": case.method, "backbone.prompt_mode": case.mode})
-    random, source, samples = np.random.default_rng(0), Files(folder), []
-    for number in range(case.batch):
-        pixels = random.integers(0, 256, (224, 224, 3), dtype=np.uint8)
-        Image.fromarray(pixels).save(folder / f"{number}.jpg")
-        samples.append(Sample(source, f"{number}.jpg", classes[number % len(classes)]))
     encoder = ImageEncoder(backbone, FrozenCache(folder / "cache", 10**9) if case.cached else None)
     learner = new_learner(study, encoder, Codebook.from_templates(classes))
     received = Received(learner.first_prompts(), [3] * len(classes), 1)
-    labels = torch.tensor([classes.index(s.label) for s in samples], device=backbone.device.kind)
 
-    def baseline():
+    def baseline(samples):
+        labels = backbone.device.put(torch.tensor([classes.index(s.label) for s in samples]))
         state = learner.begin(None, received)
         state.prompts = {k: v.clone().requires_grad_() for k, v in state.prompts.items()}
         optimizer = torch.optim.SGD(state.prompts.values(), 0.001, 0.9)
@@ -97,10 +109,13 @@ def steps(case, backbone, folder, epochs=1):
         optimizer.step()
         return loss.item()
 
-    return baseline, lambda: train(learner, learner.begin(None, received), received, samples, "a")
+    def ours(samples):
+        return train(learner, learner.begin(None, received), received, samples, "a")
+
+    return baseline, ours
 
 
-def measure(step, on_gpu, is_first):
+def measure(step, on_gpu, is_first, clock):
     """Seconds and peak bytes."""
     gc.collect()
     if is_first:  # What the other side has freed must not count. Getting it back costs time.
@@ -116,9 +131,9 @@ def measure(step, on_gpu, is_first):
 
     watcher = threading.Thread(target=watch)
     watcher.start()
-    start = time.perf_counter()
+    start = clock()
     step()  # It returns the loss, and so waits for a GPU.
-    seconds = time.perf_counter() - start
+    seconds = clock() - start
     done.set()
     watcher.join()
     sizes.append(process.memory_info().rss)
@@ -142,7 +157,9 @@ def main():
     parser.add_argument("--profile", action="store_true", help="show where our step's time goes")
     parser.add_argument("--device", default="auto", choices=["auto", "cpu", "cuda"])
     parser.add_argument("--precision", default="auto", choices=["auto", "fp32", "bf16"])
+    parser.add_argument("--processor-time", action="store_true", help="for a busy machine")
     options = parser.parse_args()
+    clock = time.process_time if options.processor_time else time.perf_counter
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     compute = ComputeSettings(device=options.device, precision=options.precision)
@@ -152,15 +169,23 @@ def main():
     speed_ups = {}
     for name in options.cases or CASES:
         with tempfile.TemporaryDirectory() as scratch:
-            baseline, ours = steps(CASES[name], backbone, Path(scratch))
-            if on_gpu or CASES[name].cached:  # A first step loads kernels, or fills the cache.
-                ours(), ours(), on_gpu and baseline()
+            case, folder = CASES[name], Path(scratch)
+            baseline, ours = steps(case, backbone, folder)
+            batches = [new_images(case, folder, n, case.batch) for n in range(options.repeats)]
+            for batch in batches if case.cached else ():
+                ours(batch)
+            if on_gpu or case.cached:  # It loads kernels, and takes the latest batch's place.
+                other = new_images(case, folder, options.repeats, case.batch if on_gpu else 4)
+                ours(other), on_gpu and baseline(other)
             if options.profile:
-                print(f"{name:18}{profile(ours)}", file=table, flush=True)
+                print(f"{name:18}{profile(partial(ours, batches[0]))}", file=table, flush=True)
                 continue
             turns = [
-                [measure(side, on_gpu, turn == 0) for side in (baseline, ours)]
-                for turn in range(options.repeats)
+                [
+                    measure(partial(side, batch), on_gpu, turn == 0, clock)
+                    for side in (baseline, ours)
+                ]
+                for turn, batch in enumerate(batches)
             ]
         (slow, large), (fast, small) = (
             (median(seconds for seconds, _ in side), side[0][1] / 1e9)
