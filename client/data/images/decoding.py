@@ -142,7 +142,8 @@ def _picture(file: BinaryIO) -> Image.Image:
         is_deep = _raw_mode(image).startswith(("RGB;16", "RGBA;16", "RGBX;16"))
         # A camera's JPEG may carry a preview, which Pillow counts as a frame.
         has_more_frames = image.format != "MPO" and getattr(image, "is_animated", False)
-        picture = ImageOps.exif_transpose(image)
+        # A copy of a large photograph takes a tenth as long as decoding it.
+        picture = ImageOps.exif_transpose(image, in_place=image.format == "JPEG") or image
     picture = pixels.to_rgb(_with_low_bytes(picture, file) if is_deep else picture)
     picture = ImageOps.invert(picture) if is_negative else picture
     picture.info["has_more_frames"] = has_more_frames

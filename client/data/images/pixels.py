@@ -27,7 +27,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
         image = to_8_bit(normalize(values, None if image.mode == "F" else full_scale(values)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def full_scale(values: NDArray[Any]) -> int | None:
