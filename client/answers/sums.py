@@ -1,6 +1,6 @@
 """A site's sums of its frozen features, added up in float64. `queries/sums.py` lays them out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from fedprompt.common.files import storage
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.observer import Advanced
 from fedprompt.common.queries.sums import (
+    MOMENTS,
     MOST_PRIVATE_WEIGHT,
     TEMPERATURES,
     LeaveOutQuery,
@@ -32,9 +33,10 @@ from fedprompt.common.queries.sums import (
     SumQuery,
     SumReply,
     needed_sums,
+    sum_shapes,
     triangle_sensitivity,
 )
-from fedprompt.common.statistics import fixed_point
+from fedprompt.common.statistics import fixed_point, short_gram
 from fedprompt.common.statistics.discriminant import ClassMeans, triangle
 from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.wire.messages import Failure
@@ -55,6 +57,9 @@ def sums(admitted: Admitted, query: SumQuery, given: Arrays) -> Answer:
         raise bad_request(f"this study has no use for the sums {kind!r}")
     if not 0 <= weights.min() <= weights.max() <= most:
         raise bad_request(f"the classes' weights are not between 0 and {most}")
+    scales = given.get("scales", np.ones(1))
+    if not short_gram.LEAST_SCALE <= scales.min() <= scales.max() <= short_gram.MOST_SCALE:
+        raise bad_request("the features' scales are out of range")
     compute = partial(_sum, admitted, query, given, weights)
     if not admitted.budget:
         return compute()
@@ -83,7 +88,8 @@ def _sum(admitted: Admitted, query: SumQuery, given: Arrays, weights: Real) -> A
         disclosure.check_image_weights(each, site.policy)
     charge = budget.plan_release(_SHARES[kind]) if budget else None
     advanced = partial(site.observer.advanced, "summing features")
-    found, spent = sum_features(kind, learner, samples, learner.tensors(given), advanced), None
+    wanted, spent = query.reply_tensors(admitted.layout), None
+    found = sum_features(kind, learner, samples, learner.tensors(given), advanced, wanted)
     if budget and charge:
         found = add_gaussian_noise(found, query, given, charge.noise_multiplier)
         with failing_as(Failure.STATE):
@@ -97,7 +103,9 @@ def _sum(admitted: Admitted, query: SumQuery, given: Arrays, weights: Real) -> A
         epsilon=spent,
     )
     sent = {name: fixed_point.encode(value) for name, value in found.items()}
-    if kind in ("classes", "moments"):
+    if "scales" in given:
+        sent["gram"] = short_gram.encode(found["gram"], given["scales"])
+    if "sums" in sent:
         images = len(images_of(samples))
         site.observer.note(f"{query.study.name}: summed the features of {images} images.")
     return Answer(reply, sent)
@@ -128,7 +136,7 @@ def leave_out(admitted: Admitted, query: LeaveOutQuery, totals: Arrays) -> Answe
     weights = np.array(query.class_weights, np.float32)
     advanced = partial(site.observer.advanced, "leaving the site out")
     given = learner.tensors({"class_weights": weights})
-    own = sum_features("moments", learner, admitted.summed or (), given, advanced)
+    own = sum_features("moments", learner, admitted.summed or (), given, advanced, MOMENTS)
     others = {name: fixed_point.decode(totals[name]) - value for name, value in own.items()}
     classifiers = []
     for each in (others, own):
@@ -147,9 +155,14 @@ def leave_out(admitted: Admitted, query: LeaveOutQuery, totals: Arrays) -> Answe
 
 
 def sum_features(
-    kind: SumKind, learner: Learner, samples: Sequence[Sample], given: Tensors, advanced: Advanced
+    kind: SumKind,
+    learner: Learner,
+    samples: Sequence[Sample],
+    given: Tensors,
+    advanced: Advanced,
+    wanted: Collection[str] | None = None,
 ) -> dict[str, Real]:
-    """The tensors of `sum_shapes`, without noise.
+    """The tensors of `sum_shapes`, or the `wanted` ones of them, without noise.
 
     A case's images together weigh 1. The products are those of single images, which tell the
     covariance far better than a few cases' means. Under privacy the features are clipped first,
@@ -164,7 +177,9 @@ def sum_features(
     zeros = torch.zeros((), dtype=torch.float64, device=learner.backbone.device.kind).new_zeros
     groups, width = learner.task.groups, learner.summed_width
     counts, total, by_group = zeros(groups), zeros(width), zeros(groups, width)
-    gram = zeros(width, width) if kind == "moments" else None
+    wanted = wanted or sum_shapes(kind, learner.study, width)
+    gram = zeros(width, width) if "gram" in wanted else None
+    spread = {name: zeros(shape) for name, shape in short_gram.spread_shapes(width).items()}
     later = patient_weights(samples) if learner.study.is_private else np.ones(len(samples))
     later = np.repeat(later / sizes, sizes)
     for features, targets in _features(learner, labelled_images(samples), advanced):
@@ -175,11 +190,16 @@ def sum_features(
         counts += features.new_tensor(shares @ members)
         total += (features * features.new_tensor(shares[:, None])).sum(0)
         by_group += features.new_tensor(shares * members.T) @ features
-        if gram is not None:
-            weights = shares * _image_weights(members, given["class_weights"].cpu().numpy())
-            gram.addmm_(features.T * features.new_tensor(weights), features)
-    found = {"counts": counts} | ({"sum": total} if kind == "mean" else {"sums": by_group})
-    arrays = {name: value.cpu().numpy() for name, value in found.items()}
+        if kind == "moments":
+            own = _image_weights(members, given["class_weights"].cpu().numpy())
+            weights = features.new_tensor(shares * own)
+            spread["weight"] += weights.sum()
+            spread["weighted_sum"] += weights @ features
+            spread["weighted_squares"] += weights @ features.square()
+            if gram is not None:
+                gram.addmm_(features.T * weights, features)
+    found = {"counts": counts, "sum": total, "sums": by_group} | spread
+    arrays = {name: value.cpu().numpy() for name, value in found.items() if name in wanted}
     return arrays if gram is None else arrays | {"gram": gram.cpu().numpy()[triangle(width)]}
 
 

@@ -10,7 +10,7 @@ from fedprompt.client.learners.base import Learner
 from fedprompt.common.errors import listing
 from fedprompt.common.files.storage import Shapes
 from fedprompt.common.queries.base import Query
-from fedprompt.common.queries.sums import needed_sums, sum_shapes
+from fedprompt.common.queries.sums import needed_sums, sum_shapes, upload_bytes
 from fedprompt.common.settings.study import Study
 from fedprompt.common.wire.masking import roster_digest
 
@@ -87,11 +87,11 @@ def _parties(query: Query) -> Iterator[str]:
         yield "The coordinator has not said."
 
 
-def _size(shapes: Shapes | None, bytes_each: int) -> str:
+def _size(shapes: Shapes | None, bytes_each: int = 0, bytes_in_all: int = 0) -> str:
     if shapes is None:
         return "of unknown size, since the study does not load here"
     numbers = sum(map(math.prod, shapes.values()))
-    return f"{numbers:,} numbers, {numbers * bytes_each / 1e6:,.2f} MB"
+    return f"{numbers:,} numbers, {(bytes_in_all or numbers * bytes_each) / 1e6:,.2f} MB"
 
 
 def _leaving(
@@ -105,13 +105,13 @@ def _leaving(
         yield f"The number of training {what}{', and that of each class' * by_class}."
     if study.sums_features:
         is_whole = study.spec.sums_features
-        shapes = sum_shapes(needed_sums(study)[0], study, learner.summed_width) if learner else None
+        size = _size(None)
+        if learner:
+            sums = needed_sums(study)[0], study, learner.summed_width
+            size = _size(sum_shapes(*sums), bytes_in_all=upload_bytes(*sums))
         products = " and of their products, which can show whether an image was among them"
         when = "For each group" if study.fold_count else "Once"
-        yield (
-            f"{when}: sums of the images' features by class{products * is_whole} "
-            f"({_size(shapes, 8)})."
-        )
+        yield f"{when}: sums of the images' features by class{products * is_whole} ({size})."
         if "losses" in needed_sums(study):
             yield "Once: how well each of a few candidate models does on the validation images."
     if study.leaves_one_out:

@@ -184,6 +184,7 @@ def _held(entry: dict[str, Any], is_older: bool) -> set[str]:
         f"{how} label counts": scalars.get("label_counts") or "counts" in summed,
         f"{how} sums of features": {"sum", "sums"} & summed,
         f"{how} sums of products of features": "gram" in summed,
+        f"{how} mean and variance of each feature": "weighted_squares" in summed,
         "summed validation losses": "losses" in summed,
         "training loss": scalars.get("loss") is not None,
         "diagnostics": scalars.get("report", {}).get("scores"),

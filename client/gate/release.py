@@ -121,4 +121,5 @@ def _mask(admitted: Admitted, query: Query, summands: dict[str, Real]) -> Arrays
     except OverflowError as error:
         raise SiteError(Failure.DIVERGED) from error
     context = keys.shared_context(query, admitted.layout.given)
-    return keys.add_masks(values, site.name, admitted.key, query.masking, context)
+    masked = keys.add_masks(values, site.name, admitted.key, query.masking, context)
+    return masked | {name: masked[name] % by for name, by in query.moduli(admitted.layout).items()}

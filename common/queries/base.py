@@ -98,6 +98,10 @@ class Query(Body):
     def summand_shapes(self, layout: Layout) -> Shapes:
         return {name: shape for name, (shape, _) in self.reply_tensors(layout).items()}
 
+    def moduli(self, layout: Layout) -> dict[str, int]:
+        """Tensors of whole numbers that add up modulo a power of two, and so need fewer bits."""
+        return {}
+
     def digest(self, arrays: Arrays) -> str:
         """Equal for a repeated query. Defaults are left out, so a new setting changes none."""
         unbound: Any = {"study": COORDINATOR_SETTINGS, "masking": True, "submitted_by": True}

@@ -3,9 +3,11 @@
 mean     `counts` by class, and the `sum` of all. A private study centres the next sums on it.
 classes  `counts` and `sums` by class.
 moments  Those, and one triangle of the `gram` matrix, with a weight for each class's images.
+         Many features take two exchanges: see `statistics/short_gram.py`.
 losses   Of candidate classifiers at each temperature, on validation images.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -23,12 +25,15 @@ from fedprompt.common.queries.base import (
     all_disclosing,
 )
 from fedprompt.common.settings.study import Study
+from fedprompt.common.statistics import short_gram
 from fedprompt.common.statistics.discriminant import triangle
 from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.wire.messages import Body, Count, Score, Scores, Spent, Summed
 
 SumKind = Literal["mean", "classes", "moments", "losses"]
 
+# All that a model is fitted to.
+MOMENTS = ("counts", "sums", "gram")
 TEMPERATURES = tuple(2 ** (step / 2) for step in range(-6, 17))
 MOST_CANDIDATES = 16
 # Under privacy an image's weight in the Gram matrix is taken from that in its class's sum.
@@ -58,7 +63,12 @@ class SumQuery(Query):
 
     def reply_tensors(self, layout: Layout) -> Tensors:
         shapes = sum_shapes(self.kind, self.study, layout.width, _candidates(layout))
+        if is_short(self.kind, self.study, layout.width) and "scales" not in layout.given:
+            shapes = short_gram.spread_shapes(layout.width)
         return all_disclosing(shapes, Disclosure.FEATURE_SUMS)
+
+    def moduli(self, layout: Layout) -> dict[str, int]:
+        return {"gram": short_gram.MODULUS} if "scales" in layout.given else {}
 
     def given_shapes(self, layout: Layout) -> Shapes:
         task, shapes = self.study.prediction_task, dict[str, tuple[int, ...]]()
@@ -69,6 +79,8 @@ class SumQuery(Query):
             shapes |= {"weights": (*bias, layout.width), "bias": bias}
         elif self.study.is_private and self.kind != "mean":
             shapes |= {"centre": (layout.width,), "radius": (1,)}
+        elif is_short(self.kind, self.study, layout.width) and "scales" in layout.given:
+            shapes["scales"] = (layout.width,)
         return shapes
 
     def echo(self) -> dict[str, Any]:
@@ -114,7 +126,8 @@ class LeaveOutQuery(Query, Summed):
         return dict.fromkeys(("without", "alone"), Disclosure.OWN_SCORES)
 
     def given_shapes(self, layout: Layout) -> Shapes:
-        return sum_shapes("moments", self.study, layout.width)
+        shapes = sum_shapes("moments", self.study, layout.width)
+        return {name: shapes[name] for name in MOMENTS}
 
 
 def sum_shapes(kind: SumKind, study: Study, width: int, candidates: int = 0) -> Shapes:
@@ -124,7 +137,22 @@ def sum_shapes(kind: SumKind, study: Study, width: int, candidates: int = 0) -> 
     if kind == "mean":
         return {"counts": (groups,), "sum": (width,)}
     gram: Shapes = {"gram": (width * (width + 1) // 2,)} if kind == "moments" else {}
-    return {"counts": (groups,), "sums": (groups, width)} | gram
+    spread = short_gram.spread_shapes(width) if is_short(kind, study, width) else {}
+    return {"counts": (groups,), "sums": (groups, width)} | gram | spread
+
+
+def is_short(kind: SumKind, study: Study, width: int) -> bool:
+    """Whether the Gram matrix travels in fewer bits. A private study has few features anyway."""
+    return kind == "moments" and width > short_gram.MOST_EXACT_WIDTH and not study.is_private
+
+
+def upload_bytes(kind: SumKind, study: Study, width: int) -> int:
+    """Of a site's tensors, in both exchanges if there are two."""
+    sizes = {name: 8 * math.prod(shape) for name, shape in sum_shapes(kind, study, width).items()}
+    if not is_short(kind, study, width):
+        return sum(sizes.values())
+    sizes["gram"] = sizes["gram"] * short_gram.BITS // 64
+    return sum(sizes.values()) + sum(sizes[name] for name in short_gram.spread_shapes(width))
 
 
 def needed_sums(study: Study) -> list[SumKind]:

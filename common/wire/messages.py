@@ -5,12 +5,13 @@ from enum import StrEnum
 from typing import Annotated, Literal, TypeVar
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 from pydantic import BaseModel, ConfigDict, Field
 
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.methods.spec import Capability
 from fedprompt.common.wire.masking import SiteName
+from fedprompt.common.wire.tensors import from_array, to_array
 
 PROTOCOL = 3
 UPGRADE_TOGETHER = "Upgrade the older one: coordinator and sites must run the same release."
@@ -98,11 +99,11 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 def to_record(arrays: Arrays) -> ArrayRecord:
-    return ArrayRecord({name: Array(np.ascontiguousarray(array)) for name, array in arrays.items()})
+    return ArrayRecord({name: to_array(array) for name, array in arrays.items()})
 
 
 def from_record(record: ArrayRecord) -> Arrays:
-    return {name: array.numpy() for name, array in record.items()}
+    return {name: from_array(array) for name, array in record.items()}
 
 
 def digests(arrays: Arrays) -> dict[str, str]:

@@ -9,7 +9,8 @@ import numpy as np
 
 from fedprompt.common.errors import RunError
 from fedprompt.common.files.storage import Arrays
-from fedprompt.common.queries.sums import TEMPERATURES, LeaveOutQuery
+from fedprompt.common.queries.sums import MOMENTS, TEMPERATURES, LeaveOutQuery
+from fedprompt.common.statistics import fixed_point
 from fedprompt.common.statistics.discriminant import NEVER, ClassMeans
 from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.common.wire.messages import MOST_BYTES
@@ -163,7 +164,8 @@ def _leave_each_out(session: Session, sums: Sums, class_weights: Real, shrinkage
     """Keeps each site's test scores of a model without it, and of one of its own images alone."""
     weights, sites = class_weights.tolist(), list(sums.found.messages)
     query = LeaveOutQuery(**session.heading(), class_weights=weights, shrinkage=shrinkage)
-    found = collect(session, "leaving each site out", query, sums.found.sums, sites=sites)
+    totals = {name: fixed_point.encode(sums.totals[name]) for name in MOMENTS}
+    found = collect(session, "leaving each site out", query, totals, sites=sites)
     gains = {site: reply.model_dump() for site, reply in found.replies.items()}
     session.strategy.load_state({}, {"joining": gains})
 

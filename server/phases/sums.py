@@ -10,6 +10,7 @@ from fedprompt.common.files import storage
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.language.codebook import Codebook
 from fedprompt.common.queries.sums import SumKind, SumQuery, SumReply
+from fedprompt.common.statistics import short_gram
 from fedprompt.common.statistics.discriminant import ClassMeans
 from fedprompt.common.statistics.fixed_point import Real
 from fedprompt.server.collect import Collected, collect
@@ -61,6 +62,25 @@ def measure_anchors(session: Session) -> None:
 
 
 def collect_sums(session: Session, kind: SumKind, given: Arrays, fold: int | None = None) -> Sums:
+    """Of a wide Gram matrix the sites first send the spread, and are then asked again."""
+    first = _ask(session, kind, given, fold)
+    if kind != "moments" or "gram" in first.totals:
+        return first
+    scales = short_gram.choose_scales(first.totals)
+    sums = _ask(session, kind, given | {"scales": scales}, fold, list(first.found.messages))
+    sums.found.refused |= first.found.refused
+    try:
+        sums.totals["gram"] = short_gram.decode(sums.found.sums["gram"], sums.totals, scales)
+    except OverflowError as error:
+        raise RunError(
+            "A site's images changed between its two answers. Resume the study to ask again."
+        ) from error
+    return sums
+
+
+def _ask(
+    session: Session, kind: SumKind, given: Arrays, fold: int | None, sites: list[str] | None = None
+) -> Sums:
     """There is no later round, so a site that drops out is waited for once."""
     study, query = session.study, SumQuery(**session.heading(), kind=kind, fold=fold)
     needed = 0 if kind == "losses" else study.min_sites
@@ -74,7 +94,14 @@ def collect_sums(session: Session, kind: SumKind, given: Arrays, fold: int | Non
     activity = _ACTIVITIES.get(kind, "summing features")
     activity += "" if fold is None else f" of fold {fold + 1}"
     found = collect(
-        session, activity, query, given, needed=needed, check=check, waits_for_lost=True
+        session,
+        activity,
+        query,
+        given,
+        sites=sites,
+        needed=needed,
+        check=check,
+        waits_for_lost=True,
     )
     if len(found.messages) < needed:
         raise TooFewSitesError(
