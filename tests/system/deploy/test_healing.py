@@ -20,6 +20,7 @@ def services(tmp_path_factory):
     with Services(tmp_path_factory.mktemp("services")) as services:
         for name in ("server", *services.sites):
             spinning.start(services, name)
+        services.worker()
         yield services
         print(*map(services.log, services.processes))
 
