@@ -249,6 +249,7 @@ def run_parts(folder, numbers, is_masked, options):
             "sites": services.sites,
             "round_timeout": 1800,
         }
+        settings["validation_period"] = 3  # Scoring takes half of a round's messages.
         for name in ("server", *services.sites):
             spinning.start(services, name)
         wait_until(lambda: all(map(partial(is_online, services), services.sites)), 600)
