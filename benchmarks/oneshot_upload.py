@@ -1,79 +1,109 @@
-"""What a site uploads for `oneshot`, and whether the model depends on that or on the dealing.
+"""What a site uploads for `oneshot`, and how far the encoding and the dealing move the model.
 
-    python benchmarks/oneshot_upload.py DATA [--set KEY=VALUE ...]
+    python benchmarks/oneshot_upload.py DATA [--sites 7] [--set KEY=VALUE ...]
 
-The first study sends its Gram matrix in 64 bits. The others are compared with it on all images.
-The shrinkage is the least that `auto` can choose, at which rounding matters most.
+Four fifths of the images are dealt to sites by class, and their sums pass through real messages.
+Each total's discriminant is compared on the rest with that of pooled images in float64. It is
+solved directly, at the least shrinkage that `auto` can choose, where rounding matters most.
 """
 
 import argparse
-import sys
-import tempfile
-from collections import Counter
-from pathlib import Path
-from unittest.mock import patch
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
-
-from fedprompt.common.settings.loading import parse_assignment  # noqa: I001  (before Flower)
-
+import numpy as np
 import torch
+from scipy.linalg import solve
 
 from fedprompt.client.data.loading import open_dataset
 from fedprompt.client.inference import cut_into_batches
 from fedprompt.client.learners.base import new_learner
-from fedprompt.common.statistics import short_gram
-from fedprompt.common.wire.messages import size_of
+from fedprompt.common.queries.sums import MOMENTS, SumReply
+from fedprompt.common.settings.loading import parse_assignment, resolve
+from fedprompt.common.statistics import fixed_point, short_gram
+from fedprompt.common.statistics.discriminant import triangle
+from fedprompt.common.wire.messages import pack, size_of, unpack
 from fedprompt.simulation.sites import open_encoder
-from studies import Federation
 
-USUAL = {"backbone.model": "ViT-B-32:openai", "classes": (), "oneshot.shrinkage": 0.01, "rounds": 1}
-# Up to how many features the matrix has 64 bits, and the study's own settings.
-CASES = {
-    "64 bits, 3 sites": (10**6, {"partition.clients": 3, "partition.scheme": "iid"}),
-    "30 bits, 7 sites": (short_gram.MOST_EXACT_WIDTH, {"partition.clients": 7}),
-    "30 bits, 4 masked": (short_gram.MOST_EXACT_WIDTH, {"secure_aggregation": True}),
-}
+SHRINKAGE = 0.01
+REPLY = SumReply(kind="moments", fingerprint="0" * 64, widths=(1,))
 
 
-def run(data, settings, out):
-    """The finished study, and the most bytes that a site sent in all of it."""
-    federation, sent = Federation(out, data, "oneshot", settings), Counter()
-
-    def count(site, request, reply):
-        sent[site] += size_of(reply.content)
-        return reply
-
-    federation.grid.tamper = count
-    return federation.run(), max(sent.values())
-
-
-def features_of(data, study):
-    learner = new_learner(study, open_encoder(study.backbone, study.compute), None)
-    batches = cut_into_batches(open_dataset(data).samples)
-    return torch.cat([learner.summed_features(batch) for batch in batches]).double().cpu()
+def sums_of(features, members):
+    return {
+        "counts": members.sum(0),
+        "sums": members.T @ features,
+        "gram": (features.T @ features)[triangle(features.shape[1])],
+        "weight": np.full(1, float(len(features))),
+        "weighted_sum": features.sum(0),
+        "weighted_squares": (features**2).sum(0),
+    }
 
 
+def exchange(sites, names, scales=None):
+    """The totals, and the bytes of one reply."""
+    total = dict.fromkeys(names, 0)
+    for site in sites:
+        sent = {name: fixed_point.encode(site[name]) for name in names}
+        sent |= {} if scales is None else {"gram": short_gram.encode(site["gram"], scales)}
+        received = unpack(message := pack(REPLY, sent), SumReply)[1]
+        total = {name: total[name] + received[name] for name in names}
+    found = {name: fixed_point.decode(value) for name, value in total.items()}
+    found |= {} if scales is None else {"gram": short_gram.decode(total["gram"], found, scales)}
+    return found, size_of(message)
+
+
+def in_30_bits(sites):
+    spread, first = exchange(sites, short_gram.spread_shapes(1))
+    total, second = exchange(sites, sites[0], short_gram.choose_scales(spread))
+    return total, first + second
+
+
+def in_float32(sites):
+    total = {name: sum(s[name].astype("f").astype("d") for s in sites) for name in MOMENTS}
+    return total, sum(4 * value.size for value in total.values())
+
+
+def logits_of(total, widths, features):
+    means = total["sums"] / total["counts"][:, None]
+    covariance = -total["sums"].T @ means
+    covariance[triangle(len(covariance))] += total["gram"]
+    covariance /= total["counts"].sum()
+    spreads = [part.sum() for part in np.split(covariance.diagonal(), np.cumsum(widths)[:-1])]
+    covariance[np.diag_indices(sum(widths))] += (
+        SHRINKAGE * np.repeat(spreads, widths) / np.mean(widths)
+    )
+    away = means - means.mean(0)
+    weights = solve(covariance, away.T, lower=True, assume_a="pos")
+    return (features - means.mean(0)) @ weights - (away * weights.T).sum(1) / 2
+
+
+@torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="class folders")
+    parser.add_argument("--sites", type=int, default=7)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     given = parser.parse_args()
-    usual, features, first = USUAL | dict(map(parse_assignment, given.set)), None, None
-    for name, (width, own) in CASES.items():
-        with tempfile.TemporaryDirectory() as scratch:
-            with patch.object(short_gram, "MOST_EXACT_WIDTH", width):
-                done, size = run(given.data, usual | own, Path(scratch, "run"))
-            weights, bias = (torch.tensor(done.prompts[k]).double() for k in ("weights", "bias"))
-            score = done.folder.summary()["balanced_accuracy"]
-        features = features_of(given.data, done.plan.info.study) if features is None else features
-        found = (features @ weights.T + bias).softmax(1)
-        first = found if first is None else first
-        print(
-            f"{name:19}{size / 1e6:6.2f} MB, balanced accuracy {score:.4f}, "
-            f"probabilities at most {(found - first).abs().max():.1e} apart",
-            flush=True,
-        )
+    data = open_dataset(given.data)
+    usual = {"method": "oneshot", "backbone.model": "ViT-B-32:openai", "classes": data.classes}
+    study = resolve(usual | dict(map(parse_assignment, given.set)))
+    learner = new_learner(study, open_encoder(study.backbone, study.compute), None)
+    features = torch.cat([*map(learner.summed_features, cut_into_batches(data.samples))])
+    features, labels = features.double().cpu().numpy(), learner.task.encode_targets(data.samples)
+    members, held = np.eye(len(data.classes))[labels], np.arange(len(labels)) % 5 == 0
+    dealt = np.array_split(np.flatnonzero(~held), given.sites)
+    sites = [sums_of(features[own], members[own]) for own in dealt]
+    pooled = sums_of(features[~held], members[~held])
+    exact = logits_of(pooled, learner.summed_widths, features[held])
+    encodings = {
+        "64 bits": lambda s: exchange(s, MOMENTS),
+        "30 bits": in_30_bits,
+        "float32": in_float32,
+    }
+    for name, add_up in encodings.items():
+        total, size = add_up(sites)
+        found = logits_of(total, learner.summed_widths, features[held])
+        accuracy, error = (found.argmax(1) == labels[held]).mean(), abs(found - exact).max()
+        print(f"{name:8}{size / 1e6:6.2f} MB, accuracy {accuracy:.4f}, logits within {error:.1e}")
 
 
 if __name__ == "__main__":
