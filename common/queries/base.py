@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 from flwr.app import MessageType
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 
 from fedprompt.common.files.storage import Arrays, Shapes
 from fedprompt.common.language.codebook import Codebook
+from fedprompt.common.methods import registry
 from fedprompt.common.settings.study import Study
 from fedprompt.common.statistics import fixed_point
 from fedprompt.common.statistics.fixed_point import Real
@@ -54,6 +55,9 @@ class Layout(NamedTuple):
 
 Tensors = Mapping[str, tuple[tuple[int, ...], Disclosure]]
 
+# By its text and the installed methods, which decide how it is parsed.
+_LATEST_STUDY: dict[tuple[str, ...], Study] = {}
+
 
 class Query(Body):
     study_id: str = Field(pattern=r"^[0-9a-f]{32}$")
@@ -69,6 +73,19 @@ class Query(Body):
     message_type: ClassVar[str] = MessageType.QUERY
     # Whether a masked study gets only the total of its answers.
     is_maskable: ClassVar[bool] = True
+
+    @field_validator("study", mode="wrap")
+    @classmethod
+    def _parsed_once(cls, value: Any, parse: Callable[[Any], Study], info: ValidationInfo) -> Study:
+        """Every query repeats the study, and checking it takes half as long as a small step."""
+        if info.mode != "json" or info.context:
+            return parse(value)
+        key = (repr(value), *registry.installed())
+        if (study := _LATEST_STUDY.get(key)) is None:
+            study = parse(value)
+            _LATEST_STUDY.clear()
+            _LATEST_STUDY[key] = study
+        return study
 
     def reply_fields(self) -> Mapping[str, Disclosure]:
         """The fields of the reply that may leave. A nested one is named as `report.scores.NAME`."""

@@ -135,12 +135,17 @@ def _within_limits(content: RecordDict) -> RecordDict:
 
 def protocol_of(content: RecordDict) -> object:
     """Outside the body, since a body of another version may not parse."""
-    return content.config_records.get("body", ConfigRecord()).get("protocol")
+    return _header(content).get("protocol")
+
+
+def _header(content: RecordDict) -> ConfigRecord:
+    """`config_records` would copy all records at each use."""
+    found = content.get("body")
+    return found if isinstance(found, ConfigRecord) else ConfigRecord()
 
 
 def holds(content: RecordDict, kind: type[Body]) -> bool:
-    header = content.config_records.get("body")
-    return header is not None and header.get("kind") == kind.__name__
+    return _header(content).get("kind") == kind.__name__
 
 
 def unpack(
@@ -151,7 +156,7 @@ def unpack(
         raise ValueError(f"not a {kind.__name__}")
     _within_limits(content)
     try:
-        body = kind.model_validate_json(str(content.config_records["body"]["json"]))
+        body = kind.model_validate_json(str(_header(content)["json"]))
         arrays = from_record(content.array_records["arrays"])
     except (KeyError, TypeError, EOFError, MemoryError) as error:
         raise ValueError(f"a damaged {kind.__name__}") from error
