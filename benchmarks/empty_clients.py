@@ -25,8 +25,8 @@ from flwr.serverapp import ServerApp
 from flwr.simulation import run_simulation
 
 
-def measure(settings, folder):
-    """Seconds a round: training on all workers, and echoes on Flower's own engine."""
+def measure(settings, folder, clock):
+    """Seconds a round: training on one worker, their number, and echoes on Flower's engine."""
     plan = plan_new(resolve(given_values(None, settings)), Observer())
     study, sites = plan.info.study, len(plan.sites)
     encoder = ImageEncoder(
@@ -34,22 +34,22 @@ def measure(settings, folder):
     )
     learner = new_learner(study, encoder, plan.info.codebook)
     with engine.ray_for(study, sites, folder / "engine.log") as resources:
-        echoes = echo_rounds(to_arrays(learner.first_prompts()), sites, resources)
+        echoes = echo_rounds(to_arrays(learner.first_prompts()), sites, resources, clock)
     torch.set_num_threads(resources.threads)
-    bare_training(learner, plan.sites)  # The first pass decodes the images.
-    return bare_training(learner, plan.sites) / resources.workers, echoes
+    bare_training(learner, plan.sites, clock)  # The first pass decodes the images.
+    return bare_training(learner, plan.sites, clock), resources.workers, echoes
 
 
-def bare_training(learner, sites):
+def bare_training(learner, sites, clock):
     count = len(learner.study.classes)
     received = Received(learner.first_prompts(), [2] * count, 1, {"prior": [1 / count] * count})
-    start = time.perf_counter()
+    start = clock()
     for name, parts in sites.items():
         train(learner, learner.begin(None, received), received, parts["train"], name)
-    return time.perf_counter() - start
+    return clock() - start
 
 
-def echo_rounds(payload, sites, resources):
+def echo_rounds(payload, sites, resources, clock):
     server, client, seconds = ServerApp(), ClientApp(), []
     client.train()(lambda message, context: Message(message.content, reply_to=message))
 
@@ -58,11 +58,11 @@ def echo_rounds(payload, sites, resources):
         while len(nodes := list(grid.get_node_ids())) < sites:
             time.sleep(0.1)
         for _ in range(3):
-            start = time.perf_counter()
+            start = clock()
             messages = [Message(RecordDict({"a": to_record(payload)}), n, "train") for n in nodes]
             if sum(reply.has_content() for reply in grid.send_and_receive(messages)) != sites:
                 raise RuntimeError("an empty client failed")
-            seconds.append(time.perf_counter() - start)
+            seconds.append(clock() - start)
 
     claim = {"num_cpus": resources.threads, "num_gpus": resources.gpu_share}
     run_simulation(server, client, sites, backend_config={"client_resources": claim})

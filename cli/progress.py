@@ -85,7 +85,7 @@ class LiveProgress(Observer):
         else:
             self._ended.set()
             self._reminders.join()
-        if kind is KeyboardInterrupt and self._has_kept_work:
+        if kind is KeyboardInterrupt and self._has_kept_work and self._if_interrupted:
             self._say(self._if_interrupted)
 
     def note(self, text: str) -> None:

@@ -1,5 +1,6 @@
 """The commands that simulate studies on one machine, and `report`."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -30,12 +31,11 @@ from fedprompt.cli.options import (
     parse_settings,
 )
 from fedprompt.cli.progress import LiveProgress
+from fedprompt.cli.stopping import stopping_cleanly
 from fedprompt.common.methods import registry
 
 if TYPE_CHECKING:
     from fedprompt.simulation.probe import SiteAlone
-
-_IF_INTERRUPTED = "Stopped. `fedprompt simulate --resume --out RUN` goes on from here."
 
 MethodOption = Annotated[
     str | None,
@@ -70,7 +70,7 @@ def simulate(
 ) -> None:
     """Run a study with simulated sites on Flower's Ray engine."""
     settings = flag_settings(context) | parse_settings(assignments)
-    with LiveProgress(_IF_INTERRUPTED) as progress:
+    with stopping_cleanly(lambda: _how_to_resume([out])), LiveProgress() as progress:
         run = api.simulate(study, out=out, settings=settings, resume=resume, observer=progress)
     print_summary(run.summary, run.path)
 
@@ -85,7 +85,12 @@ def demo(
 ) -> None:
     """Run a federation on the bundled sample of Fashion-MNIST."""
     settings = flag_settings(context) | parse_settings(assignments)
-    with LiveProgress(_IF_INTERRUPTED) as progress:
+    earlier = set(Path("runs").glob("demo-*"))
+
+    def advice() -> str:
+        return _how_to_resume([out] if out else sorted({*Path("runs").glob("demo-*")} - earlier))
+
+    with stopping_cleanly(advice), LiveProgress() as progress:
         run = api.demo(out=out, settings=settings, observer=progress)
         from fedprompt.server.run_folder import RunFolder
         from fedprompt.simulation.probe import score_sites_alone
@@ -95,6 +100,13 @@ def demo(
     _print_gains(found, run.summary or {})
     echo(f"Open the report: {run.path / 'report.html'}")
     print("Next, try it on your own images: fedprompt check FOLDER --sheet sheet.png")
+
+
+def _how_to_resume(folders: Sequence[Path]) -> str:
+    for folder in folders:
+        if (folder / "run.json").exists():
+            return f"To go on: fedprompt simulate --resume --out {shlex.quote(str(folder))}"
+    return "The run had not begun. The same command starts it."
 
 
 def _print_gains(found: "Sequence[SiteAlone]", summary: dict[str, Any]) -> None:
@@ -156,7 +168,10 @@ def compare(
         name, colon, _ = assignment.partition("=")[0].rpartition(":")
         own = parse_settings([assignment.removeprefix(name + colon)])
         settings |= {name + colon + key: value for key, value in own.items()}
-    with LiveProgress("Stopped. The same command goes on from here.") as progress:
+    with (
+        stopping_cleanly(lambda: "The same command goes on from here."),
+        LiveProgress() as progress,
+    ):
         comparison = api.compare(
             study,
             out=out,

@@ -51,6 +51,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{ending}"
 
 
+class StalledError(RunError):
+    """A simulation's workers hang or are gone."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} Finished rounds are kept, so the study can be resumed."
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, cut down to what fits into one of our messages."""
     if isinstance(error, OSError) and error.strerror:

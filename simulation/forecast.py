@@ -23,6 +23,8 @@ from fedprompt.simulation.sites import open_encoder
 _LONG_SECONDS = 3600
 # Ray and its workers, until they have loaded their libraries and the backbone.
 _START_SECONDS = 30
+# What a request to a site costs besides its images.
+_REQUEST_SECONDS = 0.01
 # So many images are looked up in the cache, to tell what share of all it holds.
 _LOOKED_UP = 24
 
@@ -39,10 +41,15 @@ class Work:
     is_full: bool
 
 
-def announce(runs: Sequence[tuple[Plan, int]], observer: Observer) -> None:
-    """Notes the device and the expected time. `runs` has each plan with its finished rounds."""
+def announce(
+    runs: Sequence[tuple[Plan, int]], observer: Observer, may_skip_ray: bool = False
+) -> int | None:
+    """Notes the device and the expected time. `runs` has each plan with its finished rounds.
+
+    If the work is better done in this process and `may_skip_ray`, it returns with how many threads.
+    """
     if not runs:
-        return
+        return None
     observer.working("timing a step")
     study = runs[0][0].info.study
     resources = resources_for(study, len(runs[0][0].sites), [Machine.here(study.compute)])
@@ -61,6 +68,12 @@ def announce(runs: Sequence[tuple[Plan, int]], observer: Observer) -> None:
             )
     finally:
         torch.set_num_threads(threads)
+    if may_skip_ray and _is_over_before_ray_starts(*runs[0], works[0]):
+        observer.note(
+            f"It runs on {encoder.backbone.device}, in this process with "
+            f"{counted(resources.threads, 'thread')}. By a timed step it will take under a minute."
+        )
+        return resources.threads
     seconds = _START_SECONDS + total_seconds(works, resources.workers)
     where = "On this machine alone, without the cluster" if study.compute.ray_address else "It runs"
     workers = f"{counted(resources.workers, 'worker')} of {counted(resources.threads, 'thread')}"
@@ -71,6 +84,16 @@ def announce(runs: Sequence[tuple[Plan, int]], observer: Observer) -> None:
     if seconds > _LONG_SECONDS:
         on_cpu = encoder.backbone.device.kind == "cpu"
         observer.note(f"To shorten it: {'; '.join(suggest_speedups(study, works, on_cpu))}.")
+    return None
+
+
+def _is_over_before_ray_starts(plan: Plan, completed: int, work: Work) -> bool:
+    """Whoever asks for a cluster or for several workers gets them all the same."""
+    study, sites = plan.info.study, len(plan.sites)
+    if study.compute.ray_address or (study.compute.workers or 1) > 1:
+        return False
+    requests = 2 * (sites + (study.rounds - completed) * study.sites_per_round(sites))
+    return work.busy + work.filling + requests * _REQUEST_SECONDS < _START_SECONDS / 2
 
 
 def estimate_work(

@@ -1,7 +1,7 @@
 """The simulated sites, as a worker process sees them. Any worker can run any site."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import cast
 
@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Context
 
 from fedprompt.client.app import LOG_MARK, LOG_NAME
-from fedprompt.client.data.cohort import Cohort, SiteParts, open_sites
+from fedprompt.client.data.cohort import COHORT_NAME, Cohort, SiteParts
 from fedprompt.client.gate.audit_log import AuditLog
 from fedprompt.client.gate.policy import POLICY_NAME, Policy, read_policy
 from fedprompt.client.inference import personal_model
@@ -24,7 +24,7 @@ from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.client.site import NO_RULES, LatestLearner, Site, kept_state
 from fedprompt.common.errors import InputError, listing, suggestion
 from fedprompt.common.files import storage
-from fedprompt.common.settings.study import BackboneSettings, ComputeSettings
+from fedprompt.common.settings.study import BackboneSettings, ComputeSettings, Study
 from fedprompt.common.wire.kits import SITE_KEY
 from fedprompt.server.run_folder import Checkpoint, RunFolder, RunInfo
 from fedprompt.simulation.runtime.progress import SiteProgress
@@ -107,13 +107,32 @@ class SimulatedSites:
         info = folder.info()
         return cls(folder.path, info.id, info.study.compute.model_copy(update={"threads": threads}))
 
-    def __call__(self, context: Context) -> Site:
-        name = _names(self)[int(context.node_config["partition-id"])]
-        folder, policy = state_folder(self.run, name), _policy(self)
+    def name_of(self, context: Context) -> str:
+        return _run(self).names[int(context.node_config["partition-id"])]
+
+    def run_files(self) -> dict[str, bytes | None]:
+        """What `load_from` needs of the run folder."""
+        paths = (RunFolder(self.run).info_path, self.run / COHORT_NAME, self.run / POLICY_NAME)
+        return {path.name: path.read_bytes() for path in paths if path.exists()}
+
+    def load_from(self, folder: Path) -> None:
+        """Reads the run anew, from its folder or from a copy of `run_files`."""
+        policy = folder / POLICY_NAME  # The run's own copy of `partition.policy`.
+        _RUNS.clear()
+        _RUNS[self] = _Run(
+            RunFolder(folder).info().study,
+            Cohort.read(folder),
+            read_policy(policy) if policy.exists() else None,
+        )
+
+    def __call__(self, context: Context, states: Path | None = None) -> Site:
+        """`states` is a folder that holds the sites' folders in the run folder's place."""
+        run, name = _run(self), self.name_of(context)
+        folder, policy = state_folder(states or self.run, name), run.policy
         return Site(
             name,
             folder,
-            parts_for=lambda query: _parts(self)[name],
+            parts_for=lambda query: run.parts[name],
             encoder_for=lambda study: _encoder(self, study.backbone),
             observer=SiteProgress(self.run, name),
             policy=policy or NO_RULES,
@@ -123,22 +142,29 @@ class SimulatedSites:
         )
 
 
-@lru_cache(maxsize=1)
-def _policy(sites: SimulatedSites) -> Policy | None:
-    """The run's own copy of `partition.policy`."""
-    path = sites.run / POLICY_NAME
-    return read_policy(path) if path.exists() else None
+@dataclass
+class _Run:
+    study: Study
+    cohort: Cohort
+    policy: Policy | None
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(self.cohort.sites)
+
+    @cached_property
+    def parts(self) -> dict[str, SiteParts]:
+        return self.cohort.open(self.study)[0]
 
 
-@lru_cache(maxsize=1)
-def _names(sites: SimulatedSites) -> list[str]:
-    return list(Cohort.read(sites.run).sites)
+# The latest run alone.
+_RUNS: dict[SimulatedSites, _Run] = {}
 
 
-@lru_cache(maxsize=1)
-def _parts(sites: SimulatedSites) -> dict[str, SiteParts]:
-    study = RunFolder(sites.run).info().study
-    return open_sites(sites.run, study)
+def _run(sites: SimulatedSites) -> _Run:
+    if sites not in _RUNS:
+        sites.load_from(sites.run)
+    return _RUNS[sites]
 
 
 @lru_cache(maxsize=1)

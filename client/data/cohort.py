@@ -22,7 +22,7 @@ from fedprompt.common.settings.loading import amend
 from fedprompt.common.settings.study import Study
 from fedprompt.common.wire.messages import Part
 
-_FILE = "splits.json"
+COHORT_NAME = "splits.json"
 _CHANGED = "The data has changed since the run began"
 
 SiteParts = dict[Part, list[Sample]]
@@ -57,17 +57,17 @@ class Cohort:
 
     @staticmethod
     def exists(folder: Path) -> bool:
-        return (folder / _FILE).exists()
+        return (folder / COHORT_NAME).exists()
 
     @classmethod
     def read(cls, folder: Path) -> "Cohort":
         try:
-            return cls(**storage.read_json(folder / _FILE, migrations.COHORT))
+            return cls(**storage.read_json(folder / COHORT_NAME, migrations.COHORT))
         except TypeError as error:
-            raise DamagedError(f"{folder / _FILE} is damaged.") from error
+            raise DamagedError(f"{folder / COHORT_NAME} is damaged.") from error
 
     def write(self, folder: Path) -> None:
-        storage.write_json(folder / _FILE, vars(self), migrations.COHORT)
+        storage.write_json(folder / COHORT_NAME, vars(self), migrations.COHORT)
 
     def has_split(self, sites: Mapping[str, SiteParts]) -> bool:
         """Whether each site's parts hold just these names and labels."""

@@ -1,15 +1,16 @@
 """Takes a comparison's runs to their end. One that fails does not stop the others."""
 
+import tempfile
+import time
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
-
-import ray
-from ray.exceptions import RayError
 
 from fedprompt.client.data.cohort import Cohort
 from fedprompt.client.model.device import Device
-from fedprompt.common.errors import InputError, RunError, first_line
+from fedprompt.common.errors import InputError, RunError, StalledError, first_line
+from fedprompt.common.files import storage
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.defaults import Values
 from fedprompt.common.settings.loading import flatten, resolve
@@ -19,13 +20,17 @@ from fedprompt.server.run_info import require_no_removed_settings
 from fedprompt.simulation import forecast, launch
 from fedprompt.simulation.comparison.design import SAME_FOR_ALL, Design
 from fedprompt.simulation.preparation import Plan, Planner, resumed_info
-from fedprompt.simulation.runtime import engine, heartbeat, progress
+from fedprompt.simulation.runtime import cluster, engine, progress
+from fedprompt.simulation.runtime.nodes import Growth, NodeRequirements
 from fedprompt.simulation.runtime.resources import Machine, Resources, resources_for
+from fedprompt.simulation.runtime.workers import Loss, Losses, WorkerPool
 
 # A run, and why it failed, if it did.
 Outcome = tuple[RunFolder, str | None]
 
 _POLL_SECONDS = 1
+# A node that is cut off from the head ends its workers after a minute, which frees their locks.
+_LOCK_SECONDS = 120
 
 
 def plan_runs(design: Design, out: Path, observer: Observer) -> list[tuple[RunFolder, Plan]]:
@@ -105,15 +110,17 @@ def run_all(
 ) -> Generator[Outcome, None, None]:
     """Runs each folder to its end, and yields it with its error, if it failed.
 
-    Each worker takes a whole run, so Ray starts only once. With fewer runs than workers, the runs
-    go one after another, each with its sites spread over all workers.
+    Each worker takes a whole run, so Ray starts only once. With fewer runs than workers, or on
+    nodes that do not share `out`, the runs go one after another, each spread over all workers.
     """
     if not folders:
         return
     studies = [folder.info().study for folder in folders]
     heaviest = max(studies, key=lambda study: study.backbone.prompt_mode == "full")
-    shared = [out, *(path for study in studies for path in launch.shared_files(study))]
-    sites = len(Cohort.read(folders[0].path).sites)
+    data = {path for study in studies for path in launch.data_files(study)}
+    needs = NodeRequirements(sorted(data), sorted({study.method for study in studies}))
+    cohort = Cohort.read(folders[0].path)
+    sites = len(cohort.sites)
 
     def fills_workers(resources: Resources) -> bool:
         is_light = not any(s.spec.trains or s.spec.sums_features for s in studies)
@@ -125,46 +132,52 @@ def run_all(
         resources_for(heaviest, sites, [Machine.here(compute)])
     ):
         observer.working("starting Ray")
-        with engine.ray_for(heaviest, sites, out / "engine.log", shared, studies) as resources:
-            if fills_workers(resources):
-                yield from _run_side_by_side(folders, resources, observer)
+        with (
+            engine.ray_for(heaviest, sites, out / "engine.log", needs) as resources,
+            tempfile.NamedTemporaryFile(dir=out, prefix=".", suffix=storage.PARTIAL_SUFFIX) as mark,
+        ):
+            growth, needs = None, needs._replace(shared=Path(mark.name))
+            if compute.ray_address:
+                most = min(compute.workers or len(folders), len(folders))
+                growth = Growth([heaviest, *studies], cohort, needs, most)
+            if fills_workers(resources) and (not growth or cluster.all_nodes_see(Path(mark.name))):
+                resources = replace(resources, workers=min(resources.workers, len(folders)))
+                pool = WorkerPool(resources, observer, growth)
+                yield from _run_side_by_side(folders, pool, resources.threads, observer)
                 return
     for folder in folders:
         yield folder, _run(folder, observer)
 
 
 def _run_side_by_side(
-    folders: Sequence[RunFolder], resources: Resources, observer: Observer
+    folders: Sequence[RunFolder], pool: WorkerPool, threads: int, observer: Observer
 ) -> Iterator[Outcome]:
-    # Ray would start a new process for each task on a GPU, and repeat one whose worker has died.
-    claim: dict[str, Any] = {"num_cpus": resources.threads, "num_gpus": resources.gpu_share}
-    task = ray.remote(max_calls=0, max_retries=0, **claim)(_run_in_worker)
-    waiting = list(folders)
-    running: dict[Any, RunFolder] = {}
-    watch = heartbeat.StallDetector()
-    while waiting or running:
-        while waiting and len(running) < resources.workers:
+    """A run whose worker is lost is resumed by another."""
+    waiting, losses = list(folders), Losses()
+    while waiting or pool.at_work():
+        for worker in pool.idle()[: len(waiting)]:
             folder = waiting.pop(0)
-            running[task.remote(folder, resources.threads)] = folder
-        states = (f"{run_label(each)}: {len(each.rounds())} rounds" for each in running.values())
-        observer.working("; ".join(states))
-        observer.sites_at_work(
-            [s for run in running.values() for s in progress.sites_at_work(run.path)]
-        )
-        for ended in ray.wait(list(running), timeout=_POLL_SECONDS)[0]:
-            try:
-                problem = ray.get(ended)
-            except RayError as error:
-                cause = getattr(error, "cause", None)
-                problem = first_line(cause) if cause else "Its worker died, most likely for memory"
-            yield running.pop(ended), problem
-        # A stalled worker keeps its cores and its run's lock, so it ends the comparison.
-        watch.require_progress(running)
+            pool.start(worker, partial(_run_in_worker, folder, threads), folder)
+        running: list[RunFolder] = pool.at_work()
+        if states := [f"{run_label(each)}: {len(each.rounds())} rounds" for each in running]:
+            observer.working("; ".join(states))
+        observer.sites_at_work([s for run in running for s in progress.sites_at_work(run.path)])
+        for folder, result, loss, problem in pool.wait(_POLL_SECONDS):
+            if loss and not losses.is_last(folder.path, loss):
+                waiting.insert(0, folder)
+            elif loss is Loss.HUNG:
+                yield folder, str(StalledError("Two workers have hung on it."))
+            elif loss:
+                yield folder, "Its workers died, most likely for lack of memory"
+            else:
+                yield folder, first_line(problem) if problem else result
 
 
 def _run_in_worker(folder: RunFolder, threads: int) -> str | None:
-    with heartbeat.sending_heartbeats():
-        return _run(folder, Observer(), threads)
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while storage.is_held(folder.lock_path) and time.monotonic() < deadline:
+        progress.mark()  # Its last worker is being ended.
+    return _run(folder, Observer(), threads)
 
 
 def _run(folder: RunFolder, observer: Observer, threads: int | None = None) -> str | None:

@@ -2,17 +2,20 @@
 
 import logging
 import os
+import signal
 import site
 import socket
 import tempfile
+import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, utils
 from ray.exceptions import AuthenticationError
 
 from fedprompt.client.model import store
@@ -20,6 +23,7 @@ from fedprompt.common.errors import InputError, RunError, first_line
 from fedprompt.common.outside_calls import SWITCHES
 from fedprompt.common.settings.study import Study
 from fedprompt.simulation.runtime import cluster
+from fedprompt.simulation.runtime.nodes import NodeRequirements
 from fedprompt.simulation.runtime.resources import Machine, Resources, resources_for
 
 # Ray puts sockets below its folder, and a socket's whole path must stay under about 100 bytes.
@@ -33,20 +37,16 @@ _GIVE_TOKEN = (
 
 @contextmanager
 def ray_for(
-    study: Study, sites: int, log: Path, shared: Sequence[Path] = (), others: Sequence[Study] = ()
+    study: Study, sites: int, log: Path, needs: NodeRequirements | None = None
 ) -> Iterator[Resources]:
-    """Starts Ray on loopback, or joins the study's cluster, whose nodes must see `shared`.
-
-    They must have its method too, and those of the `others` that will run there.
-    """
+    """Starts Ray on loopback, or joins the study's cluster, whose nodes must meet the `needs`."""
     if ray.is_initialized():
         raise InputError("Ray is already running in this process, and a simulation starts its own.")
     with ExitStack() as stack:
         stack.enter_context(_logging_to(log))
         try:
             if study.compute.ray_address:
-                methods = [each.method for each in (study, *others)]
-                yield _join(study, sites, cluster.NodeRequirements(shared, methods))
+                yield _join(study, sites, needs or NodeRequirements())
             else:
                 resources = resources_for(study, sites, [Machine.here(study.compute)])
                 _start(Path(stack.enter_context(_scratch())), resources)
@@ -57,7 +57,38 @@ def ray_for(
             logging.getLogger("flwr").exception("The simulation failed")
             raise RunError(f"The simulation failed: {first_line(error)}. See {log}.") from error
         finally:
-            ray.shutdown()
+            with _signals_deferred():
+                ray.shutdown()
+                stack.close()
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Ray would leave processes and folders behind if it were interrupted starting or ending."""
+    received: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    heeded = [
+        n for n in (signal.SIGINT, signal.SIGTERM) if is_main and callable(signal.getsignal(n))
+    ]
+    before = {n: signal.signal(n, lambda number, _: received.append(number)) for n in heeded}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])
+
+
+def _init(**options: Any) -> None:
+    """Leaves SIGTERM to the program. Ray would answer it with a dump of its C++ stack."""
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
+    install, utils.set_sigterm_handler = utils.set_sigterm_handler, lambda sigterm_handler: None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ray.init(log_to_driver=False, configure_logging=False, **options)
+    finally:
+        utils.set_sigterm_handler = install
 
 
 def _scratch() -> tempfile.TemporaryDirectory[str]:
@@ -68,7 +99,6 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 
 def _worker_environment() -> dict[str, str]:
     return SWITCHES | {
-        "FEDPROMPT_HOME": str(store.home()),
         "HF_HUB_OFFLINE": "1",
         "TOKENIZERS_PARALLELISM": "false",
     }
@@ -78,6 +108,7 @@ def _start(scratch: Path, resources: Resources) -> None:
     # Unless its home holds this file, Ray asks the cloud providers' metadata addresses where it is.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     inherited = _worker_environment() | {
+        "FEDPROMPT_HOME": str(store.home()),
         "HOME": str(scratch),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "OMP_NUM_THREADS": str(resources.threads),
@@ -86,16 +117,14 @@ def _start(scratch: Path, resources: Resources) -> None:
     if user_base := site.getuserbase():
         inherited["PYTHONUSERBASE"] = user_base
     ray_constants.ENABLE_RAY_CLUSTER = False
-    with _environment(inherited), warnings.catch_warnings(action="ignore"):
+    with _signals_deferred(), _environment(inherited):
         try:
-            ray.init(
+            _init(
                 address="local",
                 num_cpus=resources.workers * resources.threads,
                 num_gpus=resources.gpus,
                 object_store_memory=_OBJECT_STORE_BYTES,
                 include_dashboard=False,
-                log_to_driver=False,
-                configure_logging=False,
                 _temp_dir=str(scratch),
             )
         except Exception as error:  # Its own deadline, met on a busy machine, raises just that.
@@ -115,18 +144,12 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _join(study: Study, sites: int, needs: cluster.NodeRequirements) -> Resources:
+def _join(study: Study, sites: int, needs: NodeRequirements) -> Resources:
     address = study.compute.ray_address or ""
     host = require_listening(address)
     ray_constants.ENABLE_RAY_CLUSTER = host not in ("127.0.0.1", "localhost")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            ray.init(
-                address,
-                runtime_env={"env_vars": _worker_environment()},
-                log_to_driver=False,
-                configure_logging=False,
-            )
+        _init(address=address, runtime_env={"env_vars": _worker_environment()})
     except (RuntimeError, ConnectionError, ValueError) as error:
         # Ray reports a token that the cluster refuses as a failed connection.
         raise InputError(

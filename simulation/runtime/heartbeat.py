@@ -1,50 +1,59 @@
-"""Tells a Ray worker that is stopped, hung or never placed from one whose work takes long.
+"""Tells a Ray worker that is stopped or hung from one whose work takes long.
 
-A worker publishes the processor time of its working thread. Work of any length moves that on.
+A worker publishes its processor time and a count of its progress: each answered request, each
+batch of images, and any pass through a layer of a network. Work of any length moves that count on.
 """
 
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
+from torch.nn.modules.module import register_module_forward_pre_hook
 
-from fedprompt.common.errors import RunError, first_line
+from fedprompt.simulation.runtime import progress
 
 PATIENCE_SECONDS = 300
-_BEAT_SECONDS = 2
+BUSY_SECONDS = 300
+BEAT_SECONDS = 2
+# Ray's own threads take about a hundredth of a core in a worker that does nothing.
+_IDLE_SHARE = 0.03
 _NAMESPACE = b"fedprompt"
 
 
-class StalledError(RunError):
-    def __init__(self, cause: str) -> None:
-        super().__init__(f"{cause} Finished rounds are kept, so the study can be resumed.")
+class Beat(NamedTuple):
+    progress: float = 0
+    processor_seconds: float = 0
+    # How long the working thread has waited for a core.
+    queued_seconds: float = 0
 
 
 @contextmanager
 def sending_heartbeats() -> Iterator[None]:
     """A worker wraps each task in this. A quick task publishes nothing."""
-    if not ray.is_initialized():  # Asking for the task would start a Ray with its own defaults.
-        yield
-        return
     task = str(ray.get_runtime_context().get_task_id()).encode()
-    store, clock, done = internal_kv_get_gcs_client(), _thread_clock(), threading.Event()
+    store, done = internal_kv_get_gcs_client(), threading.Event()
+    thread = threading.get_native_id()
 
     def beat() -> None:
-        has_beaten = False
-        while not done.wait(_BEAT_SECONDS):
-            has_beaten = True
+        hook = None
+        while not done.wait(BEAT_SECONDS):
+            if hook:
+                hook.remove()
+            hook = _mark_next_layer()
+            value = f"{progress.marks()} {time.process_time()} {_queued_seconds(thread)}".encode()
             with suppress(RayError):
-                store.internal_kv_put(task, str(clock()).encode(), True, _NAMESPACE, _BEAT_SECONDS)
-        if has_beaten:
+                store.internal_kv_put(task, value, True, _NAMESPACE, BEAT_SECONDS)
+        if hook:
+            hook.remove()
             with suppress(RayError):
-                store.internal_kv_del(task, False, _NAMESPACE, _BEAT_SECONDS)
+                store.internal_kv_del(task, False, _NAMESPACE, BEAT_SECONDS)
 
     threading.Thread(target=beat, name="heartbeat", daemon=True).start()
     try:
@@ -53,45 +62,53 @@ def sending_heartbeats() -> Iterator[None]:
         done.set()
 
 
-def _thread_clock() -> Callable[[], float]:
-    if not hasattr(time, "pthread_getcpuclockid"):  # On macOS, only a stopped worker is noticed.
-        return time.process_time
-    return partial(time.clock_gettime, time.pthread_getcpuclockid(threading.get_ident()))
-
-
-class StallDetector:
-    """Counts checks, and not seconds, so that a pause of the whole simulation is no stall."""
-
-    def __init__(self) -> None:
-        self._checked = time.monotonic()
-        self._beats: dict[Any, bytes | None] = {}
-        self._unchanged: Counter[Any] = Counter()
-
-    def require_progress(self, tasks: Collection[Any]) -> None:
-        """Raises `StalledError`. Call it repeatedly while waiting for the unfinished `tasks`."""
-        if time.monotonic() - self._checked < _BEAT_SECONDS:
-            return
-        beats = {task: _latest_beat(task) for task in tasks}
-        for task, beat in beats.items():
-            is_queued = beat is None and any(beats.values())
-            is_still = beat == self._beats.get(task) and not is_queued
-            self._unchanged[task] = self._unchanged[task] + 1 if is_still else 0
-            if self._unchanged[task] * _BEAT_SECONDS >= PATIENCE_SECONDS:
-                raise StalledError(
-                    f"A worker has done nothing for {PATIENCE_SECONDS} s: its process is stopped "
-                    "or hung, perhaps on a disk that does not answer."
-                    if beat
-                    else f"No worker has taken up its work in {PATIENCE_SECONDS} s: other jobs "
-                    "hold the cluster's cores or GPUs, or the worker's process is stopped."
-                )
-        self._unchanged = Counter({task: self._unchanged[task] for task in beats})
-        self._checked, self._beats = time.monotonic(), beats
-
-
-def _latest_beat(task: Any) -> bytes | None:
-    key, store = task.task_id().hex().encode(), internal_kv_get_gcs_client()
+def _queued_seconds(thread: int) -> float:
     try:
-        beat: bytes | None = store.internal_kv_get(key, _NAMESPACE, PATIENCE_SECONDS)
-    except RayError as error:
-        raise StalledError(f"Ray's head does not answer: {first_line(error)}.") from error
-    return beat
+        return int(Path(f"/proc/self/task/{thread}/schedstat").read_text().split()[1]) / 1e9
+    except OSError:  # Only Linux tells.
+        return 0
+
+
+def _mark_next_layer() -> Any:
+    """The hook removes itself, so that it slows down one layer for each beat, and not all."""
+    handles: list[Any] = []
+
+    def mark(*_: object) -> None:
+        progress.mark()
+        for handle in handles:
+            handle.remove()
+
+    handles.append(register_module_forward_pre_hook(mark))
+    return handles[0]
+
+
+def latest_beat(task: Any) -> Beat:
+    key, store = task.task_id().hex().encode(), internal_kv_get_gcs_client()
+    value = store.internal_kv_get(key, _NAMESPACE, PATIENCE_SECONDS)
+    return Beat(*map(float, (value or b"").split()))
+
+
+@dataclass
+class StallDetector:
+    """For one task. Give it the latest beat every `BEAT_SECONDS`.
+
+    It counts checks and processor time, so neither a pause of the whole simulation nor a crowded
+    machine looks like a hang.
+    """
+
+    idle_seconds: float = 0
+    # Of processor time without progress, where all the worker's threads count as one.
+    busy_seconds: float = 0
+    _latest: Beat = Beat()  # noqa: RUF009
+
+    def hear(self, beat: Beat) -> None:
+        used = beat.processor_seconds - self._latest.processor_seconds
+        queued = beat.queued_seconds - self._latest.queued_seconds
+        if beat.progress != self._latest.progress:
+            self.idle_seconds = self.busy_seconds = 0
+        elif used < _IDLE_SHARE * BEAT_SECONDS and queued < BEAT_SECONDS / 2:
+            self.idle_seconds += BEAT_SECONDS
+        else:
+            self.idle_seconds = 0
+            self.busy_seconds += min(used, BEAT_SECONDS)
+        self._latest = beat

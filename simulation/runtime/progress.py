@@ -1,4 +1,4 @@
-"""How far the simulated sites are within a step. Workers share nothing but the run folder."""
+"""How far the simulated sites are within a step. A worker that sees the run folder says so."""
 
 import shutil
 import threading
@@ -13,6 +13,17 @@ from fedprompt.common.observer import Observer
 _FOLDER = ".progress"
 # A site that is done sooner writes nothing, so hundreds of quick ones cost nothing.
 _SECONDS = 1.0
+_marks = 0
+
+
+def mark() -> None:
+    """Notes that this process has got further with its work."""
+    global _marks
+    _marks += 1
+
+
+def marks() -> int:
+    return _marks
 
 
 class SiteProgress(Observer):
@@ -23,6 +34,7 @@ class SiteProgress(Observer):
         self._written = time.monotonic()
 
     def advanced(self, task: str, done: int, total: int) -> None:
+        mark()
         with suppress(OSError):  # A display is no reason to fail a round.
             if done >= total:
                 self._path.unlink(missing_ok=True)

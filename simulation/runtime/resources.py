@@ -116,7 +116,7 @@ def resources_for(study: Study, sites: int, machines: Sequence[Machine]) -> Reso
 
     Where some machines have GPUs, only those are used.
     """
-    compute, need = study.compute, _worker_bytes(study)
+    compute, need = study.compute, worker_bytes(study)
     machines = [machine for machine in machines if machine.gpus] or machines
     most = min(study.sites_per_round(sites), sum(machine.max_workers(need) for machine in machines))
     # Ray places workers by cores alone, so each must claim enough of them to fit the memory.
@@ -125,7 +125,7 @@ def resources_for(study: Study, sites: int, machines: Sequence[Machine]) -> Reso
     return Resources(min(compute.workers or most, sites), compute.threads or threads, gpus)
 
 
-def _worker_bytes(study: Study) -> float:
+def worker_bytes(study: Study) -> float:
     folder = store.find(study.backbone.model)
     weights = store.weight_bytes(folder) if folder else 0
     is_full = study.backbone.prompt_mode == "full"

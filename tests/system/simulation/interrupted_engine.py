@@ -12,9 +12,11 @@ from flwr.app import Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
+from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import resolve
 from fedprompt.simulation.runtime import engine
-from fedprompt.simulation.runtime.grid import RayGrid
+from fedprompt.simulation.runtime.ray_grid import RayGrid
+from fedprompt.simulation.runtime.workers import WorkerPool
 
 server, client, driver = ServerApp(), ClientApp(), os.getpid()
 shutdown = ray.shutdown
@@ -48,6 +50,6 @@ if __name__ == "__main__":
     study = resolve({"backbone.model": "tiny", "compute.workers": 1, "compute.threads": 1})
     try:
         with engine.ray_for(study, 1, Path(sys.argv[1])) as resources:
-            RayGrid(client, 1, resources).serve(server)
+            RayGrid(client, 1, WorkerPool(resources, Observer(), None)).serve(server)
     except KeyboardInterrupt:
         print("interrupted")

@@ -35,7 +35,7 @@ def test_two_workers_interrupted_killed_and_resumed_give_the_same_prompts(
     command = [FEDPROMPT, *arguments(pictures, out, workers=2), "--resume"]
     # A shell's background job ignores Ctrl-C, and hands that down.
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    for stop, after in ((signal.SIGINT, 1), (signal.SIGKILL, 4)):
+    for stop, after in ((signal.SIGINT, 1), (signal.SIGTERM, 3), (signal.SIGKILL, 5)):
         with subprocess.Popen(
             command, stderr=subprocess.PIPE, text=True, preexec_fn=heed
         ) as process:
@@ -45,11 +45,13 @@ def test_two_workers_interrupted_killed_and_resumed_give_the_same_prompts(
             started = psutil.Process(process.pid).children(recursive=True)
             process.send_signal(stop)
             try:
-                assert process.wait(60) != 0
+                assert process.wait(60) == (-stop if stop == signal.SIGKILL else 128 + stop)
             finally:
                 process.kill()
             wait_until(lambda started=started: all(map(is_gone, started)), 120)
-            assert "Traceback" not in process.stderr.read()
+            rest = [line for line in process.stderr if not line.startswith(("round", "  ... "))]
+            advice = f"Stopped. To go on: fedprompt simulate --resume --out {out}\n"
+            assert rest == ([] if stop == signal.SIGKILL else [advice])
         assert not (out / "summary.json").exists()
     assert fedprompt("simulate", "--out", out, "--resume").returncode == 0
     assert_same_prompts(prompts(out), expected)
@@ -67,6 +69,7 @@ def test_ctrl_c_does_not_wait_for_a_site_and_leaves_no_thread_waiting_for_ray(tm
 def test_200_clients(tmp_path):
     data = write_class_folders(tmp_path / "data", 200)
     settings = {"data.path": data, "backbone.model": "tiny", "partition.clients": 200}
+    settings |= {"compute.workers": 2}
     run = api.simulate(out=tmp_path / "run", settings=settings | {"method": "capt", "rounds": 2})
     assert [record["accepted"] for record in run.rounds] == [200, 200]
     assert run.summary["images"] == 200
@@ -74,7 +77,7 @@ def test_200_clients(tmp_path):
 
 def test_when_every_client_fails_the_run_ends_with_the_reason(pictures, tmp_path):
     out = tmp_path / "run"
-    command = [FEDPROMPT, *arguments(pictures, out, workers=1)]
+    command = [FEDPROMPT, *arguments(pictures, out, workers=2)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         wait_until((out / "splits.json").exists)
         study_id = json.loads((out / "run.json").read_text())["id"]

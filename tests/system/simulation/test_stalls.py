@@ -1,89 +1,82 @@
-"""Workers that stop, hang or never start, on a real Ray with shortened deadlines."""
+"""Workers that stop, hang, die or never start, on a real Ray with shortened deadlines."""
 
 import os
 import signal
 import threading
 import time
-from contextlib import closing
 from unittest.mock import Mock
 
 import psutil
 import pytest
 import ray
+import torch
 from flwr.app import Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.serverapp import ServerApp
 
 from commands import is_gone, wait_until
-from fedprompt.common.errors import RunError
+from fedprompt.common.errors import RunError, StalledError
 from fedprompt.common.observer import Observer
 from fedprompt.server.exchange import Exchange
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.simulation.comparison import running
-from fedprompt.simulation.runtime import engine, heartbeat
-from fedprompt.simulation.runtime.grid import RayGrid
-from fedprompt.simulation.runtime.heartbeat import StalledError
+from fedprompt.simulation.runtime import engine, heartbeat, workers
+from fedprompt.simulation.runtime.ray_grid import RayGrid
+from fedprompt.simulation.runtime.workers import Loss, WorkerPool
 from studies import study
 
 ONE_WORKER = study("fedmap", {"compute.workers": 1, "compute.threads": 1})
-SHORT_SECONDS = 6
+TWO_WORKERS = study("fedmap", {"compute.workers": 2, "compute.threads": 1})
 
 
-def test_long_work_goes_on_and_a_stopped_worker_ends_the_run(monkeypatch, tmp_path):
-    server, client, replies = ServerApp(), ClientApp(), []
-
-    @server.main()
-    def ask(grid, context):
-        exchange = Exchange(grid, Observer(), threading.Event())
-        while not (nodes := list(exchange.nodes())):
-            exchange.pause()
-        for kind in ("query", "train", "evaluate"):
-            replies.extend(exchange.send(kind, [Message(RecordDict(), nodes[0], kind)], 0))
-            monkeypatch.setattr(heartbeat, "PATIENCE_SECONDS", SHORT_SECONDS)
-
-    def work_for(seconds, then=lambda: None):
-        def answer(message, context):
-            (tmp_path / "pid").write_text(str(os.getpid()))
-            end = time.monotonic() + seconds
-            while time.monotonic() < end:
-                time.sleep(0.05)
-            then()
-            return Message(RecordDict(), reply_to=message)
-
-        return answer
-
-    client.query()(work_for(0))
-    client.train()(work_for(2 * SHORT_SECONDS))
-    client.evaluate()(work_for(3, lambda: os.kill(os.getpid(), signal.SIGSTOP)))
-    with (
-        pytest.raises(StalledError, match="done nothing for 6 s"),
-        engine.ray_for(ONE_WORKER, 1, tmp_path / "log") as resources,
-    ):
-        RayGrid(client, 1, resources).serve(server)
-    assert len(replies) == 2
-    pid = int((tmp_path / "pid").read_text())
-    wait_until(lambda: not psutil.pid_exists(pid) or is_gone(psutil.Process(pid)), 30)
+def asking(client, pool, sites):
+    exchange = Exchange(RayGrid(client, sites, pool), Observer(), threading.Event())
+    return lambda kind: [
+        *exchange.send(kind, [Message(RecordDict(), n, kind) for n in exchange.nodes()], 0)
+    ]
 
 
-def test_a_comparison_ends_if_a_worker_hangs_or_cannot_start(monkeypatch, tmp_path):
-    def hang(folder, threads):
-        with heartbeat.sending_heartbeats():
-            (folder.path / "begun").touch()
-            threading.Event().wait()
+def test_slow_work_goes_on_and_work_that_two_workers_hang_on_ends_the_run(monkeypatch, tmp_path):
+    client, observer, pids = ClientApp(), Mock(), tmp_path / "pids"
 
-    def shorten_once_begun(states):
-        if (tmp_path / "begun").exists():
-            monkeypatch.setattr(heartbeat, "PATIENCE_SECONDS", SHORT_SECONDS)
+    @client.query()
+    def meet(message, context):
+        heartbeat.BEAT_SECONDS = 0.5
+        (tmp_path / f"{context.node_id}.here").touch()
+        while len(list(tmp_path.glob("*.here"))) < 2:
+            time.sleep(0.05)
+        return Message(RecordDict(), reply_to=message)
 
-    monkeypatch.setattr(running, "_run_in_worker", hang)
-    observer = Mock(sites_at_work=shorten_once_begun)
-    with engine.ray_for(ONE_WORKER, 1, tmp_path / "log") as resources:
-        # The first one keeps the only core, as another job would.
-        for words in ("done nothing", "No worker has taken up its work"):
-            outcomes = running._run_side_by_side([RunFolder(tmp_path)], resources, observer)
-            with pytest.raises(StalledError, match=words), closing(outcomes):
-                next(outcomes)
-    assert not ray.is_initialized()
+    @client.train()
+    def work_slowly(message, context):
+        end = time.process_time() + 2.5
+        while time.process_time() < end:
+            torch.nn.Identity()(None)
+        return Message(RecordDict(), reply_to=message)
+
+    @client.evaluate()
+    def spin_then_stop(message, context):
+        with pids.open("a") as file:
+            print(os.getpid(), file=file)
+        is_first = len(pids.read_text().split()) == 1
+        while is_first:
+            pass
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    with engine.ray_for(TWO_WORKERS, 2, tmp_path / "log") as resources:
+        pool = WorkerPool(resources, observer, None)
+        assert len(asking(client, pool, 2)("query")) == 2
+        for name, seconds in {"BEAT": 0.5, "BUSY": 1.2, "PATIENCE": 6}.items():
+            monkeypatch.setattr(heartbeat, f"{name}_SECONDS", seconds)
+        monkeypatch.setattr(pool, "_survey", list)  # No third worker needs to start.
+        assert len(asking(client, pool, 1)("train")) == 1
+        observer.note.assert_not_called()
+        with pytest.raises(StalledError, match=r"Two workers have hung.*can be resumed"):
+            asking(client, pool, 1)("evaluate")
+        spun, stopped = (call.args[0] for call in observer.note.call_args_list)
+        assert "has computed for 1.2 s without progress" in spun
+        assert "has done nothing for 6 s" in stopped
+        for pid in map(int, pids.read_text().split()):
+            wait_until(lambda p=pid: not psutil.pid_exists(p) or is_gone(psutil.Process(p)), 30)
 
 
 def test_a_ray_that_does_not_start_in_time_is_named(monkeypatch, tmp_path):
@@ -95,21 +88,9 @@ def test_a_ray_that_does_not_start_in_time_is_named(monkeypatch, tmp_path):
         pass
 
 
-def test_a_task_may_queue_behind_one_that_works(monkeypatch):
-    beats = iter(range(10**6))
-    monkeypatch.setattr(heartbeat, "_BEAT_SECONDS", 1e-9)
-    monkeypatch.setattr(heartbeat, "PATIENCE_SECONDS", 3e-9)
-    monkeypatch.setattr(heartbeat, "_latest_beat", lambda t: b"%d" % next(beats) if t else None)
-    watch = heartbeat.StallDetector()
-    for _ in range(10):
-        watch.require_progress([0, 1])
-    with pytest.raises(StalledError, match="No worker"):
-        for _ in range(10):
-            watch.require_progress([0])
-
-
-def test_all_workers_are_fed_at_once_and_a_dead_one_is_an_error(tmp_path):
-    client, chosen = ClientApp(), study("fedmap", {"compute.workers": 2, "compute.threads": 1})
+def test_all_workers_are_fed_at_once_and_work_that_kills_them_is_an_error(monkeypatch, tmp_path):
+    monkeypatch.setitem(workers._MOST_LOSSES, Loss.DIED, 2)
+    client = ClientApp()
 
     @client.train()
     def meet(message, context):
@@ -118,15 +99,18 @@ def test_all_workers_are_fed_at_once_and_a_dead_one_is_an_error(tmp_path):
             time.sleep(0.05)
         return Message(RecordDict(), reply_to=message)
 
+    def die(folder, threads):
+        (folder.path / f"{os.getpid()}.died").touch()
+        os._exit(1)
+
     client.evaluate()(lambda message, context: os._exit(1))
-    with engine.ray_for(chosen, 2, tmp_path / "log") as resources:
-        exchange = Exchange(RayGrid(client, 2, resources), Observer(), threading.Event())
-
-        def ask(kind):
-            return [
-                *exchange.send(kind, [Message(RecordDict(), n, kind) for n in exchange.nodes()], 0)
-            ]
-
-        assert len(ask("train")) == 2
+    monkeypatch.setattr(running, "_run_in_worker", die)
+    with engine.ray_for(TWO_WORKERS, 2, tmp_path / "log") as resources:
+        pool = WorkerPool(resources, Observer(), None)
+        assert len(asking(client, pool, 2)("train")) == 2
+        ((_, problem),) = running._run_side_by_side([RunFolder(tmp_path)], pool, 1, Observer())
+        assert "workers died" in problem
+        assert len(list(tmp_path.glob("*.died"))) == 2
+        monkeypatch.setitem(workers._MOST_LOSSES, Loss.DIED, 1)
         with pytest.raises(RunError, match="worker process has died"):
-            ask("evaluate")
+            asking(client, pool, 1)("evaluate")
