@@ -1,4 +1,4 @@
-"""All that another package needs to add a method. `docs/extending.md` shows how.
+"""All that another package needs to add a method. `docs/guides/extending.md` shows how.
 
 The names at a site need PyTorch, which a coordinator lacks, so they are imported at first use.
 """

@@ -1,4 +1,6 @@
-"""A masked study that goes on with other sites. `docs/masking.md` says what that gives away.
+"""A masked study that goes on with other sites.
+
+`docs/guides/secure-aggregation.md` says what that gives away.
 
 It stays the same study, so that each site keeps its cohort, its own prompts and its privacy
 account. Each site that knew the old roster asks for an approval, which nothing here can skip.

@@ -1,4 +1,7 @@
-"""The run folder, the only record of a study. `docs/run-folder.md` describes its files."""
+"""The run folder, the only record of a study.
+
+`docs/reference/run-folder.md` describes its files.
+"""
 
 import uuid
 from collections.abc import Iterator, Sequence

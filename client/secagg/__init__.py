@@ -1,1 +1,1 @@
-"""A site's part in secure aggregation. `docs/masking.md` has the protocol."""
+"""A site's part in secure aggregation. `docs/guides/secure-aggregation.md` has the protocol."""

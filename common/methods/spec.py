@@ -57,7 +57,7 @@ class Measure(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
-    """`docs/extending.md` explains each field. Code is named as `MODULE:NAME`."""
+    """`docs/guides/extending.md` explains each field. Code is named as `MODULE:NAME`."""
 
     name: str
     title: str

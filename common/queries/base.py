@@ -23,7 +23,10 @@ COORDINATOR_SETTINGS = {"min_sites", "round_timeout", "join_timeout", "evidence"
 
 
 class Disclosure(Enum):
-    """What a part of a reply tells the coordinator. `docs/data-protection.md` has the table."""
+    """What a part of a reply tells the coordinator.
+
+    `docs/background/data-protection.md` has the table.
+    """
 
     # Names, digests, keys, and whatever else does not depend on the images.
     METADATA = auto()

@@ -1,4 +1,7 @@
-"""How a study's images are read, split and dealt out. `docs/settings.md` explains every key."""
+"""How a study's images are read, split and dealt out.
+
+`docs/reference/settings.md` explains every key.
+"""
 
 import re
 from collections.abc import Mapping

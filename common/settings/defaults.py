@@ -10,7 +10,7 @@ from fedprompt.common.settings.study import SHARED_CODEBOOK, Study
 # Settings by their dotted keys, as `--set` takes them.
 Values = dict[str, Any]
 
-# These and the methods' own were chosen on validation data; `docs/results.md` says how.
+# These and the methods' own were chosen on validation data; `docs/background/results.md` says how.
 _ADAM: Values = {"training.optimizer": "adam", "training.schedule": "cosine"}
 _PRETRAINED: Values = _ADAM | {"rounds": 20, "training.max_batches": 12, "training.centring": 0.9}
 _TINY: Values = _ADAM | {"rounds": 5, "training.batch_size": 16, "training.learning_rate": 0.01}

@@ -269,7 +269,7 @@ def _known_key(typed: str) -> str:
     else:
         hint = suggestion(key, [*fields(), *_sections()])
     raise InputError(
-        f"Unknown setting {typed!r}.{hint or ' See docs/settings.md for all of them.'}"
+        f"Unknown setting {typed!r}.{hint or ' See docs/reference/settings.md for all of them.'}"
     )
 
 

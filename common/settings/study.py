@@ -1,4 +1,4 @@
-"""The schema of a study. `docs/settings.md` explains every key.
+"""The schema of a study. `docs/reference/settings.md` explains every key.
 
 A stored study that lacks a key gets the value here, so these never change. What a new study starts
 from is in `defaults.py`, and which settings go together in `rules.py`.

@@ -52,7 +52,10 @@ class Failure(StrEnum):
 
 
 class Rule(StrEnum):
-    """Why a site declines: mostly a key of its policy. `docs/run-folder.md` has the others."""
+    """Why a site declines: mostly a key of its policy.
+
+    `docs/reference/run-folder.md` has the others.
+    """
 
     NOT_INSTALLED = "not_installed"
     METHODS = "methods"

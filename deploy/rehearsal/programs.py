@@ -25,7 +25,7 @@ def expect(condition: object, otherwise: str) -> None:
 
 def require(*programs: str) -> None:
     missing = [program for program in programs if not shutil.which(program)]
-    expect(not missing, f"Install {', '.join(missing)}: see docs/containers.md.")
+    expect(not missing, f"Install {', '.join(missing)}: see docs/guides/containers.md.")
 
 
 def run(

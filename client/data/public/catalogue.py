@@ -61,7 +61,7 @@ def known_name(typed: str) -> str | None:
 def read_public(typed: str, folder: Path | None, classes: Sequence[str] = ()) -> Dataset:
     """`classes` are the study's, if it has any."""
     if (name := known_name(typed)) is None:
-        hint = suggestion(typed, NAMES) or " See docs/public-data.md for all of them."
+        hint = suggestion(typed, NAMES) or " See docs/guides/data.md for all of them."
         raise InputError(f"Unknown public set {typed!r}.{hint}")
     if name == "imagenet":
         return _read_imagenet(folder)

@@ -15,7 +15,7 @@ from fedprompt.common.settings.loading import fields
 from studies import ROOT
 
 GROUP = typer.main.get_command(app)
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 OTHER_PROGRAMS_FLAGS = {"--build", "--no-deps", "--now", "--help", "--repeats", "--profile"}
 FILE_SUFFIXES = {"json", "jsonl", "toml", "md", "html", "py"}
 
@@ -38,13 +38,15 @@ def code_in(page):
 
 
 def test_the_docs_list_every_command_with_its_flags():
-    rows = re.findall(r"^\| `([a-z-]+)\b(.*)", (ROOT / "docs/commands.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| `([a-z-]+)\b(.*)", (ROOT / "docs/reference/commands.md").read_text(), re.M
+    )
     assert {name: flags_in(rest) for name, rest in rows} == {
         name: flags_of(command) for name, command in GROUP.commands.items()
     }
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_a_page_names_only_commands_flags_and_settings_that_exist(page):
     lines, spans = code_in(page)
     for code in lines + spans:
@@ -65,7 +67,7 @@ def test_a_page_names_only_commands_flags_and_settings_that_exist(page):
 
 
 def test_the_tables_of_settings_hold_only_settings():
-    text = (ROOT / "docs/settings.md").read_text().partition("\n## Limits")[0]
+    text = (ROOT / "docs/reference/settings.md").read_text().partition("\n## Limits")[0]
     keys = re.findall(r"`([a-z][\w.]*)`", " ".join(re.findall(r"^\| (`[^|]+)", text, re.M)))
     assert set(keys) == fields().keys()
 

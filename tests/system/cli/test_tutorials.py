@@ -51,12 +51,12 @@ def test_the_tutorials_run_as_written(origin, tmp_path):
     with Reader(folder, environment, swaps) as reader:
         where = reader.run(f"{sys.executable} -c 'import fedprompt.api as a; print(a.__file__)'")
         assert Path(where.strip()).is_relative_to(tmp_path)
-        reader.follow(ROOT / "docs/tutorial.md")
+        reader.follow(ROOT / "docs/tutorials/simulation.md")
         assert (folder / "validation/report.html").exists()
         with (folder / "labels.csv").open() as labels:
             assert all(row["label"] in row["candidates"] for row in csv.DictReader(labels))
         if origin == "wheel":
-            reader.follow(ROOT / "docs/tutorial-hospitals.md")
+            reader.follow(ROOT / "docs/tutorials/hospitals.md")
             summary = api.load_run(folder / "runs/clothes").summary
             assert summary["secure_aggregation"]
             assert summary["images"] == api.load_run(folder / "runs/first").summary["images"]

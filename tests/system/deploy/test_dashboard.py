@@ -169,7 +169,7 @@ def test_the_alerts_use_and_the_docs_list_the_catalogues_metrics():
         <= all_metrics().keys()
     )
     assert all_metrics().keys() <= set(
-        re.findall(r"`(\w+)`", (ROOT / "docs/monitoring.md").read_text())
+        re.findall(r"`(\w+)`", (ROOT / "docs/guides/monitoring.md").read_text())
     )
 
 

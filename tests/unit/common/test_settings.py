@@ -74,7 +74,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
         ("[backbone]\nrounds = 3", "Did you mean 'rounds'"),
         ("[trainng]\nepochs = 3", "Did you mean 'training'"),
         ("[training]\nepoch = 3", "Did you mean 'epochs'"),
-        ("[training]\nlr = 3", "'training.lr'. See docs/settings.md"),
+        ("[training]\nlr = 3", "'training.lr'. See docs/reference/settings.md"),
         ('backbone = "tiny"', "such as 'backbone.model'"),
         ('method = "fedmpg"', "Unknown method 'fedmpg'. Did you mean 'fedmgp'"),
         ("rounds = 0", "rounds = 0: it should be greater than 0"),
@@ -164,7 +164,7 @@ def test_aliases_are_a_table_or_pairs(tmp_path):
 
 
 def test_the_docs_list_every_setting():
-    text = (ROOT / "docs/settings.md").read_text()
+    text = (ROOT / "docs/reference/settings.md").read_text()
     assert [key for key in fields() if f"`{key}`" not in text] == []
 
 
