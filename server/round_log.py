@@ -79,6 +79,11 @@ class RoundLog:
 class Follower:
     """Reads only the lines that are new, unless the file has been replaced or edited."""
 
+    # Where each line starts, and where the next will.
+    _starts: list[int]
+    _last: bytes
+    _seen: _Stamp
+
     def __init__(self, log: RoundLog) -> None:
         self._log = log
         self._forget()
@@ -120,9 +125,7 @@ class Follower:
             return self._log.parse(file.read(self._starts[-1] - start).splitlines())
 
     def _forget(self) -> None:
-        # Where each line starts, and where the next will.
-        self._starts, self._last = [0], b""
-        self._seen: _Stamp = None
+        self._starts, self._last, self._seen = [0], b"", None
 
 
 def _stamp(path: Path) -> _Stamp:

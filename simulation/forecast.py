@@ -25,6 +25,7 @@ _LONG_SECONDS = 3600
 _START_SECONDS = 30
 # What a request to a site costs besides its images.
 _REQUEST_SECONDS = 0.01
+_FEW_SITES = 10
 # So many images are looked up in the cache, to tell what share of all it holds.
 _LOOKED_UP = 24
 
@@ -88,9 +89,9 @@ def announce(
 
 
 def _is_over_before_ray_starts(plan: Plan, completed: int, work: Work) -> bool:
-    """Whoever asks for a cluster or for several workers gets them all the same."""
+    """Whoever asks for a cluster, several workers or many sites gets Ray all the same."""
     study, sites = plan.info.study, len(plan.sites)
-    if study.compute.ray_address or (study.compute.workers or 1) > 1:
+    if study.compute.ray_address or (study.compute.workers or 1) > 1 or sites > _FEW_SITES:
         return False
     requests = 2 * (sites + (study.rounds - completed) * study.sites_per_round(sites))
     return work.busy + work.filling + requests * _REQUEST_SECONDS < _START_SECONDS / 2

@@ -33,7 +33,7 @@ def choose_scales(spread: Mapping[str, Real]) -> Scales:
     They also hold for any part of the images that `spread` is of.
     """
     needed = 1.1 * _scatter(spread) + 1e-6 * np.abs(spread["weighted_squares"]) + LEAST_SCALE**2
-    return np.sqrt(2 ** np.ceil(np.log2(needed))).astype(np.float32)
+    return np.asarray(np.sqrt(2 ** np.ceil(np.log2(needed))), np.float32)
 
 
 def encode(gram: Real, scales: Scales) -> Whole:

@@ -79,7 +79,7 @@ class RunsCollector(Collector):
             activity = Activity.of(folder)
             version = activity, _file_versions(path)
             if path not in self._cache or self._cache[path][0] != version:
-                follower, rounds = self._rounds.pop(path, None) or (Follower(folder.round_log), [])
+                follower, rounds = self._rounds.pop(path, (Follower(folder.round_log), []))
                 kept, new = follower.news()
                 rounds[kept:] = new
                 history = History(folder.info(), rounds, folder.summary(), folder.failure())

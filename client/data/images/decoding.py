@@ -143,7 +143,9 @@ def _picture(file: BinaryIO) -> Image.Image:
         # A camera's JPEG may carry a preview, which Pillow counts as a frame.
         has_more_frames = image.format != "MPO" and getattr(image, "is_animated", False)
         # A copy of a large photograph takes a tenth as long as decoding it.
-        picture = ImageOps.exif_transpose(image, in_place=image.format == "JPEG") or image
+        if image.format == "JPEG":
+            ImageOps.exif_transpose(image, in_place=True)
+        picture = image if image.format == "JPEG" else ImageOps.exif_transpose(image)
     picture = pixels.to_rgb(_with_low_bytes(picture, file) if is_deep else picture)
     picture = ImageOps.invert(picture) if is_negative else picture
     picture.info["has_more_frames"] = has_more_frames

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 
 # Of each module, the one function or class that is imported from it and not used right away.
 BY_TORCHVISION = {"torch._dynamo.utils": "is_compile_supported"}
@@ -50,9 +51,9 @@ def _without_compiler() -> Iterator[None]:
 
     def disable_later(*args: Any, **kwargs: Any) -> Any:
         is_bare_decorator = len(args) == 1 and isfunction(args[0]) and not kwargs
-        return (torch._disable_dynamo if is_bare_decorator else disable)(*args, **kwargs)
+        return (_disable_dynamo if is_bare_decorator else disable)(*args, **kwargs)
 
-    torch.compiler.disable = disable_later  # type: ignore[assignment]
+    torch.compiler.disable = disable_later
     try:
         yield
     finally:
