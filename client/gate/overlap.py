@@ -159,7 +159,8 @@ class Overlap:
         own = study.method_settings.model_dump(mode="json") if study.method_settings else {}
         if has_weights:
             unbound = {*COORDINATOR_SETTINGS, "name", "rounds", "sites", "validation_period"}
-            unbound.add("secure_aggregation")  # Masks change who sees a sum, not what it holds.
+            # Masks change who sees a sum, and the prior is added after training.
+            unbound |= {"secure_aggregation", "personal_prior"}
             settings = study.model_dump(mode="json", exclude=unbound, exclude_defaults=True)
             yield "training", [settings, query.codebook.descriptions if query.codebook else {}]
         elif study.spec.sums_features:
