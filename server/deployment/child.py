@@ -65,7 +65,9 @@ class Child:
 
 
 def _end_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)
+    # A parent that dies with a heartbeat unread resets the connection, in place of closing it.
+    with suppress(OSError):
+        os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 
 

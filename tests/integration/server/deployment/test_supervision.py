@@ -1,5 +1,6 @@
 """The coordinator with a stand-in for its working process, and short deadlines."""
 
+import os
 import threading
 import time
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from fedprompt import api
 from fedprompt.common.settings.study import Study
 from fedprompt.common.wire.kits import LOOPBACK, ServerKit
 from fedprompt.server.deployment import coordinator, runner
-from fedprompt.server.deployment.child import Heartbeat
+from fedprompt.server.deployment.child import Child, Heartbeat
 from fedprompt.server.deployment.control_files import ControlFiles
 from ports import free_port
 
@@ -98,3 +99,16 @@ def test_a_survey_that_hangs_is_given_up_with_its_process(kit, tmp_path, monkeyp
     ended.set()
     assert Heartbeat(None) not in said
     assert (control.survey_request(), control.survey()["error"]) == ({}, "It did not end.")
+
+
+def test_a_child_ends_with_a_parent_that_left_a_message_unread(tmp_path, monkeypatch):
+    code = "import time\ndef main(pipe):\n    pipe.send('unread')\n    time.sleep(600)\n"
+    (tmp_path / "hanging.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    child = Child("hanging:main", [], tmp_path / "log")
+    try:
+        assert child._pipe.poll(60)
+        child._pipe.close()
+        assert child._process.wait(10) == 1
+    finally:
+        child.kill()
