@@ -51,7 +51,7 @@ def default_values(study: Study, given: Collection[str]) -> Values:
         values |= {**_PRETRAINED, **spec.defaults.pretrained}
     # Only where the coordinator sees a site's class counts anyway.
     if (spec.trains or spec.sums_features) and not (study.is_private or study.secure_aggregation):
-        values["personal_prior"] = True
+        values["personal_prior"] = "partition.novel_classes" not in given  # As in the papers.
     if study.is_private:
         values |= _PRIVATE
     elif spec.trains and not spec.key("prior_weight"):

@@ -20,6 +20,8 @@ from fedprompt.server.monitoring.collector import RunsCollector
 from studies import METHODS, Federation, study
 
 THREE = {"partition.clients": 3, "rounds": 2, "capt.period": 1, "oneshot.leave_one_out": False}
+# A masked study's personal models do without their sites' class counts.
+THREE |= {"personal_prior": False}
 MASKED = THREE | {"secure_aggregation": True}
 POOLED = ("images", "confusion", "train_counts", "train_images", "balanced_accuracy", "personal")
 
