@@ -19,8 +19,13 @@ from fedprompt.server.report.writing import reporting
 from fedprompt.server.run_folder import RunFolder
 
 DEMO = Path(str(resources.files("fedprompt.simulation") / "sample" / "demo.toml"))
-# Where CLIP cannot be had. At its own 224 px it would take several times as long.
-_STAND_IN: Values = {"backbone.model": "vit-minilm", "backbone.image_size": 96}
+# Where CLIP cannot be had. At its own 224 px it would take several times as long, and with the
+# paper's weight of TSA it hardly learns.
+_STAND_IN: Values = {
+    "backbone.model": "vit-minilm",
+    "backbone.image_size": 96,
+    "fedmap.tsa_weight": 1,
+}
 
 
 def simulate(

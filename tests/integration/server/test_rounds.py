@@ -30,6 +30,8 @@ def poison(sites, from_round=1):
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_learns_and_predict_gives_the_same_figure(tmp_path, pictures, method, mode):
     settings = {"rounds": 8, "partition.scheme": "iid", "training.epochs": 3}
+    if mode == "pooled":  # They cannot spread untrained features as TSA asks, so it would dominate.
+        settings["fedmap.tsa_weight"] = 0
     Federation(tmp_path / "run", pictures, method, settings | {"backbone.prompt_mode": mode}).run()
     run = api.load_run(tmp_path / "run")
     summary = run.summary
