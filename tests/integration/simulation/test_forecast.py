@@ -62,7 +62,7 @@ def test_what_the_cache_cannot_hold_is_paid_for_in_every_round(tiny, plan):
 @pytest.mark.parametrize(("seconds", "is_long"), [(0.001, False), (100, True)])
 def test_past_an_hour_it_says_what_would_shorten_it(plan, monkeypatch, seconds, is_long):
     monkeypatch.setattr(forecast, "time_steps", lambda *_: StepTimes(0, 0, 0, seconds, 0))
-    monkeypatch.setattr(forecast, "DEFAULT_BACKBONE", "tiny")
+    monkeypatch.setattr(forecast, "_PAPERS_BACKBONE", "tiny")
     forecast.announce([(plan, 0)], heard := Listener())
     assert " fp32" in heard.notes[0] or " bf16" in heard.notes[0]
     assert ("about a minute" in heard.notes[0]) != is_long

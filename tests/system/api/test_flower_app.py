@@ -46,7 +46,7 @@ class Flower:
 
     def run(self, config, *flags):
         """What it shows, and the run's folder."""
-        config = f"out='{self.folder}/runs' backbone.model='tiny' {config}"
+        config = f"out='{self.folder}/runs' backbone.model='tiny' backbone.image_size=64 {config}"
         command = ["flwr", "run", EXAMPLES / "flower-app", "own", "--stream", *flags]
         command = [*self.prefix, *command, "--run-config", config]
         shown = subprocess.check_output(command, env=self.environment, text=True, timeout=900)
