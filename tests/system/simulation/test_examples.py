@@ -25,6 +25,8 @@ def test_an_example_runs_a_round(tmp_path, path):
         tmp_path / "data", per_class, 0, dict(zip(classes, colours, strict=True))
     )
     small = {"backbone.model": "tiny", "backbone.image_size": 32, "rounds": 1, "data.path": data}
+    if "oneshot.layers" in values:  # `tiny` has only two.
+        small["oneshot.layers"] = [1]
     kept = {"classes": study.classes, "partition.clients": study.partition.clients}
     summary = (
         Federation(tmp_path / "run", data, study.method, values | kept | small)

@@ -8,7 +8,7 @@ SOURCE = ("api", "cli", "client", "common", "console", "server", "simulation", "
 PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy"}
 
 
-def test_one_module_for_each_side_imports_flowers_internal_names():
+def test_only_the_transport_and_the_engine_import_flowers_internal_names():
     found = {
         path.relative_to(ROOT).as_posix()
         for folder in SOURCE
@@ -20,4 +20,6 @@ def test_one_module_for_each_side_imports_flowers_internal_names():
         "common/wire/transport.py",
         "server/transport/fleet.py",
         "simulation/runtime/grid.py",
+        "simulation/runtime/ray_grid.py",
+        "simulation/runtime/workers.py",
     }

@@ -31,7 +31,7 @@ def test_a_folder_that_is_in_use_or_damaged_is_left_alone(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(InputError, match="holds no comparison"):
         api.compare(out=tmp_path)
-    for content, message in (({"format": 1}, "damaged"), ({"format": 2}, "Upgrade")):
+    for content, message in (({"format": 1}, "damaged"), ({"format": 3}, "Upgrade")):
         (tmp_path / "comparison.json").write_text(json.dumps(content))
         with pytest.raises(InputError, match=message):
             api.compare(out=tmp_path)
@@ -73,4 +73,4 @@ def test_a_stored_comparison_may_hold_what_is_now_refused(tmp_path):
     stored |= {"shared": {"privacy.clipping": "whole"}, "only": {"oneshot": {"rounds": 2}}}
     (tmp_path / "comparison.json").write_text(json.dumps(stored))
     design = Design.read(tmp_path).amended(None, None, 2, {})
-    assert design.values("oneshot") == {"method": "oneshot"}
+    assert design.values("oneshot") == {"method": "oneshot", "backbone.model": "ViT-B-16:openai"}
