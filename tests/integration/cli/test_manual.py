@@ -52,7 +52,8 @@ def test_a_page_names_only_commands_flags_and_settings_that_exist(page):
     for code in lines + spans:
         for name, rest in re.findall(r"(?<![\w/-])fedprompt ([a-z][a-z-]*)([^#|;]*)", code):
             assert name in GROUP.commands or code.startswith("from "), code
-            assert name == "import" or flags_in(rest) <= flags_of(GROUP.commands[name]), code
+            used = flags_in(rest) - {"--help"}
+            assert name == "import" or used <= flags_of(GROUP.commands[name]), code
     every_flag = flags_of(GROUP).union(*map(flags_of, GROUP.commands.values()))
     alone = flags_in(" ".join(span for span in spans if span.startswith("--")))
     assert alone - every_flag - OTHER_PROGRAMS_FLAGS == set()
