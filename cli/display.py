@@ -44,6 +44,13 @@ def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
+def run_heading(method: str, backbone: str, prompt_mode: str) -> str:
+    """It names the prompt mode only if the method has one."""
+    from fedprompt.common.methods import registry  # `--help` should not wait for it.
+
+    return f"{method} on {backbone}" + f" ({prompt_mode})" * registry.has_prompt_mode(method)
+
+
 def print_summary(summary: dict[str, Any] | None, run: Path | None) -> None:
     if summary is None:
         return
@@ -53,7 +60,7 @@ def print_summary(summary: dict[str, Any] | None, run: Path | None) -> None:
         if name == "global" or scores["images"] or (name == "personal" and not summary["images"]):
             table.add_row(name, *(percent(scores[key]) for key in _COLUMNS))
     heading = (
-        f"{summary['method']} on {summary['backbone']} ({summary['prompt_mode']}): "
+        f"{run_heading(summary['method'], summary['backbone'], summary['prompt_mode'])}: "
         f"{counted(summary['rounds_completed'], 'round')}, "
         f"{counted(len(summary['sites']), 'site')}, "
         f"{summary['images']} test {summary.get('unit', 'image')}s"

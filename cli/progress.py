@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column
 
-from fedprompt.cli.display import console, percent, printable
+from fedprompt.cli.display import console, percent, printable, run_heading
 from fedprompt.common.errors import InputError, RevokedError, listing
 from fedprompt.common.observer import Observer
 
@@ -110,7 +110,7 @@ class LiveProgress(Observer):
         resumed = f", resumed after round {rounds_completed}" if rounds_completed else ""
         backbone = study.backbone
         self._say(
-            f"{study.method} on {backbone.model} ({backbone.prompt_mode}), "
+            f"{run_heading(study.method, backbone.model, backbone.prompt_mode)}, "
             f"{len(study.classes)} classes{resumed}. "
             "Rounds show balanced accuracy on validation images."
         )

@@ -121,6 +121,7 @@ def study_as_approved_in_0_2(study: Content, section: str) -> Content:
         "data.tile_microns": (112, True),
         "wording.sentence": ("a photo of a {}.", True),
         "wording.names": ([], True),
+        "wording.fit_article": (False, True),
         "training.prior_weight": (0, section != "hybrid"),
         "training.centring": (0, True),
         "training.max_batches": (None, not is_private),

@@ -68,6 +68,8 @@ class TextTower(ABC):
                 f"tower holds {self.tokenizer.context_length}."
             )
         lead = len(self.tokenizer.encode(wording.prefix))
+        if cut or tokens >= lead:  # No article is left, and "an" may take more tokens than "a".
+            wording = wording.model_copy(update={"fit_article": False})
         rows = [self._ids(_FILLER * (tokens - lead) + wording.text(name)) for name in classes]
         if cut and tokens < lead:
             rows = [row[: self.start + tokens] + row[self.start + lead :] for row in rows]

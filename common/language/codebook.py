@@ -74,7 +74,7 @@ class Codebook(BaseModel):
         templates = TEMPLATES if wording.sentence == USUAL_SENTENCE else (wording.sentence,)
         return cls(
             descriptions={
-                name: tuple(template.replace("{}", wording.words(name)) for template in templates)
+                name: tuple(wording.fill(template, name) for template in templates)
                 for name in classes
             },
             source="templates on the class names",

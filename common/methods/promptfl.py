@@ -20,6 +20,7 @@ PROMPTFL = Method(
     learner="fedprompt.client.learners.baselines:PromptFLLearner",
     takes_measured_anchors=True,
     has_text_prompts=True,
+    has_visual_prompts=False,
     tasks=ALL_TASKS,
     requires=(Capability.TEXT,),
     settings=PromptFLSettings,

@@ -43,6 +43,15 @@ def method(name: str) -> Method:
     return found
 
 
+def has_prompt_mode(name: str) -> bool:
+    """Whether the method trains visual prompts, without which `backbone.prompt_mode` says nothing.
+
+    One that is not installed is taken to have them.
+    """
+    found = installed().get(name)
+    return not found or (found.trains and found.has_visual_prompts)
+
+
 def _refuse_if_broken(name: str) -> None:
     if isinstance(found := _registered().get(name), str):
         raise InputError(f"The method {name} is installed, but cannot be used: {found}.")

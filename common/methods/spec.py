@@ -83,6 +83,8 @@ class Method:
     takes_measured_anchors: bool = False
     # Whether it trains text prompts. If so, it needs a text tower even with measured anchors.
     has_text_prompts: bool = False
+    # If it trains, whether it can train visual prompts. If not, no prompt mode is shown for it.
+    has_visual_prompts: bool = True
     # Whether its model is solved for from sums of features.
     sums_features: bool = False
     # Whether it trains weights for each class. Without noise, they count as sums of features.

@@ -41,6 +41,7 @@ def default_values(study: Study, given: Collection[str]) -> Values:
         "backbone.corrections": True,
         "data.case": "auto",
         "wording.known_codes": True,
+        "wording.fit_article": True,
         SHARED_CODEBOOK: AUTO,
         "evidence.calibrate": not study.is_private,
         "evidence.subgroups": AUTO,

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import field_validator
 
+from fedprompt.common.language.articles import fit_article
 from fedprompt.common.language.names import normalize_label, to_words
 from fedprompt.common.settings.data import as_pairs
 from fedprompt.common.settings.section import Pairs, Section, TextOrEmpty
@@ -18,6 +19,11 @@ class WordingSettings(Section):
     names: Pairs = ()
     # The coordinator writes the words into `names`, so that no site has to know the codes.
     known_codes: bool = False
+    # Off in a study of 0.2.0, whose model must keep the sentences that it was trained with.
+    fit_article: bool = False
+    """Chooses "a" or "an" before each class, as in "a photo of an ankle boot." Turn it off for a
+    sentence that is not in English.
+    """
 
     @field_validator("sentence")
     @classmethod
@@ -49,4 +55,10 @@ class WordingSettings(Section):
 
     def text(self, name: str) -> str:
         """The whole sentence for the class."""
-        return self.sentence.replace(_PLACE, self.words(name))
+        return self.fill(self.sentence, name)
+
+    def fill(self, template: str, name: str) -> str:
+        """`template` with the words of the class in the place of its `{}`."""
+        words = self.words(name)
+        fitted = fit_article(template, words) if self.fit_article else template
+        return fitted.replace(_PLACE, words)

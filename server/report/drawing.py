@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedprompt.common.settings.study import Study
+from fedprompt.server.report.formatting import prompt_mode
 
 WIDTH = 9.0
 BLUE, ORANGE, GREY = "#1d5fa7", "#c8630a", "#69727d"
@@ -76,9 +77,11 @@ def label(name: str, longest: int = 26) -> str:
 
 
 def svg(figure: Figure, study: Study) -> bytes:
-    method, backbone = study.spec.title, study.backbone
-    stamp = f"{method} · backbone {backbone.shown_name} · prompt mode {backbone.prompt_mode}"
-    return stamped_svg(figure, stamp)
+    return stamped_svg(figure, f"{study.spec.title} · {backbone_stamp(study)}")
+
+
+def backbone_stamp(study: Study) -> str:
+    return f"backbone {study.backbone.shown_name}{prompt_mode(study, ' · prompt mode {}')}"
 
 
 def stamped_svg(figure: Figure, stamp: str) -> bytes:

@@ -3,6 +3,8 @@
 import math
 import re
 
+from fedprompt.common.methods import registry
+from fedprompt.common.settings.study import Study
 from fedprompt.strategies.screening import DECLINED
 
 MISSING = "\N{EN DASH}"
@@ -33,6 +35,12 @@ def reason(code: str) -> str:
     if code.startswith(DECLINED) and code not in _REASONS:
         return f"declined under its rule {code.removeprefix(DECLINED)}"
     return _REASONS.get(code, f"failed with {code}")
+
+
+def prompt_mode(study: Study, pattern: str = ", prompt mode {}") -> str:
+    """The study's prompt mode in `pattern`, or nothing if its method has no visual prompts."""
+    has_one = registry.has_prompt_mode(study.method)
+    return pattern.format(study.backbone.prompt_mode) if has_one else ""
 
 
 def percent(value: float | None, digits: int = 1) -> str:

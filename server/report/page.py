@@ -37,6 +37,7 @@ TEMPLATES.filters |= {
     "duration": formatting.duration,
     "number": formatting.number,
     "percent": formatting.percent,
+    "prompt_mode": formatting.prompt_mode,
 }
 
 

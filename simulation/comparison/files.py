@@ -63,10 +63,7 @@ def render_report(
 ) -> bytes:
     """The HTML page for `path`. It links to the runs' reports only if that lies in `out`."""
     studies = [run.study for row in rows for run in row.runs]
-    models = dict.fromkeys(
-        (study.backbone.shown_name, study.backbone.prompt_mode) for study in studies
-    )
-    stamp = "; ".join(f"backbone {name} · prompt mode {mode}" for name, mode in models)
+    stamp = "; ".join(dict.fromkeys(map(drawing.backbone_stamp, studies)))
     with drawing.style():
         figure = (
             drawing.stamped_svg(_plot_scores(rows), f"{part} images · {stamp}") if studies else None

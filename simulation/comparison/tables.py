@@ -7,7 +7,7 @@ from fedprompt.common.errors import counted
 from fedprompt.common.methods import registry
 from fedprompt.common.methods.registry import method_of
 from fedprompt.common.settings.study import Study
-from fedprompt.server.report.formatting import MISSING, natural_sort_key
+from fedprompt.server.report.formatting import MISSING, natural_sort_key, prompt_mode
 from fedprompt.simulation.comparison.scores import ALONE, Difference, HeldOut, Row, Spread
 
 _MOST_SITES = 8
@@ -96,7 +96,7 @@ def format_spread(spread: Spread | None) -> str:
 
 def _describe_backbone(study: Study) -> str:
     return (
-        f"{study.backbone.shown_name}, {study.backbone.prompt_mode}, {study.backbone.image_size} px"
+        f"{study.backbone.shown_name}{prompt_mode(study, ', {}')}, {study.backbone.image_size} px"
     )
 
 

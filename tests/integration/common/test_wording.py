@@ -8,9 +8,10 @@ from fedprompt import api
 from fedprompt.client.learners.base import new_learner
 from fedprompt.client.model.image_encoder import ImageEncoder
 from fedprompt.common.errors import InputError
-from fedprompt.common.language.vocabulary import settle_vocabulary
+from fedprompt.common.language.vocabulary import load_codebook, settle_vocabulary
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.loading import parse_assignment
+from fedprompt.common.settings.study import Study
 from fedprompt.common.settings.wording import WordingSettings
 from fedprompt.simulation.preparation import plan_resumed
 from learning import samples_of
@@ -44,8 +45,53 @@ def test_codes_give_the_logits_of_their_words(tiny, pictures, method):
     assert not logits(CODES).equal(logits(CODES, **{"wording.known_codes": False}))
 
 
+@pytest.mark.parametrize(
+    ("article", "names"),
+    [
+        ("an", "Ankle_boot eosinophil ulcer unusual_cell uninfected X-ray MRI scc HSIL Ödem 8 18"),
+        ("an", "hourglass umbilical_hernia onychomycosis nv"),
+        ("a", "bag T-shirt uterus unilateral_cyst European_wasp one-sided U-net CT 1 110 猫"),
+        ("a", "melanoma NORMAL shirt xanthoma hernia lymphocyte rhinitis fracture"),
+    ],
+)
+def test_every_sentence_has_the_article_that_its_class_needs(article, names):
+    classes = tuple(names.split())
+    for method in ("vpt", "fedmap"):
+        for name, texts in vocabulary(method, classes).texts().items():
+            assert all(t.endswith(f" {article} {name.replace('_', ' ')}.") for t in texts), texts
+
+
+@pytest.mark.parametrize(
+    ("sentence", "name", "text"),
+    [
+        ("a scan of an {}", "cyst", "a scan of a cyst"),
+        ("A {} on a slide", "egg", "An egg on a slide"),
+        ("hepatitis A {}", "infection", "hepatitis A infection"),
+        ("a retina {}", "image", "a retina image"),
+    ],
+)
+def test_only_the_article_before_the_class_changes(sentence, name, text):
+    assert WordingSettings(sentence=sentence, fit_article=True).text(name) == text
+
+
+def test_a_stored_study_keeps_the_sentences_that_it_was_trained_with(tiny):
+    new = vocabulary("fedmap", ("ankle boot", "bag")).study
+    stored = new.model_dump(mode="json")
+    del stored["wording"]["fit_article"]
+    old = Study.model_validate(stored)
+    assert load_codebook(old).descriptions["ankle boot"][0] == "a photo of a ankle boot."
+    for each, article in ((old, "a"), (Study.model_validate_json(new.model_dump_json()), "an")):
+        expected = tiny.text.tokenize([f"a photo of {article} ankle boot."], [""]).ids
+        assert tiny.text.class_sentences(["ankle boot"], each.wording).ids.equal(expected)
+    for tokens, cut in ((16, False), (2, True)):  # Learned tokens take the article's place.
+        ids = [
+            tiny.text.class_sentences(new.classes, s.wording, tokens, cut).ids for s in (old, new)
+        ]
+        assert ids[0].equal(ids[1])
+
+
 def test_a_code_among_strangers_stays_as_it_is():
-    assert vocabulary("vpt", ("ak", "ca", "ny")).texts()["ak"] == ["a photo of a ak."]
+    assert vocabulary("vpt", ("ak", "ca", "ny")).texts()["ak"] == ["a photo of an ak."]
 
 
 @pytest.mark.parametrize(

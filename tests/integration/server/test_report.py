@@ -2,6 +2,8 @@ import pytest
 
 from commands import fedprompt
 from fedprompt import api
+from fedprompt.cli.display import print_summary
+from fedprompt.cli.progress import LiveProgress
 from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer
 from fedprompt.server.history import History
@@ -42,6 +44,21 @@ def test_a_curve_joins_the_rounds_that_were_scored(pictures, tmp_path):
 def test_stored_tiers_of_equally_common_classes_are_not_shown(counts, has_tail):
     stored = {"train_counts": counts, "head": 0.9, "mid": None, "tail": 0.8}
     assert Results("test", {"global": stored}).has_long_tail == has_tail
+
+
+@pytest.mark.parametrize(
+    ("method", "has_mode"), [("oneshot", False), ("promptfl", False), ("capt", True)]
+)
+def test_only_a_method_with_visual_prompts_shows_a_prompt_mode(
+    pictures, tmp_path, capsys, method, has_mode
+):
+    made = Federation(tmp_path / "run", pictures, method, {"rounds": 1, "partition.clients": 2})
+    folder = made.run(LiveProgress()).folder
+    print_summary(folder.summary(), None)
+    printed, heading = capsys.readouterr(), f"{method} on tiny{' (read-only)' * has_mode}"
+    assert f"{heading}, 4 classes" in printed.err
+    assert printed.out.startswith(f"{heading}: 1 round")
+    assert (b"prompt mode" in rendering.render(History.read(folder))) == has_mode
 
 
 def test_a_report_that_fails_does_not_fail_the_study(runs, monkeypatch):
