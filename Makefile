@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 SOURCE := api cli client common console server simulation strategies
 
-.PHONY: setup demo test test-all lint docs dashboard rehearse
+.PHONY: setup demo test test-all lint docs reference dashboard rehearse
 
 setup: .venv/.installed
 
@@ -26,6 +26,10 @@ test-all: test
 # The manual as a site, in build/docs. A broken link or anchor fails it.
 docs: setup
 	$(BIN)/mkdocs build --strict
+
+# The manual's pages of settings, policy rules and commands, from the code. A test fails if one is stale.
+reference: setup
+	$(BIN)/python docs/reference/generate.py
 
 # Real containers, with Docker or Podman. It needs nothing but Python's own library.
 rehearse:

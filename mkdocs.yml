@@ -1,6 +1,9 @@
 site_name: fedprompt
 site_dir: build/docs
 use_directory_urls: false # So that it opens from a folder, with no server.
+exclude_docs: |
+  *.py
+  __pycache__/
 theme:
   name: readthedocs
   highlightjs: false # It would be fetched from a third party.
@@ -37,6 +40,7 @@ nav:
       - guides/differential-privacy.md
   - Reference:
       - reference/settings.md
+      - reference/policy.md
       - reference/commands.md
       - reference/python.md
       - reference/run-folder.md

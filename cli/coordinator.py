@@ -26,6 +26,7 @@ from fedprompt.cli.options import (
     StudyArgument,
     flag_settings,
     parse_settings,
+    set_option,
 )
 from fedprompt.cli.progress import LiveProgress, as_a_service
 from fedprompt.common.errors import InputError
@@ -34,27 +35,47 @@ _SITES_A_TABLE = 3
 
 
 def provision(
-    out: Annotated[Path, typer.Option(help="The folder of the kits.")],
+    out: Annotated[
+        Path, typer.Option(help="The folder that gets the kits, or that has them already.")
+    ],
     host: Annotated[
         list[str] | None,
-        typer.Option(help="The coordinator's name or address. Repeats; sites use the first."),
+        typer.Option(
+            help="The coordinator's host name or IP address. Can be repeated. The sites connect to "
+            "the first."
+        ),
     ] = None,
     port: Annotated[
         int | None, typer.Option(help="The coordinator's port (default: 9092).")
     ] = None,
     site: Annotated[
         list[str] | None,
-        typer.Option(help="NAME, or NAME=FILE.pub for a site that made its own key. Repeats."),
+        typer.Option(
+            help="A site's name. If the site made its own key with `fedprompt keygen`, give "
+            "NAME=FILE.pub. Can be repeated."
+        ),
     ] = None,
     lead: Annotated[
         list[str] | None,
-        typer.Option(help="The same for a lead, who can then run studies from elsewhere. Repeats."),
+        typer.Option(
+            help="The name of a lead, a person who runs studies from another machine. It takes "
+            "NAME=FILE.pub too. Can be repeated."
+        ),
     ] = None,
     if_missing: Annotated[
-        bool, typer.Option("--if-missing", help="For scripts: skip existing and revoked kits.")
+        bool,
+        typer.Option(
+            "--if-missing",
+            help="Skip the kits that exist or were revoked, without an error. This is for scripts "
+            "that run at every start.",
+        ),
     ] = False,
 ) -> None:
-    """Make a kit for the coordinator and for each site and lead, or add some to a federation."""
+    """Make the credentials for a federation, or add sites to one.
+
+    The coordinator, each site and each lead get a kit, which is a folder with their keys and
+    certificates. A new federation needs --host and at least one --site.
+    """
     pairs = [entry.partition("=") for entry in (*(site or ()), *(lead or ()))]
     names = [name.strip() for name, _, _ in pairs]
     if twice := [name for name in names if names.count(name) > 1]:
@@ -84,34 +105,49 @@ def provision(
 def revoke(
     site: Annotated[str, typer.Argument(help="The site's or lead's name.")], kit: KitOption
 ) -> None:
-    """Shut a site or a lead out for good. A running coordinator drops it within seconds."""
+    """Remove a site or a lead from the federation for good.
+
+    Its key stops working. A running coordinator disconnects it within seconds.
+    """
     api.revoke(site, kit=kit)
     echo(f"{site} is revoked.")
 
 
 def renew(
     kit: KitOption,
-    host: Annotated[list[str] | None, typer.Option(help="A further name or address.")] = None,
+    host: Annotated[
+        list[str] | None,
+        typer.Option(help="Add this host name or IP address to the certificate. Can be repeated."),
+    ] = None,
 ) -> None:
-    """Issue a new certificate to the coordinator. The sites' kits stay valid."""
+    """Issue a new TLS certificate to the coordinator.
+
+    Restart the coordinator afterwards. The sites' kits stay valid.
+    """
     api.renew(kit=kit, hosts=host or [])
     print("The certificate is renewed. Restart the coordinator to use it.")
 
 
 def server(
-    kit: Annotated[Path, typer.Argument(help="The coordinator's kit, KITS/server.")],
-    runs: Annotated[Path, typer.Option(help="Where the run folders and the server's state go.")],
+    kit: Annotated[Path, typer.Argument(help="The coordinator's kit, such as kits/server.")],
+    runs: Annotated[
+        Path, typer.Option(help="The folder for the studies' results and the coordinator's state.")
+    ],
     listen: Annotated[
         str | None, typer.Option(help="The address to listen on (default: every interface).")
     ] = None,
     metrics_port: Annotated[
-        int | None, typer.Option(help="For Prometheus (default: 9192). 0 serves no metrics.")
+        int | None,
+        typer.Option(help="The port for Prometheus metrics (default: 9192). 0 turns them off."),
     ] = None,
     metrics_listen: Annotated[
-        str | None, typer.Option(help="The address for the metrics (default: 127.0.0.1).")
+        str | None, typer.Option(help="The address to serve the metrics on (default: 127.0.0.1).")
     ] = None,
 ) -> None:
-    """Run the coordinator."""
+    """Run the coordinator, the server that the sites connect to.
+
+    It keeps running until you stop it. Start a study on it with `fedprompt submit`.
+    """
     with as_a_service() as log:
         api.serve_coordinator(
             kit,
@@ -126,12 +162,16 @@ def server(
 def submit(
     context: typer.Context,
     kit: LeadKitOption,
-    study: Annotated[Path | None, typer.Argument(help="The study file.")] = None,
+    study: Annotated[
+        Path | None, typer.Argument(help="A TOML file with the study's settings.")
+    ] = None,
     model: ModelOption = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Show the rounds until it ends.")] = False,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Wait until the study ends, and show each round.")
+    ] = False,
     assignments: SetOption = None,
 ) -> None:
-    """Start or resume a study."""
+    """Start a study on the real sites, or resume it."""
     settings = flag_settings(context) | parse_settings(assignments)
     with LiveProgress("The study goes on. `fedprompt stop` ends it.") as progress:
         run = api.submit(study, kit=kit, settings=settings, wait=wait, observer=progress)
@@ -149,13 +189,19 @@ def submit(
 def survey(
     kit: LeadKitOption,
     study: StudyArgument = None,
-    assignments: SetOption = None,
+    assignments: Annotated[
+        list[str] | None, set_option("Change one setting, such as classes=melanoma,nevus.")
+    ] = None,
     as_json: JsonOption = False,
     out: Annotated[
-        Path | None, typer.Option(help="Also write a page with a picture, as FILE.html.")
+        Path | None, typer.Option(help="Also write the survey to this HTML file, with a picture.")
     ] = None,
 ) -> None:
-    """Ask the sites what they hold, and flag one that differs. A study gives the classes."""
+    """Ask the sites what data they hold, before any training.
+
+    Each site answers as far as its policy allows. A site that differs from the others is flagged.
+    If you give a study file, the sites look for its classes.
+    """
     from fedprompt.server.report.survey import survey_remarks, survey_rows, survey_verdict
 
     with LiveProgress() as progress:
@@ -196,10 +242,17 @@ def download(
 
 def status(
     kit: Annotated[Path | None, typer.Option(help="The coordinator's or a lead's kit.")] = None,
-    state: Annotated[Path | None, typer.Option(help="Or, at a site, its state folder.")] = None,
+    state: Annotated[
+        Path | None, typer.Option(help="A site's state folder, to show that site instead.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show the sites and the studies. Exits with 1 unless the service is up."""
+    """Show the state of the coordinator, or of one site.
+
+    With --kit it lists the coordinator's sites and studies. With --state it says whether that site
+    is connected. The exit code is 1 if the coordinator is not running, or if the site is not
+    connected and able to answer.
+    """
     if kit and not state:
         found = api.status(kit=kit)
         is_up, lines = found["running"], list(_coordinator_lines(found))
@@ -222,7 +275,7 @@ def status(
             lines.append(privacy_unit_line(found["privacy_unit"]))
     else:
         raise InputError(
-            "Give --kit with the coordinator's or a lead's kit, or --state DIR at a site."
+            "Give --kit to see the coordinator, or --state to see a site, but not both."
         )
     if as_json:
         print_json(found)
@@ -233,10 +286,15 @@ def status(
 
 def stop(
     kit: LeadKitOption,
-    study: Annotated[str | None, typer.Argument(help="By default, the one under way.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(help="The study's name (default: the one under way).")
+    ] = None,
 ) -> None:
-    """Stop a study. Submitting it again goes on from its last finished round."""
-    echo(f"Stopped {api.stop(study, kit=kit)}.")
+    """Stop a study that is under way.
+
+    If you submit it again, it goes on from its last finished round.
+    """
+    echo(f"Stopped {api.stop(name, kit=kit)}.")
 
 
 def _coordinator_lines(found: dict[str, Any]) -> Iterator[str]:
@@ -272,6 +330,6 @@ def monitor(
         str | None, typer.Option(help="The address to listen on (default: 127.0.0.1).")
     ] = None,
 ) -> None:
-    """Serve Prometheus metrics for the runs under a folder."""
+    """Serve Prometheus metrics for the runs in a folder."""
     with as_a_service() as log:
         api.monitor(runs, port=port, listen=listen, observer=log)

@@ -8,7 +8,7 @@ import typer
 
 from fedprompt.cli import api
 from fedprompt.cli.display import console, echo, number_table, print_json, printable
-from fedprompt.cli.options import BACKBONE_HELP, DATA_HELP, JsonOption, SetOption, parse_settings
+from fedprompt.cli.options import BACKBONE_HELP, DATA_HELP, JsonOption, parse_settings, set_option
 from fedprompt.cli.progress import LiveProgress
 from fedprompt.common.errors import InputError
 
@@ -20,20 +20,37 @@ def check(
     data: Annotated[str, typer.Argument(help=DATA_HELP)],
     as_json: JsonOption = False,
     preview: Annotated[
-        Path | None, typer.Option(help="Write every decoded image and a contact sheet here.")
+        Path | None,
+        typer.Option(
+            help="Write every image as it is decoded, and a contact sheet, to this folder."
+        ),
     ] = None,
     sheet: Annotated[
-        Path | None, typer.Option(help="Write the contact sheet to this file.")
+        Path | None,
+        typer.Option(
+            help="Write a contact sheet to this file. It is one picture with examples of what the "
+            "model will see."
+        ),
     ] = None,
     study: Annotated[
         Path | None, typer.Option(help="Use this study file's classes, seed and data settings.")
     ] = None,
-    assignments: SetOption = None,
+    assignments: Annotated[
+        list[str] | None, set_option("Change one setting, such as data.label_column=diagnosis.")
+    ] = None,
     state: Annotated[
-        Path | None, typer.Option(help="A site's state folder, to show the split stored there.")
+        Path | None,
+        typer.Option(
+            help="A site's state folder. The counts then follow the split into training, "
+            "validation and test that the site has stored."
+        ),
     ] = None,
 ) -> None:
-    """Show what a site would train on. Exits with 2 if a study would refuse the data."""
+    """Read a data set, and show what a site would train on.
+
+    It counts each class, and lists the files that it would skip. The exit code is 2 if a study
+    would refuse the data.
+    """
     settings = parse_settings(assignments)
     with LiveProgress() as progress:
         progress.working("checking the images")
@@ -60,10 +77,17 @@ def check(
 
 def clear_cache(
     state: Annotated[
-        Path | None, typer.Argument(help="A site's state folder (default: the simulations' cache).")
+        Path | None,
+        typer.Argument(
+            help="A site's state folder. Without one, the cache of simulations is cleared."
+        ),
     ] = None,
 ) -> None:
-    """Delete the features, keys and values that were cached from images."""
+    """Delete what the backbone has cached from the images.
+
+    The cache holds image features, and attention keys and values. They are computed again when a
+    study needs them.
+    """
     print(f"Deleted {api.clear_cache(state) / 1e6:.1f} MB.")
 
 
@@ -102,13 +126,23 @@ def _prompt_lines(report: "api.DataReport") -> list[str]:
 def pull(
     backbone: Annotated[str | None, typer.Argument(help=BACKBONE_HELP)] = None,
     export_to: Annotated[
-        Path | None, typer.Option("--export", help="Also write it to this file.")
+        Path | None,
+        typer.Option(
+            "--export",
+            help="Also save the backbone as this file, to take to a machine without a network.",
+        ),
     ] = None,
     import_from: Annotated[
-        Path | None, typer.Option("--import", help="Install from an exported file instead.")
+        Path | None,
+        typer.Option(
+            "--import", help="Install from a file that --export wrote, and download nothing."
+        ),
     ] = None,
 ) -> None:
-    """Download a backbone, so that everything else works with no network."""
+    """Download a backbone, the pretrained model that a study adapts.
+
+    After that, a study can use it without a network.
+    """
     name = api.pull(backbone, export_to=export_to, import_from=import_from)
     echo(f"{name} is installed." + (f" Exported to {export_to}." if export_to else ""))
 
@@ -142,26 +176,47 @@ def codebook(
     study: Annotated[
         Path | None, typer.Argument(help="A study file, for its classes and its backbone.")
     ] = None,
-    classes: Annotated[str | None, typer.Option(help="Such as melanoma,nevus.")] = None,
-    modality: Annotated[str | None, typer.Option(help="Such as dermoscopy.")] = None,
-    endpoint: Annotated[
-        str | None, typer.Option(help="An OpenAI-compatible one: http://localhost:11434/v1.")
+    classes: Annotated[
+        str | None, typer.Option(help="The classes to describe, such as melanoma,nevus.")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="The language model's name there.")] = None,
-    out: Annotated[Path | None, typer.Option(help="The new file: .toml or .json.")] = None,
-    count: Annotated[int, typer.Option(help="Descriptions of each class.")] = 5,
-    timeout: Annotated[float, typer.Option(help="Seconds to wait for a reply.")] = 120,
-    retries: Annotated[int, typer.Option(help="Further tries after a bad reply, or none.")] = 3,
+    modality: Annotated[
+        str | None, typer.Option(help="The kind of image, such as dermoscopy.")
+    ] = None,
+    endpoint: Annotated[
+        str | None,
+        typer.Option(
+            help="The address of an OpenAI-compatible API, such as http://localhost:11434/v1."
+        ),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="The name of the language model at that address.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The new codebook file, .toml or .json.")] = None,
+    count: Annotated[int, typer.Option(help="How many descriptions each class gets.")] = 5,
+    timeout: Annotated[float, typer.Option(help="How many seconds to wait for a reply.")] = 120,
+    retries: Annotated[
+        int, typer.Option(help="How often to ask again after a bad or missing reply.")
+    ] = 3,
     backbone: Annotated[
-        str | None, typer.Option(help="The one on which the classes' anchors are compared.")
+        str | None,
+        typer.Option(
+            help="The backbone that must be able to tell the classes' descriptions apart."
+        ),
     ] = None,
     check: Annotated[
-        str | None, typer.Option(metavar="CODEBOOK", help="Draft nothing: check this one.")
+        str | None,
+        typer.Option(
+            metavar="CODEBOOK",
+            help="Check this codebook and write none. Give a file, or the name of a built-in one.",
+        ),
     ] = None,
 ) -> None:
-    """Have a language model describe classes. Only their names and the modality are sent.
+    """Have a language model describe the classes, or check such a codebook.
 
-    An API key is read from FEDPROMPT_API_KEY.
+    A codebook is a file with several descriptions of each class, for the methods fedmap and hybrid.
+    Writing one needs --modality, --endpoint, --model and --out. Only the classes' names and the
+    modality are sent. An API key is read from the environment variable FEDPROMPT_API_KEY. The check
+    warns of classes whose descriptions the backbone can hardly tell apart.
     """
     from fedprompt.client.model import store
     from fedprompt.common.settings.loading import given_values, resolve
@@ -172,12 +227,12 @@ def codebook(
     name, needed = chosen.backbone.model, (modality, endpoint, model, out)
     if check is not None and needed != (None,) * len(needed):
         raise InputError(
-            "--check drafts nothing: leave out --modality, --endpoint, --model, --out."
+            "--check writes no codebook. Leave out --modality, --endpoint, --model and --out."
         )
     with LiveProgress() as progress:
         if check is None:
             if modality is None or endpoint is None or model is None or out is None:
-                raise InputError("A draft needs --modality, --endpoint, --model and --out.")
+                raise InputError("A new codebook needs --modality, --endpoint, --model and --out.")
             api.draft_codebook(
                 chosen.all_classes,
                 modality=modality,

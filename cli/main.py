@@ -85,6 +85,9 @@ class ByReader(TyperGroup):
 
 
 class WithExample(TyperCommand):
+    def format_arguments(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Typer lists them with the options. Newer releases of Click would list them again."""
+
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Example"):
             formatter.write(f"  {self.epilog}\n")  # Unwrapped, to be copied.
@@ -101,7 +104,7 @@ class WithExample(TyperCommand):
 
 app = typer.Typer(
     cls=ByReader,
-    epilog="fedprompt COMMAND --help shows its options and an example.",
+    epilog="Run `fedprompt COMMAND --help` to see a command's options and an example.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -126,7 +129,11 @@ def _options(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Hospitals adapt a frozen image model together, without pooling their images."""
+    """Hospitals adapt a frozen image model together, without pooling their images.
+
+    Each hospital is a site, which trains on its own images. A server, the coordinator, combines
+    what the sites learn. One such training is a study. To see one, run `fedprompt demo`.
+    """
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from fedprompt.cli.display import (
     percent,
     printable,
 )
-from fedprompt.cli.options import DATA_HELP, SetOption, parse_settings
+from fedprompt.cli.options import DATA_HELP, parse_settings, set_option
 from fedprompt.cli.progress import LiveProgress
 from fedprompt.common.errors import InputError, counted
 from fedprompt.common.files.user_files import escape_csv_cell
@@ -28,17 +28,34 @@ from fedprompt.common.files.user_files import escape_csv_cell
 _TRUTHS = {True: "true", False: "false", None: ""}
 
 SourceArgument = Annotated[
-    Path, typer.Argument(help="A run folder, a site's state folder, or an exported model.")
+    Path,
+    typer.Argument(
+        metavar="MODEL", help="A run folder, a site's state folder, or an exported model."
+    ),
 ]
-SiteOption = Annotated[str | None, typer.Option(help="Use this site's personal prompts.")]
-StudyOption = Annotated[str | None, typer.Option(help="At a site with several: which one.")]
+SiteOption = Annotated[
+    str | None, typer.Option(help="Use this site's personal model in place of the global one.")
+]
+StudyOption = Annotated[
+    str | None, typer.Option(help="The study's name, if a site's state folder holds several.")
+]
 BackbonePlaceOption = Annotated[
-    str | None, typer.Option(help="Where the model's backbone is here, as local-dir:FOLDER.")
+    str | None,
+    typer.Option(
+        help="Where the model's backbone is on this machine, if it has moved: local-dir:FOLDER."
+    ),
 ]
 PrecisionOption = Annotated[
-    str, typer.Option(help="fp32 gives the same answer everywhere; bf16 or auto can be faster.")
+    str,
+    typer.Option(
+        help="fp32, bf16 or auto. fp32 gives the same answers on every machine. The others can "
+        "be faster."
+    ),
 ]
 DataArgument = Annotated[str, typer.Argument(help=DATA_HELP)]
+DataSetOption = Annotated[
+    list[str] | None, set_option("Say how to read the data, such as data.image_column=file.")
+]
 _COLUMNS = ("sensitivity", "specificity", "ppv", "npv", "auroc")
 _CALIBRATION = ("observed_over_expected", "calibration_slope", "ece")
 
@@ -57,32 +74,60 @@ def _rare_collections() -> Iterator[None]:
 @_rare_collections()
 def predict(
     run: SourceArgument,
-    paths: Annotated[list[Path], typer.Argument(help="Images, folders, tables or .npz files.")],
+    paths: Annotated[
+        list[Path],
+        typer.Argument(help="Images, folders, tables or .npz files. They need no labels."),
+    ],
     site: SiteOption = None,
     study: StudyOption = None,
     backbone: BackbonePlaceOption = None,
     precision: PrecisionOption = "fp32",
     uncertainty: Annotated[
-        bool, typer.Option("--uncertainty", help="Add the columns candidates and unfamiliar.")
+        bool,
+        typer.Option(
+            "--uncertainty",
+            help="Add two columns. `candidates` lists the classes that cannot be ruled out. "
+            "`unfamiliar` marks a case that is out of distribution. The model must be "
+            "calibrated.",
+        ),
     ] = False,
     flagged: Annotated[
-        bool, typer.Option("--flagged", help="Add the column flagged, by the operating point.")
+        bool,
+        typer.Option(
+            "--flagged",
+            help="Add the column `flagged`: whether the case reaches the model's operating point. "
+            "`fedprompt calibrate --flag` chooses one.",
+        ),
     ] = False,
     uids: Annotated[
-        bool, typer.Option("--uids", help="Add the columns study_uid and series_uid, of DICOM.")
+        bool,
+        typer.Option("--uids", help="Add the DICOM identifiers, as `study_uid` and `series_uid`."),
     ] = False,
     heatmaps: Annotated[
-        Path | None, typer.Option(help="A folder for a picture of each case, which shows why.")
+        Path | None,
+        typer.Option(
+            help="Write a heat map of each case to this folder. It shows which parts of the image "
+            "speak for the predicted class."
+        ),
     ] = None,
     dicom: Annotated[
-        Path | None, typer.Option(help="A folder for each result as a DICOM report and picture.")
+        Path | None,
+        typer.Option(help="Write each result to this folder, as a DICOM report and picture."),
     ] = None,
     store: Annotated[
-        bool, typer.Option("--store", help="Send those DICOM results to the PACS in data.pacs.")
+        bool,
+        typer.Option(
+            "--store",
+            help="Send each result, as DICOM, to the PACS that the setting data.pacs names.",
+        ),
     ] = False,
-    assignments: SetOption = None,
+    assignments: DataSetOption = None,
 ) -> None:
-    """Classify images, volumes or slides. Writes CSV, a row a case: path, label, probabilities."""
+    """Classify images, volumes or slides.
+
+    It prints CSV, with a row for each case. A case is what gets one prediction, such as an image or
+    a CT series. A row has the case's path, its predicted label, and the probability of each class.
+    """
     model = _open_model(run, site, study, backbone)
     if flagged and not (model.calibration and model.calibration.operating_point):
         raise InputError(
@@ -156,7 +201,11 @@ def export(
     site: SiteOption = None,
     study: StudyOption = None,
 ) -> None:
-    """Write a trained model as one file: safetensors for `predict`, or ONNX for ONNX Runtime."""
+    """Save a trained model as one file.
+
+    A .safetensors file is for fedprompt's own commands, such as `fedprompt predict`. An .onnx file
+    includes the backbone, and runs in ONNX Runtime.
+    """
     model = _open_model(run, site, study)
     whose = f"personal model of {model.site}" if model.site else "global model"
     echo(f"Wrote {model.export(out)}: the {whose} after round {model.round}.")
@@ -182,14 +231,22 @@ def evaluate(
     model: SourceArgument,
     data: DataArgument,
     as_json: Annotated[bool, typer.Option("--json", help="Print all scores as JSON.")] = False,
-    out: Annotated[Path | None, typer.Option(help="A new folder for a report and tables.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Also write a report and tables to this new folder.")
+    ] = None,
     site: SiteOption = None,
     study: StudyOption = None,
     backbone: BackbonePlaceOption = None,
     precision: PrecisionOption = "fp32",
-    assignments: SetOption = None,
+    assignments: Annotated[
+        list[str] | None,
+        set_option("Say how to read the data (data.*), or choose evidence.subgroups."),
+    ] = None,
 ) -> None:
-    """Score a model on labelled data, but for the patients whom its study is known to have used."""
+    """Score a model on labelled data.
+
+    Patients whom the model's study is known to have trained or calibrated on are left out.
+    """
     from fedprompt.api.models import require_unused
 
     if out:
@@ -213,18 +270,30 @@ def calibrate(
     data: DataArgument,
     out: Annotated[Path, typer.Option(help="The new model file, .safetensors or .onnx.")],
     flag: Annotated[
-        str | None, typer.Option(help="A class to choose an operating point for.")
+        str | None,
+        typer.Option(
+            help="Also choose an operating point for this class: the probability above which a "
+            "case is flagged."
+        ),
     ] = None,
     sensitivity: Annotated[
-        float | None, typer.Option(help="That the operating point is to have (default: 0.95).")
+        float | None,
+        typer.Option(
+            help="The share of that class's cases that the operating point should flag (default: "
+            "0.95)."
+        ),
     ] = None,
     site: SiteOption = None,
     study: StudyOption = None,
     backbone: BackbonePlaceOption = None,
     precision: PrecisionOption = "fp32",
-    assignments: SetOption = None,
+    assignments: DataSetOption = None,
 ) -> None:
-    """Calibrate a model on labelled images that it was not trained on."""
+    """Calibrate a model's probabilities on labelled images.
+
+    Afterwards a probability of 80% should be right about 8 times in 10. Use images that the model
+    was not trained on. The calibrated model is saved as a new file.
+    """
     if out.exists():
         raise InputError(f"{out} already exists. Give the model a new file name.")
     opened = _open_model(model, site, study, backbone)

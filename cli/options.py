@@ -18,31 +18,60 @@ _FLAG_SETTINGS = {
     "ray_address": "compute.ray_address",
 }
 
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-KitOption = Annotated[Path, typer.Option(help="The coordinator's kit, KITS/server.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON, for scripts.")]
+KitOption = Annotated[Path, typer.Option(help="The coordinator's kit, such as kits/server.")]
 LeadKitOption = Annotated[Path, typer.Option(help="A lead's kit, or the coordinator's own.")]
-StudyArgument = Annotated[Path | None, typer.Argument(help="A study file. Flags override it.")]
-DATA_HELP = "Class folders, a label table (CSV, TSV, xlsx), an .npz file, or public:NAME."
+StudyArgument = Annotated[
+    Path | None, typer.Argument(help="A TOML file with the study's settings. Flags override it.")
+]
+DATA_HELP = (
+    "The labelled images: a folder with a subfolder for each class, a label table "
+    "(CSV, TSV or xlsx), an .npz file, or public:NAME for a public data set."
+)
 DataOption = Annotated[str | None, typer.Option(help=DATA_HELP)]
 ClientsOption = Annotated[int | None, typer.Option(help="How many sites to simulate.")]
-BACKBONE_HELP = "hf:REPOSITORY, timm:NAME, local-dir:FOLDER, an open_clip NAME:TAG, or vit-minilm."
+BACKBONE_HELP = (
+    "The pretrained model: NAME:TAG for open_clip, hf:REPOSITORY for Hugging Face, "
+    "timm:NAME, local-dir:FOLDER, or vit-minilm."
+)
 BackboneOption = Annotated[
-    str | None, typer.Option(help=f"{BACKBONE_HELP} Default: ViT-B-32:openai.")
+    str | None, typer.Option(help=f"{BACKBONE_HELP} The default is ViT-B-32:openai.")
 ]
 ModelOption = Annotated[
     Path | None,
-    typer.Option(help="Train nothing: score this run or exported model on all the sites' images."),
+    typer.Option(
+        help="A run folder or an exported model to validate. The study then trains nothing, "
+        "and scores that model on all of the sites' images."
+    ),
 ]
 RoundsOption = Annotated[int | None, typer.Option(help="How many rounds to train.")]
-WorkersOption = Annotated[int | None, typer.Option(help="Processes that play the sites.")]
-RayAddressOption = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="Run on this Ray cluster.")
+WorkersOption = Annotated[
+    int | None,
+    typer.Option(
+        help="How many processes run the simulated sites (default: what the machine fits)."
+    ),
 ]
-SeedOption = Annotated[int | None, typer.Option(help="Fixes every random choice.")]
+RayAddressOption = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="Run the simulated sites on this Ray cluster."),
+]
+SeedOption = Annotated[
+    int | None, typer.Option(help="The seed of the study's random choices (default: 0).")
+]
 SetOption = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Any setting, such as training.epochs=2."),
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Change one setting, such as training.epochs=2. Can be repeated. It overrides the "
+        "study file and the other flags.",
+    ),
 ]
+
+
+def set_option(help_text: str) -> Any:
+    """`--set`, for a command that takes only some settings."""
+    return typer.Option("--set", metavar="KEY=VALUE", help=f"{help_text} Can be repeated.")
 
 
 def flag_settings(context: typer.Context) -> dict[str, Any]:

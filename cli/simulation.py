@@ -29,6 +29,7 @@ from fedprompt.cli.options import (
     WorkersOption,
     flag_settings,
     parse_settings,
+    set_option,
 )
 from fedprompt.cli.progress import LiveProgress
 from fedprompt.cli.stopping import stopping_cleanly
@@ -37,22 +38,29 @@ from fedprompt.common.methods import registry
 if TYPE_CHECKING:
     from fedprompt.simulation.probe import SiteAlone
 
+_INSTALLED = ", ".join(registry.installed())
 MethodOption = Annotated[
     str | None,
-    typer.Option(
-        help=f"One of {', '.join(registry.installed())}. The default is {registry.DEFAULT_METHOD}."
-    ),
+    typer.Option(help=f"The method to run (default: {registry.DEFAULT_METHOD}): {_INSTALLED}."),
 ]
 _METHODS = (
-    f"Some of {', '.join(registry.installed())}, joined by commas (default: all). METHOD-LABEL is "
-    "a variant of a method, with settings of its own."
+    f"The methods to compare, joined by commas (default: all): {_INSTALLED}. To run one method "
+    "with different settings, add a label to its name, as in capt,capt-fast."
 )
-_SET = "Any setting. As NAME:KEY=VALUE, it is for that method or variant alone."
+_SET = (
+    "Change one setting for all methods, such as rounds=10. With a method's name in front, as in "
+    "capt-fast:rounds=5, it is for that one alone."
+)
 
 
 def simulate(
     context: typer.Context,
-    out: Annotated[Path, typer.Option(help="The run folder: new or empty, unless resuming.")],
+    out: Annotated[
+        Path,
+        typer.Option(
+            help="The folder for the results. It must be new or empty, unless you resume."
+        ),
+    ],
     study: StudyArgument = None,
     method: MethodOption = None,
     data: DataOption = None,
@@ -68,7 +76,11 @@ def simulate(
         bool, typer.Option("--resume", help="Go on from the last finished round in --out.")
     ] = False,
 ) -> None:
-    """Run a study with simulated sites on Flower's Ray engine."""
+    """Run a study with simulated sites.
+
+    It divides one data set among the sites, trains, and writes the model and a report to --out. The
+    sites run on Flower's simulation engine, which uses Ray.
+    """
     settings = flag_settings(context) | parse_settings(assignments)
     with stopping_cleanly(lambda: _how_to_resume([out])), LiveProgress() as progress:
         run = api.simulate(study, out=out, settings=settings, resume=resume, observer=progress)
@@ -79,11 +91,11 @@ def demo(
     context: typer.Context,
     method: MethodOption = None,
     out: Annotated[
-        Path | None, typer.Option(help="The run folder (default: runs/demo-METHOD).")
+        Path | None, typer.Option(help="The folder for the results (default: runs/demo-METHOD).")
     ] = None,
     assignments: SetOption = None,
 ) -> None:
-    """Run a federation on the bundled sample of Fashion-MNIST."""
+    """Run a small simulated study on a bundled sample of Fashion-MNIST."""
     settings = flag_settings(context) | parse_settings(assignments)
     earlier = set(Path("runs").glob("demo-*"))
 
@@ -122,18 +134,26 @@ def _print_gains(found: "Sequence[SiteAlone]", summary: dict[str, Any]) -> None:
 
 def partition(
     context: typer.Context,
-    out: Annotated[Path, typer.Option(help="Gets a data folder for each site.")],
+    out: Annotated[Path, typer.Option(help="The folder in which each site's data folder is made.")],
     study: StudyArgument = None,
     data: DataOption = None,
     clients: ClientsOption = None,
     seed: SeedOption = None,
-    assignments: SetOption = None,
-    from_demo: Annotated[bool, typer.Option("--demo", help="Use the bundled sample.")] = False,
+    assignments: Annotated[
+        list[str] | None, set_option("Change one setting, such as partition.alpha=0.1.")
+    ] = None,
+    from_demo: Annotated[
+        bool, typer.Option("--demo", help="Use the bundled sample of Fashion-MNIST as the data.")
+    ] = False,
     if_missing: Annotated[
         bool, typer.Option("--if-missing", help="Skip the sites whose folder is not empty.")
     ] = False,
 ) -> None:
-    """Write the sites that `simulate` would make as data folders, to rehearse a deployment."""
+    """Split a data set into a folder for each site.
+
+    The sites are those that `fedprompt simulate` would make. Use the folders to rehearse a real
+    deployment.
+    """
     settings = flag_settings(context) | parse_settings(assignments)
     for site in api.partition(
         study, out=out, settings=settings, demo=from_demo, if_missing=if_missing
@@ -143,10 +163,17 @@ def partition(
 
 def compare(
     context: typer.Context,
-    out: Annotated[Path, typer.Option(help="A new folder, or a comparison to go on with.")],
+    out: Annotated[
+        Path,
+        typer.Option(
+            help="A new folder for the results, or that of an earlier comparison to continue."
+        ),
+    ],
     study: StudyArgument = None,
     methods: Annotated[str | None, typer.Option(help=_METHODS)] = None,
-    seeds: Annotated[int | None, typer.Option(help="Runs of each method (default: 3).")] = None,
+    seeds: Annotated[
+        int | None, typer.Option(help="How many seeds to run each method with (default: 3).")
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="The first seed (default: 0).")] = None,
     data: DataOption = None,
     backbone: BackboneOption = None,
@@ -154,15 +181,21 @@ def compare(
     rounds: RoundsOption = None,
     workers: WorkersOption = None,
     ray_address: RayAddressOption = None,
-    assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help=_SET)
-    ] = None,
+    assignments: Annotated[list[str] | None, set_option(_SET)] = None,
     validation: Annotated[
         bool | None,
-        typer.Option("--validation/--test", help="The scores to show from now on; at first, test."),
+        typer.Option(
+            "--validation/--test",
+            help="Show the validation scores while you tune, or the test scores. The comparison "
+            "remembers your choice. A new one shows the test scores.",
+        ),
     ] = None,
 ) -> None:
-    """Run several methods over several seeds, on identical splits, and tabulate their scores."""
+    """Compare several methods, each with several seeds.
+
+    All methods get identical splits of the data. Their scores are printed, and written to --out as
+    a table and a report.
+    """
     settings = flag_settings(context)
     for assignment in assignments or []:
         name, colon, _ = assignment.partition("=")[0].rpartition(":")
@@ -195,9 +228,14 @@ def compare(
 
 def report(
     run: Annotated[Path, typer.Argument(help="A run folder or a comparison, finished or not.")],
-    out: Annotated[Path | None, typer.Option(help="The file (default: RUN/report.html).")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The file to write (default: RUN/report.html).")
+    ] = None,
 ) -> None:
-    """Write a run's report: one HTML file that opens with no network."""
+    """Write the report of a run or a comparison.
+
+    The report is one HTML file, which opens without a network.
+    """
     from fedprompt.api.comparisons import is_comparison
 
     results = api.load_comparison(run) if is_comparison(run) else api.load_run(run)

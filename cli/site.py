@@ -9,49 +9,83 @@ import typer
 
 from fedprompt.cli import api
 from fedprompt.cli.display import echo, print_json, privacy_unit_line
-from fedprompt.cli.options import JsonOption, parse_settings
+from fedprompt.cli.options import JsonOption, parse_settings, set_option
 from fedprompt.cli.progress import as_a_service
 
 StateArgument = Annotated[Path, typer.Argument(help="The site's state folder.")]
 CodeArgument = Annotated[str, typer.Argument(help="The study's code, from `fedprompt studies`.")]
-ByOption = Annotated[str | None, typer.Option(help="Who decides (default: the system's user).")]
+ByOption = Annotated[
+    str | None, typer.Option(help="Your name, for the audit log (default: your login name).")
+]
 
 _UNCOVERED = re.compile("exact (trained|sums)")
 
 
 def keygen(
-    out: Annotated[Path, typer.Option(help="The private key's file.")] = Path("site.key"),
+    out: Annotated[Path, typer.Option(help="The file to write the private key to.")] = Path(
+        "site.key"
+    ),
 ) -> None:
-    """Make a site's own key, so that the coordinator never sees the private half."""
+    """Make a site's own key pair.
+
+    Send the public key to the coordinator, and put the private key into your kit. The coordinator
+    then never sees the private key.
+    """
     public = api.keygen(out)
     echo(f"Send {public} to the coordinator. Put {out} into your kit as site.key.")
 
 
 def site(
-    kit: Annotated[Path, typer.Argument(help="This site's kit.")],
-    data: Annotated[Path, typer.Option(help="This site's images. They are only ever read.")],
-    state: Annotated[Path, typer.Option(help="Where personal prompts, the cache and logs go.")],
+    kit: Annotated[
+        Path,
+        typer.Argument(help="This site's kit, the folder of credentials from the coordinator."),
+    ],
+    data: Annotated[
+        Path,
+        typer.Option(
+            help="This site's labelled images, such as a folder with a subfolder for each class, "
+            "or a label table. They are never changed."
+        ),
+    ],
+    state: Annotated[
+        Path,
+        typer.Option(
+            help="The site's state folder, where it keeps its policy, models, cache and logs."
+        ),
+    ],
     backbone: Annotated[
-        list[str] | None, typer.Option(help="Install this backbone before joining. Repeats.")
+        list[str] | None,
+        typer.Option(help="Install this backbone before connecting. Can be repeated."),
     ] = None,
     policy: Annotated[
         str | None,
-        typer.Option(help="`default`, `strict` or a file. It replaces STATE/policy.toml."),
+        typer.Option(
+            help="The rules on what may leave the site: a TOML file, `default` or `strict`. It "
+            "replaces the policy that is stored in the state folder."
+        ),
     ] = None,
     assignments: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="A compute.* key, or a local data.* key."),
+        set_option(
+            "Change a setting of this machine or of its files, such as compute.device=cpu or "
+            "data.label_column=diagnosis."
+        ),
     ] = None,
     linger: Annotated[
         bool,
         typer.Option(
             "--linger",
-            help="Under a restart policy: after an error, idle for 5 minutes before exiting, "
-            "and for good once revoked.",
+            help="Keep Docker or systemd from restarting the site in a tight loop. After an error "
+            "it waits 5 minutes before it exits. If it was revoked, it waits until it is "
+            "stopped.",
         ),
     ] = False,
 ) -> None:
-    """Run a hospital's site."""
+    """Run a hospital's site.
+
+    It connects to the coordinator, and takes part in the studies that its policy allows. It keeps
+    running until you stop it.
+    """
     settings = parse_settings(assignments)
     with as_a_service(linger) as log:
         api.serve_site(
@@ -67,10 +101,15 @@ def site(
 
 def studies(
     state: StateArgument,
-    every: Annotated[bool, typer.Option("--all", help="Describe decided ones too.")] = False,
+    every: Annotated[
+        bool, typer.Option("--all", help="Also describe the studies that are already decided.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Show the studies that a site has been asked to approve, and what each would send."""
+    """List the studies that a site has been asked to approve.
+
+    It gives each study's code. For a study that is waiting, it says what would leave the site.
+    """
     found = api.proposals(state)
     if as_json:
         print_json(found)
@@ -86,12 +125,18 @@ def studies(
 
 
 def approve(state: StateArgument, code: CodeArgument, by: ByOption = None) -> None:
-    """Let a study run at this site. The site need not be restarted."""
+    """Let a study run at this site.
+
+    The site need not be restarted.
+    """
     echo(f"Approved {api.approve(state, code, by=by).name}.")
 
 
 def decline(state: StateArgument, code: CodeArgument, by: ByOption = None) -> None:
-    """Refuse a study, or withdraw from one that is under way."""
+    """Refuse a study, or withdraw an earlier approval.
+
+    This also works while the study is under way. What has already left cannot be called back.
+    """
     echo(f"Declined {api.decline(state, code, by=by).name}. It gets nothing more.")
 
 
@@ -99,14 +144,20 @@ def audit(
     state: StateArgument,
     expect: Annotated[
         str | None,
-        typer.Option(help="The last hash of an earlier audit, which must still be there."),
+        typer.Option(
+            help="The last hash that an earlier audit printed. The audit fails if the log no "
+            "longer holds it."
+        ),
     ] = None,
     as_json: JsonOption = False,
     out: Annotated[
-        Path | None, typer.Option(help="Also write a page to file, as FILE.html.")
+        Path | None, typer.Option(help="Also write the result to this HTML file, to print or keep.")
     ] = None,
 ) -> None:
-    """Verify a site's audit log, and sum up what has left. Exits with 1 unless it is intact."""
+    """Verify a site's audit log, and sum up what has left the site.
+
+    The exit code is 1 if the log is not intact.
+    """
     found = api.write_audit(state, out, expect=expect) if out else api.audit(state, expect=expect)
     if as_json:
         print_json(found)
@@ -115,7 +166,10 @@ def audit(
 
 
 def repair(state: StateArgument) -> None:
-    """Let a stopped site go on whose audit log or privacy ledger is damaged. Nothing is deleted."""
+    """Repair a site's damaged audit log or privacy ledger.
+
+    Stop the site first. Afterwards it can start again. The damaged files are kept.
+    """
     echo(*api.repair(state) or ["Nothing is damaged."])
 
 

@@ -16,7 +16,8 @@ from fedprompt.client.privacy.accounting import Charge
 from fedprompt.client.privacy.gradients import noised_backward
 from fedprompt.common.observer import Advanced
 from fedprompt.common.seeding import generator
-from fedprompt.common.settings.study import Study, TrainingSettings
+from fedprompt.common.settings.study import Study
+from fedprompt.common.settings.training import TrainingSettings
 
 # Of a case with more, each step takes so many at random. Their mean stands in for the case's.
 IMAGES_A_STEP = 8

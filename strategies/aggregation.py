@@ -10,7 +10,7 @@ import numpy as np
 
 from fedprompt.common.files.storage import Array, Arrays
 from fedprompt.common.queries.training import Bucket, Buckets, Weighted
-from fedprompt.common.settings.study import RobustSettings
+from fedprompt.common.settings.training import RobustSettings
 
 # An `auto` bound, in medians of the round's norms.
 _AUTO_BOUND = 1.5

@@ -1,6 +1,8 @@
 """What a site agrees to. The file lies at the site, and no message can change it."""
 
 import json
+import re
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -8,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 import tomlkit
 from pydantic import (
     BeforeValidator,
+    ConfigDict,
     Field,
     PositiveInt,
     ValidationError,
@@ -22,7 +25,8 @@ from fedprompt.common.language.names import fold_name
 from fedprompt.common.methods import registry
 from fedprompt.common.settings.loading import backbone_name, spelled
 from fedprompt.common.settings.section import Section
-from fedprompt.common.settings.study import Delta, Epsilon, Study
+from fedprompt.common.settings.study import Study
+from fedprompt.common.settings.training import Delta, Epsilon
 from fedprompt.common.statistics.evidence.subgroups import DEFAULT_GROUPS, Subgroup, parse_subgroups
 from fedprompt.common.wire.masking import FEWEST_SITES, Topic
 from fedprompt.common.wire.messages import Rule
@@ -31,31 +35,6 @@ POLICY_NAME = "policy.toml"
 _DIGEST = "^[0-9a-f]{64}$"
 # With more, the noise is too slight to hide a patient, unless the site has set a higher limit.
 _MOST_EPSILON, _MOST_TOTAL_EPSILON = 10, 20
-
-_MEANINGS = {
-    "format": "The version of this file's format.",
-    "methods": "The methods that a study may use.",
-    "backbones": "The backbones that a study may use.",
-    "max_values": "The most numbers that one message's tensors may hold.",
-    "min_train_images": "The fewest images that the site trains on.",
-    "label_counts": "Whether label counts and confusion counts may leave.",
-    "min_count": "The fewest patients, other than none, whose count may leave without a mask.",
-    "feature_sums": 'Whether sums of images\' features may leave: "none", "masked" or "clear".',
-    "min_summed_class": "A class with fewer patients is left out of those sums and of training.",
-    "min_summed_images": "The fewest images that those sums may hold.",
-    "totals_to_sites": "Whether other sites may get the totals that hold this site's sums.",
-    "score_histograms": "Whether histograms of the model's scores may leave.",
-    "subgroups": "The columns, with their values or limits, by which scores may be reported.",
-    "min_subgroup": "A subgroup with fewer patients is withheld.",
-    "approval": "Whether each study waits until someone here has approved it.",
-    "masking": "Demands that a study is masked, so that the coordinator sees only totals.",
-    "min_roster": "The fewest sites of a masked study.",
-    "roster": "The digest that a masked study's roster must have.",
-    "own_scores": "Whether this site's own scores may leave in a masked study.",
-    "max_epsilon": "Demands differential privacy, with at most this epsilon for one study.",
-    "total_epsilon": 'The limit for all studies together. If "any", max_epsilon is that too.',
-    "max_delta": "The largest delta of a study, and the delta at which the total is counted.",
-}
 
 
 class DeclinedError(Exception):
@@ -67,32 +46,93 @@ class DeclinedError(Exception):
 
 
 class Policy(Section):
-    format: int = Field(default=1, ge=1, le=1)
+    """A rule's docstring is its entry in the manual, and its comment in the stored file."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    format: int = Field(default=1, ge=1, le=1, examples=[1])
+    """The version of the policy file's layout. You can leave it out."""
     # They need not be installed yet.
-    methods: tuple[Annotated[str, Field(pattern=f"^{registry.NAME}$")], ...] | None = None
-    backbones: tuple[Annotated[str, Field(min_length=1)], ...] | None = None
-    max_values: PositiveInt | None = None
-    min_train_images: PositiveInt = 10
-    label_counts: bool = True
-    min_count: PositiveInt = 3
-    feature_sums: Literal["none", "masked", "clear"] = "none"
-    min_summed_class: PositiveInt = 3
-    min_summed_images: PositiveInt = 20
-    totals_to_sites: bool = False
-    score_histograms: bool = True
-    subgroups: tuple[str, ...] | None = tuple(DEFAULT_GROUPS)
-    min_subgroup: PositiveInt = 10
-    approval: bool = False
-    masking: bool = False
-    min_roster: int = Field(default=FEWEST_SITES, ge=FEWEST_SITES)
+    methods: tuple[Annotated[str, Field(pattern=f"^{registry.NAME}$")], ...] | None = Field(
+        default=None, examples=[["fedmap", "oneshot"]]
+    )
+    """The methods of training that a study may use."""
+    backbones: tuple[Annotated[str, Field(min_length=1)], ...] | None = Field(
+        default=None, examples=[["ViT-B-32:openai"]]
+    )
+    """The backbones that a study may use. A backbone is the published image model on which a study
+    builds.
+    """
+    max_values: PositiveInt | None = Field(default=None, examples=[100000])
+    """The most numbers that the arrays of one message may hold. It limits how much can leave at
+    once.
+    """
+    min_train_images: PositiveInt = Field(default=10, examples=[50])
+    """The site declines a study that would train on fewer images than this."""
+    label_counts: bool = Field(default=True, examples=[False])
+    """Whether the site tells how many images it has of each class (each diagnosis, say), and how
+    many of them the model gets right. If false, it also declines the studies that need such counts:
+    CAPT, any with sums of features, and `hybrid` under differential privacy.
+    """
+    min_count: PositiveInt = Field(default=3, examples=[5])
+    """A [count](docs/guides/policy-and-audit.md#counts) of fewer patients than this does not leave
+    in a form that the coordinator can read. A count of zero may.
+    """
+    feature_sums: Literal["none", "masked", "clear"] = Field(default="none", examples=["masked"])
+    """Whether [sums of features](docs/guides/policy-and-audit.md#sums-of-features) may leave.
+    `"none"` forbids them. `"masked"` allows them in a study with secure aggregation. `"clear"`
+    allows them in any study.
+    """
+    min_summed_class: PositiveInt = Field(default=3, examples=[5])
+    """A class with fewer patients than this is
+    [left out](docs/guides/policy-and-audit.md#small-classes) of training and of sums.
+    """
+    min_summed_images: PositiveInt = Field(default=20, examples=[100])
+    """The site declines to send a sum of fewer images than this."""
+    totals_to_sites: bool = Field(default=False, examples=[True])
+    """Whether the other sites may get the totals of the sums of features. Only a study with
+    `oneshot.leave_one_out` needs that.
+    """
+    score_histograms: bool = Field(default=True, examples=[False])
+    """Whether the site tells how many cases got a low, a middling or a high probability from the
+    model. The study needs that for its [clinical scores](docs/guides/evidence.md), and to correct
+    the model's probabilities. If false, both go without this site.
+    """
+    subgroups: tuple[str, ...] | None = Field(default=tuple(DEFAULT_GROUPS), examples=[["sex"]])
+    """The [groups of patients](docs/guides/policy-and-audit.md#subgroups) for which the site
+    reports separate scores. `"any"` lets the study choose them.
+    """
+    min_subgroup: PositiveInt = Field(default=10, examples=[20])
+    """The site withholds the scores of a subgroup with fewer patients than this."""
+    approval: bool = Field(default=False, examples=[True])
+    """If true, each study waits until
+    [a person has approved it](docs/guides/policy-and-audit.md#approval).
+    """
+    masking: bool = Field(default=False, examples=[True])
+    """If true, the site declines every study that lacks secure aggregation."""
+    min_roster: int = Field(default=FEWEST_SITES, ge=FEWEST_SITES, examples=[5])
+    """The fewest sites that a masked total must hold. It cannot be below 3."""
     roster: (
         Annotated[str, BeforeValidator(lambda text: spelled(str(text))), Field(pattern=_DIGEST)]
         | None
-    ) = None
-    own_scores: bool = False
-    max_epsilon: Epsilon | None = None
-    total_epsilon: Epsilon | None = None
-    max_delta: Delta = 1e-5
+    ) = Field(default=None, examples=["DIGEST"])
+    """Demands secure aggregation among exactly one list of sites. Its value is the list's
+    [digest](docs/guides/secure-aggregation.md#checking-who-takes-part), a fingerprint of 64
+    characters.
+    """
+    own_scores: bool = Field(default=False, examples=[True])
+    """Whether the site tells its own scores in a study with secure aggregation."""
+    max_epsilon: Epsilon | None = Field(default=None, examples=[4])
+    """Demands differential privacy, with at most this ε (epsilon) for one study."""
+    total_epsilon: Epsilon | None = Field(default=None, examples=[12])
+    """Demands differential privacy, with at most this ε for all studies together. If it is `"any"`,
+    the value of `max_epsilon` is used here too.
+    """
+    max_delta: Delta = Field(default=1e-5, examples=[1e-6])
+    """The largest δ (delta) that a study may have where privacy is demanded. δ is the small
+    allowance for cases in which the limit ε does not hold. `1e-5` is 1 in 100,000. The site also
+    counts its total ε at this δ.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -257,7 +297,9 @@ class Policy(Section):
         document = tomlkit.document()
         document.add(tomlkit.comment("This site's policy. It is read when the site starts."))
         for key, value in self.model_dump(mode="json").items():
-            document.add(tomlkit.nl()).add(tomlkit.comment(_MEANINGS[key]))
+            document.add(tomlkit.nl())
+            for line in _plain_lines(Policy.model_fields[key].description or ""):
+                document.add(tomlkit.comment(line))
             document[key] = "any" if value is None else value
         storage.write_atomically(folder / POLICY_NAME, tomlkit.dumps(document).encode())
 
@@ -274,8 +316,8 @@ def read_policy(source: str | Path) -> Policy:
         raise InputError(f"The policy {path} is not a file, nor one of: {', '.join(PRESETS)}.")
     rules: dict[str, Any] = {}
     for typed, value in read_mapping(path, "policy").items():
-        if (key := spelled(typed)) not in _MEANINGS:
-            hint = suggestion(key, _MEANINGS) or f" The rules are: {', '.join(_MEANINGS)}."
+        if (key := spelled(typed)) not in (known := Policy.model_fields):
+            hint = suggestion(key, known) or f" The rules are: {', '.join(known)}."
             raise InputError(f"Unknown rule {typed!r} in {path}.{hint}")
         if key in rules:
             raise InputError(f"The rule {key} is given twice in {path}.")
@@ -290,6 +332,12 @@ def read_policy(source: str | Path) -> Policy:
         return policy
     backbones = tuple(backbone_name(name, path.parent) for name in policy.backbones)
     return policy.model_copy(update={"backbones": backbones})
+
+
+def _plain_lines(markdown: str) -> list[str]:
+    """Without links and backticks, and in ASCII, which any editor at a hospital keeps whole."""
+    text = re.sub(r"]\(\S+\)|[\[`]|[εδ] \((\w+)\)", r"\1", markdown)
+    return textwrap.wrap(text.replace("ε", "epsilon").replace("δ", "delta"), 98)
 
 
 def _explain(error: ValidationError, rules: dict[str, Any]) -> str:

@@ -16,10 +16,20 @@ from fedprompt.common.settings.section import NonNegative, Section, TextOrEmpty
 
 class FedMAPSettings(Section):
     codebook: TextOrEmpty | None = None
+    """The [codebook](docs/guides/backbones.md#codebooks) that describes the classes: a file, the
+    name of a built-in one, or `none`. `auto` takes a built-in one if it covers the classes. That
+    default is our choice, and not the paper's.
+    """
     visual_tokens: Count = 1
+    """The number of visual tokens in each layer."""
     visual_depth: Depth = "all"
+    """The depth of the visual prompts."""
     tsa_weight: NonNegative = 10.0
+    """The weight of the loss term that the paper calls TSA. It makes the classes relate to each
+    other as their anchors do.
+    """
     prototype_momentum: float = Field(default=0.9, ge=0, lt=1)
+    """The share of a class's running mean, its prototype, that is kept at each batch."""
 
 
 FEDMAP = Method(

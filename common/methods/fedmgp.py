@@ -29,20 +29,48 @@ _AUTO_GROUPS = 5
 
 class FedMGPSettings(Section):
     groups: Count | Literal["auto"] = 5
+    """The number of groups of prompts that a site keeps. `auto` gives fewer to a site with one or
+    two images a class.
+    """
     shared_groups: Count = 2
+    """The number of groups that a site sends in each round."""
     text_tokens: Count = 2
+    """The number of text tokens in a group."""
     text_depth: Depth = 1
+    """The depth of the text prompts."""
     text_noise: NonNegative = 0.01
+    """The standard deviation of the noise that is added to the first text prompts, so that the
+    groups start out different.
+    """
     visual_tokens: CountOrZero = 2
+    """The number of visual tokens in a group."""
     visual_depth: Depth = 1
+    """The depth of the visual prompts."""
     diversity: Literal["l1", "l2", "cosine", "none"] = "l1"
-    # The authors' form is Euclidean. Runs of release 0.1.0 trained with the mean square.
+    """The distance between groups that the diversity term uses: `l1`, `l2`, `cosine`, or `none` for
+    no such term.
+    """
     l2_form: Literal["mean-square", "euclidean"] = "mean-square"
+    """What `l2` means: the `euclidean` distance, as the authors have it, or the far smaller
+    `mean-square`. A stored run that was trained with the mean square keeps it.
+    """
     diversity_weight: NonNegative = 1.0
+    """The weight of the diversity term in the loss."""
     diversity_sign: Literal["apart", "together"] = "apart"
+    """Whether the term pushes the groups `apart`, as the paper says, or pulls them `together`, as
+    the authors' code does.
+    """
     selection: Literal["similarity", "top", "random", "all"] = "similarity"
+    """How the groups to send are chosen. `similarity` draws them at random, and favours those that
+    resemble the global groups. `top` takes the most similar, `random` draws them evenly, and `all`
+    sends every group.
+    """
     temperature: Positive = 1.0
+    """The softmax temperature of the `similarity` draw. A lower one favours the most similar groups
+    more.
+    """
     paired: bool = False
+    """Makes one draw for text and visual prompts together, in place of one for each."""
 
     @property
     def most_groups(self) -> int:

@@ -14,12 +14,19 @@ from fedprompt.common.settings.section import NonNegative, Positive, Section, Te
 
 class HybridSettings(Section):
     codebook: TextOrEmpty | None = None
+    """The codebook that describes the classes. By default it is `fedmap.codebook`."""
     visual_tokens: CountOrZero = 2
+    """The number of visual tokens in each layer."""
     visual_depth: Depth = "all"
+    """The depth of the visual prompts."""
     anchor_weight: NonNegative = 1.0
+    """The weight of the classes' text in the classifier that training starts from."""
     patch_layers: CountOrZero = 3
+    """The number of upper layers whose patch means are added to the features."""
     offset_rate: Positive = 65.0
+    """How fast the classes' weights are learned."""
     prior_weight: NonNegative = 1.0
+    """Takes the place of `training.prior_weight` for this method."""
 
 
 HYBRID = Method(

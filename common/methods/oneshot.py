@@ -17,10 +17,23 @@ Views = Annotated[int, Field(ge=1, le=8)]
 
 class OneShotSettings(Section):
     layers: LayerNumbers | Literal["auto"] = "auto"
+    """The layers whose features are used, such as `[6, 8]`. `auto` takes those at a half, three
+    quarters and the end of the backbone.
+    """
     views: Views = 1
+    """Uses up to 8 rotated and mirrored copies of each image. Keep it at 1 where left and right
+    matter.
+    """
     shrinkage: Annotated[float, Field(ge=1e-4, le=1e6)] | Literal["auto"] = "auto"
-    # A simulation settles "auto". Elsewhere it means no.
+    """How strongly the covariance is regularised, from 0.0001 to 10⁶. `auto` chooses on the
+    validation images.
+    """
     leave_one_out: bool | Literal["auto"] = "auto"
+    """Also measures [what each site gains by
+    joining](docs/guides/evidence.md#what-a-site-gains-by-joining). `auto` does so in a simulation
+    of up to 8 sites, unless it has secure aggregation, `folds` or a policy that forbids it. In a
+    real study `auto` means false.
+    """
 
 
 ONESHOT = Method(
@@ -36,5 +49,7 @@ ONESHOT = Method(
     sums_features=True,
     tasks=ALL_TASKS,
     trains=False,
-    under_masking={"leave_one_out": (False, "leaving a site out shows it the others' totals")},
+    under_masking={
+        "leave_one_out": (False, "oneshot.leave_one_out shows each site the total of the others")
+    },
 )

@@ -8,8 +8,13 @@ from fedprompt.common.settings.section import Section
 
 class PromptFLSettings(Section):
     text_tokens: Count = 4
+    """The number of learned tokens before a class's name."""
     text_depth: Depth = 1
+    """The depth of the text prompts."""
     text_start: Literal["words", "random"] = "words"
+    """Whether the tokens start as the `words` of the sentence or at `random`. The other papers use
+    16 random tokens as their baseline.
+    """
 
 
 PROMPTFL = Method(

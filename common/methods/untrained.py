@@ -10,9 +10,15 @@ from fedprompt.common.settings.section import Positive, Section
 
 class ProbeSettings(Section):
     penalty: Positive | Literal["auto"] = "auto"
+    """The L2 penalty of the logistic regression, which multiplies half the sum of the squared
+    weights. `auto` chooses on the validation images.
+    """
     patch_layers: CountOrZero = 0
-    # If set, the probe reads the features that `oneshot` takes from these layers.
+    """Adds the patch means of this many layers to the features, as `hybrid` does."""
     layers: LayerNumbers | Literal["auto"] | None = None
+    """Uses the features that `oneshot` would take from these layers. It cannot be combined with
+    `probe.patch_layers`.
+    """
 
 
 ZEROSHOT = Method(

@@ -6,7 +6,9 @@ from fedprompt.common.settings.section import Section
 
 class VPTSettings(Section):
     visual_tokens: Count = 1
+    """The number of visual tokens in each layer."""
     visual_depth: Depth = "all"
+    """The depth of the visual prompts."""
 
 
 VPT = Method(

@@ -76,7 +76,7 @@ def inherit_from_model(stored: Values, given: Values) -> Values:
         is_same = value == stored.get(key) or (key == "classes" and (*value,) == stored[key])
         if not key.startswith(_FREE_OF_THE_MODEL) and not is_same:
             raise InputError(
-                f"A study of a given model trains nothing, and keeps the model's {key} = "
+                f"A study that validates a model trains nothing, so it keeps the model's {key} = "
                 f"{stored.get(key)!r}. Leave that setting out."
             )
     kept = (

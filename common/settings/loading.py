@@ -112,7 +112,9 @@ def read_study_file(path: Path | None) -> tuple[Values, dict[str, Values]]:
                 raise InputError(f"[only.{name}] is given twice in {path}.")
             only[name] = _file_values(table, path.parent)
             if "method" in only[name]:
-                raise InputError(f"[only.{name}] in {path} cannot set the method: its name does.")
+                raise InputError(
+                    f"[only.{name}] in {path} cannot set the method. The table's name chooses it."
+                )
     return _file_values(content, path.parent), only
 
 
@@ -257,9 +259,9 @@ def _known_key(typed: str) -> str:
         example = next(iter(_sections()[key].model_fields))
         raise InputError(f"{typed!r} is a section. Set one of its keys, such as '{key}.{example}'.")
     if key.startswith("data.aliases."):
-        raise InputError("Give all aliases at once, such as data.aliases=mel=melanoma,nv=nevus.")
+        raise InputError("Give all aliases at once, as in data.aliases=mel=melanoma,nv=nevus.")
     if key.startswith("wording.names."):
-        raise InputError("Give all names at once, such as wording.names=mel=melanoma,nv=mole.")
+        raise InputError("Give all names at once, as in wording.names=mel=melanoma,nv=mole.")
     elsewhere = [known for known in fields() if known.split(".")[-1] == key.split(".")[-1]]
     section, _, last = key.rpartition(".")
     if elsewhere:

@@ -9,12 +9,13 @@ from fedprompt.common.methods import registry
 from fedprompt.common.methods.registry import DEFAULT_METHOD
 from fedprompt.common.methods.spec import Capability, Method
 from fedprompt.common.settings.defaults import Values
-from fedprompt.common.settings.study import RobustSettings, Study
+from fedprompt.common.settings.study import Study
+from fedprompt.common.settings.training import RobustSettings
 from fedprompt.common.wire.masking import FEWEST_SITES, MOST_SITES
 
 # The prefix of backbones that have no text tower, which even a coordinator can tell.
 TIMM = "timm:"
-_NO_MASKING = "secure_aggregation cannot be had here: "
+_NO_MASKING = "This study cannot use secure_aggregation: "
 
 
 class Conflict(NamedTuple):
@@ -30,12 +31,13 @@ class Conflict(NamedTuple):
 CONFLICTS = (
     Conflict(
         lambda s: s.is_private and not (s.spec.trains or s.spec.sums_features),
-        "{study.method} has no training that privacy.epsilon could protect.",
+        "{study.method} has no training that privacy.epsilon could protect. Leave it out.",
     ),
     Conflict(
         lambda s: s.secure_aggregation and s.site_fraction < 1,
-        _NO_MASKING + "sums over changing sites give away their differences. Set "
-        "site_fraction = 1.",
+        _NO_MASKING
+        + "every site must train in every round. Otherwise, subtracting one round's total "
+        "from another's could reveal a site's update. Set site_fraction = 1.",
     ),
     Conflict(
         lambda s: s.task not in s.spec.tasks,
@@ -45,19 +47,21 @@ CONFLICTS = (
     ),
     Conflict(
         lambda s: s.folds and not s.spec.sums_features,
-        "folds needs --method oneshot, which gets every fold's model from one pass over the "
-        "images. {study.method} would have to train each anew.",
+        "folds needs --method oneshot, which fits the models of all folds in one pass "
+        "over the images. {study.method} would have to be trained again for each fold.",
         at_sites=True,
     ),
     Conflict(
         lambda s: s.folds and s.is_private,
-        "folds cannot go with privacy.epsilon: each patient would pay for both training and "
-        "testing. Leave one of them out.",
+        "folds cannot go with privacy.epsilon. Cross-validation uses each patient for "
+        "both training and testing, and would spend their privacy budget on both. Leave "
+        "one of the two settings out.",
         at_sites=True,
     ),
     Conflict(
         lambda s: s.folds and s.leaves_one_out,
-        "oneshot.leave_one_out scores test patients, and with folds none are held out.",
+        "oneshot.leave_one_out needs test patients, and a study with folds holds none "
+        "out. Leave one of the two settings out.",
         at_sites=True,
     ),
     Conflict(
@@ -72,8 +76,8 @@ CONFLICTS = (
     ),
     Conflict(
         lambda s: s.sums_features and s.partition.novel_classes,
-        "Sums of features say nothing of a class that no site trains on, so oneshot and "
-        'anchors = "measured" cannot have partition.novel_classes.',
+        'partition.novel_classes cannot go with oneshot or anchors = "measured". These '
+        "learn each class from its training images, and a novel class has none.",
     ),
     Conflict(
         lambda s: (
@@ -82,14 +86,15 @@ CONFLICTS = (
             and s.training.prior_weight
             and not s.spec.key("prior_weight")
         ),
-        "training.prior_weight would let a site's exact counts shape its prompts, which "
-        "privacy.epsilon does not cover. Set it to 0, or use hybrid, which has noised counts.",
+        "training.prior_weight uses a site's exact class counts, which privacy.epsilon "
+        "does not protect. Set it to 0, or use the method hybrid, which adds noise to the "
+        "counts.",
         at_sites=True,
     ),
     Conflict(
         lambda s: s.is_private and s.training.centring,
-        "training.centring would carry one image into another's gradient, which "
-        "privacy.epsilon does not cover. Set it to 0.",
+        "training.centring makes each image's gradient depend on the others in its batch, "
+        "which breaks the guarantee of privacy.epsilon. Set it to 0.",
         at_sites=True,
     ),
 )
@@ -120,7 +125,7 @@ def unused_settings(method: Method) -> dict[str, str]:
     """The settings that a method cannot honour: the start of each key, and the reason."""
     unused = dict(method.unused_settings)
     if not method.takes_measured_anchors:
-        unused["anchors"] = "it does not take its classes from anchors"
+        unused["anchors"] = "it has no anchors to measure"
     if method.reference:
         keys = ("secure_aggregation", "robust.", "training.server_momentum")
         unused |= dict.fromkeys(keys, "it is a baseline that combines no updates")
@@ -157,7 +162,9 @@ def require_roster(study: Study, sites: int) -> None:
     if study.secure_aggregation and not FEWEST_SITES <= sites <= MOST_SITES:
         raise InputError(
             f"secure_aggregation takes {FEWEST_SITES} to {MOST_SITES} sites, and there are "
-            f"{sites}. Of two, each could subtract its own share and have the other's."
+            f"{sites}."
+            + " With two, each could subtract its own update from the total to get the other's."
+            * (sites < FEWEST_SITES)
         )
 
 

@@ -61,7 +61,11 @@ Pairs = Annotated[tuple[tuple[Text, Text], ...], ENTRIES]
 
 
 class Section(BaseModel):
-    """One table of a study file. It is immutable, and refuses keys that it does not know."""
+    """One table of a study file. It is immutable, and refuses keys that it does not know.
+
+    The docstring below a field is its entry in the manual, which `make reference` copies there.
+    It is Markdown, with links from the root of the repository.
+    """
 
     model_config = ConfigDict(
         frozen=True,

@@ -1,4 +1,4 @@
-"""The schema of a study. `docs/reference/settings.md` explains every key.
+"""The schema of a study.
 
 A stored study that lacks a key gets the value here, so these never change. What a new study starts
 from is in `defaults.py`, and which settings go together in `rules.py`.
@@ -30,10 +30,10 @@ from fedprompt.common.language.names import (
 from fedprompt.common.methods import registry
 from fedprompt.common.methods.spec import ANCHORS, BASE_TO_NOVEL, COUNT, GIVEN, TEST, Method
 from fedprompt.common.settings.data import DataSettings, PartitionSettings
+from fedprompt.common.settings.evidence import EvidenceSettings
 from fedprompt.common.settings.section import (
     ENTRIES,
     Cap,
-    Epochs,
     NonNegative,
     Positive,
     Rounds,
@@ -44,30 +44,38 @@ from fedprompt.common.settings.section import (
     TextOrEmpty,
     Threads,
 )
+from fedprompt.common.settings.training import PrivacySettings, RobustSettings, TrainingSettings
 from fedprompt.common.settings.wording import WordingSettings
-from fedprompt.common.statistics.evidence.subgroups import MOST_SUBGROUPS, Subgroup, parse_subgroups
 from fedprompt.common.tasks import TASKS
 from fedprompt.common.tasks.base import Task
 
 DEFAULT_BACKBONE = "ViT-B-32:openai"
 # It serves every method that reads a codebook and is given none of its own.
 SHARED_CODEBOOK = "fedmap.codebook"
-# A batch grows at most by this factor, since it has to fit in memory.
-_MOST_BATCH_GROWTH = 4
 POLICY_PRESETS = ("default", "strict")
 
 PromptMode = Literal["full", "read-only", "pooled"]
-Epsilon = Annotated[float, Field(ge=0.1, le=1000)]
-Delta = Annotated[float, Field(ge=1e-12, le=0.01)]
 
 
 class BackboneSettings(Section):
     model: Text = DEFAULT_BACKBONE
+    """The pretrained [backbone](docs/guides/backbones.md) to adapt."""
     image_size: Annotated[int, Field(gt=0, le=2048)] | None = None
+    """The width and height, in pixels, at which the model sees an image. It must be a multiple of
+    the backbone's patch size. By default it is the backbone's own size.
+    """
     prompt_mode: PromptMode = "full"
+    """[How visual prompts enter the backbone](docs/guides/backbones.md#prompt-modes): `pooled`,
+    `read-only` or `full`.
+    """
     fingerprint: TextOrEmpty | None = None
+    """The fingerprint that the backbone must have. Set it to make sure of exactly the same weights.
+    """
     # Off in a study of 0.2.0, whose model must keep the features that it was trained on.
     corrections: bool = False
+    """[Corrects](docs/guides/backbones.md#corrections) the few models whose files leave out
+    something that their model card prescribes.
+    """
 
     @property
     def shown_name(self) -> str:
@@ -75,73 +83,34 @@ class BackboneSettings(Section):
         return "local-dir" if self.model.startswith("local-dir:") else self.model
 
 
-class TrainingSettings(Section):
-    epochs: Epochs = 1
-    batch_size: Cap = 32
-    optimizer: Literal["sgd", "adam"] = "sgd"
-    learning_rate: Positive = 0.001
-    visual_rate_factor: Positive = 1.0
-    momentum: float = Field(default=0.9, ge=0, lt=1)
-    weight_decay: NonNegative = 0.0
-    schedule: Literal["constant", "cosine"] = "constant"
-    server_momentum: float = Field(default=0.0, ge=0, lt=1)
-    server_momentum_steps: Cap | None = None
-    views: Annotated[int, Field(ge=1, le=1000)] = 1
-    augmentation: Literal["crop", "crop-and-flip"] = "crop"
-    prior_weight: float = Field(default=0.0, ge=0, le=10)
-    max_batches: Rounds | None = None
-    centring: float = Field(default=0.0, ge=0, lt=1)
-
-    def batch_size_for(self, images: int) -> int:
-        """Batches grow at a large site, because many small steps a round make training noisy."""
-        grown = math.ceil(images / self.max_batches) if self.max_batches else 0
-        return max(self.batch_size, min(grown, _MOST_BATCH_GROWTH * self.batch_size))
-
-    def batches_for(self, images: int) -> int:
-        """How many one epoch has."""
-        return math.ceil(images / self.batch_size_for(images))
-
-
 class ComputeSettings(Section):
     """How a machine does the work. These may change when a run is resumed."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Whether to compute on the `cpu` or with `cuda`. `auto` uses a GPU if there is one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Whether the backbone runs in `fp32` or `bf16`. `auto` uses bf16 where the hardware supports
+    it.
+    """
     workers: Cap | None = None
+    """The number of processes that run a simulation's sites. By default it is chosen to fit the
+    machine's cores and memory.
+    """
     threads: Threads | None = None
+    """The number of threads in each process. By default it is chosen to fit the machine's cores and
+    memory.
+    """
     cache_gb: NonNegative = 10.0
+    """The disk space for the [cache](docs/guides/backbones.md#the-cache), in gigabytes."""
     step_gb: Positive | None = None
+    """The memory for one training step with `full` prompts, in gigabytes. A batch that needs more
+    is processed in pieces, which gives the same gradient. The default is 4 on a GPU, with centring,
+    and for FedMAP and `hybrid`. Otherwise it is 0.5.
+    """
     ray_address: Text | None = None
-
-
-class PrivacySettings(Section):
-    epsilon: Epsilon | None = None
-    delta: Delta = 1e-5
-    clip_norm: float = Field(default=1.0, ge=1e-6, le=1e6)
-
-
-class RobustSettings(Section):
-    average: Literal["mean", "median", "trimmed-mean"] = "mean"
-    trim: float = Field(default=0.2, gt=0, lt=0.5)
-    max_norm: Positive | Literal["auto"] | None = None
-    max_weight: float = Field(default=1.0, gt=0, le=1)
-
-
-class EvidenceSettings(Section):
-    calibrate: bool = False
-    subgroups: Annotated[tuple[Text, ...], Field(max_length=MOST_SUBGROUPS)] | Literal["auto"] = ()
-    flag: Text | None = None
-    sensitivity: float = Field(default=0.95, gt=0, le=1)
-
-    @field_validator("subgroups", mode="before")
-    @classmethod
-    def _none_as_empty(cls, value: object) -> object:
-        return () if value in (None, "none", "", ["none"], [""]) else value
-
-    @property
-    def groups(self) -> tuple[Subgroup, ...]:
-        """The parsed subgroups. "auto" needs data, so at a coordinator it means none."""
-        return () if self.subgroups == "auto" else parse_subgroups(self.subgroups)
+    """The address of a [Ray cluster](docs/background/performance.md#on-a-ray-cluster) on which to
+    run a simulation.
+    """
 
 
 class Study(Section):
@@ -150,28 +119,71 @@ class Study(Section):
     model_config = ConfigDict(extra="allow")
 
     format: int = Field(default=1, ge=1, le=1)
+    """The version of the study file's format."""
     name: TextOrEmpty = "study"
+    """The study's name. A coordinator names the run folder after it."""
     method: str = Field(
         default=registry.DEFAULT_METHOD, max_length=40, pattern=f"^{registry.NAME}$"
     )
+    """The [method](docs/background/methods.md) or [baseline](docs/guides/comparing.md#baselines) to
+    run, in lowercase.
+    """
     task: Literal["single-label", "multi-label"] = "single-label"
+    """With `single-label`, an image belongs to exactly one class. With `multi-label`, it can have
+    [several findings](docs/guides/evidence.md#several-findings-an-image).
+    """
     anchors: Literal["text", "measured"] = "text"
+    """Where the vector that stands for each class comes from. With `text` it comes from words, and
+    with [`measured`](docs/background/methods.md#measured-anchors) from the sites' images.
+    """
     given_model: Text | None = None
-    # Read from the given model: the id of the study that made it, or for an older file its name.
+    """A run folder or exported model to [validate](docs/guides/evidence.md#validating-elsewhere).
+    The study then trains nothing.
+    """
     given_study: Text | None = None
+    """The id of the study that made the given model, or its name if the file has no id. It is read
+    from the model, so do not set it.
+    """
     rounds: Rounds = 10
+    """How many times the sites train and the coordinator combines their updates."""
     folds: Annotated[int, Field(ge=2, le=10)] | None = None
+    """Runs a [cross-validation](docs/guides/evidence.md#cross-validation) with this many folds,
+    from 2 to 10. It needs the method `oneshot`.
+    """
     seed: Seed = 0
+    """Fixes the random choices: a simulation's split, the first prompts, which sites are invited,
+    FedMGP's draws and the batches.
+    """
     classes: Annotated[tuple[TextOrEmpty, ...], ENTRIES] = ()
+    """The names of the classes, in the order in which the outputs list them. By default they are
+    those of the data.
+    """
     secure_aggregation: bool = False
+    """Has the sites [mask what they send](docs/guides/secure-aggregation.md), so that the
+    coordinator sees only the total.
+    """
     personal_prior: bool = False
+    """Adjusts each site's [personal model](docs/background/methods.md#personal-models) to how
+    common the classes are at that site. This is never done under secure aggregation or differential
+    privacy. With `partition.novel_classes` it is off by default, as in the papers.
+    """
     sites: Annotated[tuple[Text, ...], ENTRIES] = ()
+    """The names of the real sites that take part. By default all do. A study with secure
+    aggregation that has lost a site can [go on with a different
+    list](docs/guides/secure-aggregation.md#when-a-hospital-does-not-come-back).
+    """
     min_sites: Sites = 1
+    """The fewest valid updates that a round needs."""
     site_fraction: float = Field(default=1.0, gt=0, le=1)
+    """The share of the sites that is invited to train in each round."""
     validation_sites: Cap = 50
+    """The most sites that score the model on their validation images after a round."""
     validation_period: Cap = 1
+    """The number of rounds from one validation to the next. The last round is always validated."""
     round_timeout: float = Field(default=1800, ge=1, le=7 * 86400)
+    """How many seconds to wait for a real site's reply."""
     join_timeout: float = Field(default=60, ge=0, le=7 * 86400)
+    """How many seconds to wait for a site that is not connected."""
 
     backbone: BackboneSettings = BackboneSettings()
     training: TrainingSettings = TrainingSettings()

@@ -1,6 +1,7 @@
 """What the manual and `--help` name exists, and what exists is in them."""
 
 import re
+import runpy
 import shlex
 
 import click
@@ -37,13 +38,21 @@ def code_in(page):
     return "".join(blocks).splitlines(), re.findall(r"`([^`]+)`", prose)
 
 
-def test_the_docs_list_every_command_with_its_flags():
-    rows = re.findall(
-        r"^\| `([a-z-]+)\b(.*)", (ROOT / "docs/reference/commands.md").read_text(), re.M
-    )
-    assert {name: flags_in(rest) for name, rest in rows} == {
-        name: flags_of(command) for name, command in GROUP.commands.items()
-    }
+@pytest.fixture(scope="module")
+def generator():
+    return runpy.run_path(str(ROOT / "docs/reference/generate.py"))
+
+
+def test_the_reference_is_up_to_date(generator):
+    for page, text in generator["pages"]().items():
+        assert page.read_text(encoding="utf-8") == text, f"{page.name}: run `make reference`"
+
+
+def test_the_reference_cannot_leave_out_a_rule(generator, tmp_path):
+    (page := tmp_path / "page.md").write_text("<!-- generated: rules approval -->\n<!-- end -->")
+    assert "`approval = true`" in generator["filled"](page, ["approval"])
+    with pytest.raises(ValueError, match="min_count"):
+        generator["filled"](page, ["approval", "min_count"])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -65,12 +74,6 @@ def test_a_page_names_only_commands_flags_and_settings_that_exist(page):
     unknown = {key for key in named - fields().keys() if key.split(".")[-1] not in FILE_SUFFIXES}
     unknown -= {*REMOVED_SETTINGS} if page.name == "CHANGELOG.md" else set()
     assert unknown <= {"fedprox.weight"}  # Of the example package.
-
-
-def test_the_tables_of_settings_hold_only_settings():
-    text = (ROOT / "docs/reference/settings.md").read_text().partition("\n## Limits")[0]
-    keys = re.findall(r"`([a-z][\w.]*)`", " ".join(re.findall(r"^\| (`[^|]+)", text, re.M)))
-    assert set(keys) == fields().keys()
 
 
 def test_the_readme_s_links_lead_somewhere():
@@ -95,6 +98,7 @@ def test_a_command_shows_an_example_that_it_accepts(name):
     example = GROUP.commands[name].epilog
     assert example.startswith(f"fedprompt {name}") and example in shown
     assert "\\" not in shown
+    assert shown.lower().count("arguments:") <= 1
     assert not re.search(r"^  [A-Z]+ +\[required]", shown, re.M), "an argument has no help"
     GROUP.commands[name].make_context(name, shlex.split(example)[2:])
 

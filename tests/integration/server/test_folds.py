@@ -80,7 +80,7 @@ def test_the_report_says_what_was_scored(run):
     [
         ("fedmap", {}, "folds needs --method oneshot"),
         ("oneshot", {"privacy.epsilon": 8}, "folds cannot go with privacy"),
-        ("oneshot", {"oneshot.leave_one_out": True}, "with folds none are held out"),
+        ("oneshot", {"oneshot.leave_one_out": True}, "a study with folds holds none out"),
     ],
 )
 def test_what_cannot_be_cross_validated_is_refused(noise, tmp_path, method, settings, message):

@@ -87,6 +87,14 @@ def test_a_written_policy_reads_back(tmp_path_factory, policy):
     assert read_policy(tmp_path_factory.getbasetemp() / POLICY_NAME) == policy
 
 
+def test_the_rules_examples_make_a_policy_that_is_stored_with_plain_comments(tmp_path):
+    examples = {rule: field.examples[0] for rule, field in Policy.model_fields.items()}
+    Policy(**examples | {"roster": "0" * 64}).write(tmp_path)
+    text = (tmp_path / POLICY_NAME).read_text(encoding="ascii")
+    assert "# If true, each study waits until a person has approved it.\napproval = true" in text
+    assert "at most this epsilon for one study" in text and "docs/" not in text
+
+
 def test_a_policy_may_be_typed_loosely(tmp_path):
     text = 'Methods = ["FedMAP"]\r\nbackbones = ["Tiny"]\r\nmin-count = "5"\r\nmax_values = "Any"'
     (path := tmp_path / "ours.toml").write_text(text, encoding="utf-16")

@@ -19,7 +19,6 @@ from fedprompt.common.settings.loading import (
 from fedprompt.common.settings.rules import drop_unused
 from fedprompt.common.settings.study import Study
 from fedprompt.server.report.page import study_file
-from studies import ROOT
 
 STUDY = """name = "lésions"
 method = "capt"
@@ -161,11 +160,6 @@ def test_aliases_are_a_table_or_pairs(tmp_path):
     assert in_file.data.aliases == (("1", "b"), ("nv", "nævus"))
     for text in ("nv=nævus, 1=b", '{nv = "nævus", 1 = "b"}'):
         assert resolve(dict([parse_assignment(f"data.aliases={text}")])) == in_file
-
-
-def test_the_docs_list_every_setting():
-    text = (ROOT / "docs/reference/settings.md").read_text()
-    assert [key for key in fields() if f"`{key}`" not in text] == []
 
 
 def test_a_table_under_only_is_for_that_method(tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fedprompt.common.language.codebook import Codebook
 from fedprompt.common.queries.evaluation import EvaluateQuery, EvaluateReply
 from fedprompt.common.queries.training import Bucket, Report, TrainQuery, TrainReply, Weighted
-from fedprompt.common.settings.study import RobustSettings
+from fedprompt.common.settings.training import RobustSettings
 from fedprompt.common.wire.messages import holds, pack, to_record, unpack
 from fedprompt.strategies import aggregation
 from pictures import CLASSES

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from fedprompt.common.methods.fedmgp import draw
 from fedprompt.common.queries.training import Bucket, Report, Weighted
-from fedprompt.common.settings.study import RobustSettings
+from fedprompt.common.settings.training import RobustSettings
 from fedprompt.common.wire.messages import digests
 from fedprompt.strategies import aggregation
 from fedprompt.strategies.aggregation import cap_weights, clip_updates
