@@ -177,8 +177,9 @@ def _split_as_simulation(dataset: "Dataset", study: Study) -> tuple["Split", lis
     from fedprompt.simulation.partitioning.assignment import simulated_split
 
     note = (
-        "This is the split of the study's simulation. A real site has its own, whatever a study's "
-        "seed and shares: add --state with its state folder, or leave those settings out."
+        "This is the split of the study's simulation. A real site has its own split, which a "
+        "study's seed and shares do not change. To see that one, add --state with the site's "
+        "state folder, or leave those settings out."
     )
     try:
         return simulated_split(study, dataset), [note]

@@ -92,7 +92,10 @@ def _prepare_deployment(folder: RunFolder, values: Values, grid: Grid, supernode
     study = resolve(without_local_settings(values))
     require_deployable(study)
     if study.secure_aggregation or study.sites:
-        raise InputError("secure_aggregation and `sites` need kits. Use `fedprompt server`.")
+        raise InputError(
+            "secure_aggregation and `sites` need kits, which a Flower app does not have. Use "
+            "`fedprompt server`."
+        )
     info = new_info(study, split_notes(values))
     with folder.locked():
         folder.write_info(info)

@@ -96,7 +96,7 @@ class Model:
         listed = [paths] if isinstance(paths, str | Path) else paths
         values, file = self._at_site(settings), self._in(precision)
         if others := [key for key in values if not key.startswith("data.")]:
-            raise InputError(f"{others[0]} is the model's own. Only data.* can be set.")
+            raise InputError(f"{others[0]} is fixed by the model. Only data.* can be set.")
         file = replace(file, study=amend(file.study, values))
         outputs = Outputs(
             Path(heatmaps) if heatmaps else None, Path(dicom) if dicom else None, store

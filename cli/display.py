@@ -78,22 +78,34 @@ def print_summary(summary: dict[str, Any] | None, run: Path | None) -> None:
     if summary["missing"]:
         lines.append(f"The scores lack the test images of {len(summary['missing'])} sites.")
     if summary.get("mean_of_sites"):
-        lines.append("These are means of the sites' own rounded scores, not pooled counts.")
-        lines.append("A site's means over classes leave out its classes of very few patients.")
+        lines.append(
+            "These are means of the sites' own rounded scores, since their counts could not be "
+            "added up."
+        )
+        lines.append(
+            "Where a score is a mean over classes, each site leaves out the classes in which it "
+            "has very few patients."
+        )
     if withheld := summary.get("without_counts"):
-        lines.append(f"Pooled scores lack the sites that sent no counts: {listing(withheld)}.")
+        lines.append(
+            "These sites sent no counts of right and wrong answers, so the overall scores leave "
+            f"them out: {listing(withheld)}."
+        )
     if declined := summary.get("declined"):
         rules = [f"{site} ({rule})" for site, rule in declined.items()]
         lines.append(f"Declined the study: {listing(rules)}.")
     if clipped := summary.get("clipped_updates"):
-        lines.append(f"Updates clipped: {clipped}")
+        lines.append(f"Updates that were too large and were scaled down (clipped): {clipped}")
     if summary.get("epsilon") is not None:
         delta = "" if summary.get("delta") is None else f" at delta {summary['delta']:g}"
         lines.append(f"The largest epsilon of any site is {summary['epsilon']:.3f}{delta}.")
         if noise := summary.get("score_noise"):
-            lines.append(f"The scores are noised: each count of patients by about {noise:.1f}.")
+            lines.append(
+                "The scores are noised: each count of patients behind them is off by about "
+                f"{noise:.1f}."
+            )
         else:
-            lines.append("The scores are exact, and epsilon does not cover them.")
+            lines.append("The scores are exact, so the privacy guarantee does not cover them.")
     lines += [f"Warning: {warning}" for warning in summary.get("warnings", ())]
     lines += [f"The run is in {run}"] if run else []
     if run and (report := run / "report.html").exists():
@@ -109,7 +121,8 @@ def privacy_unit_line(unit: str | None) -> str:
         return "That is for one patient, with all of their images."
     return (
         "That is for a patient with one image, since a study that began under release 0.2.0 "
-        "charged by the image. It also sent exact sizes and scores."
+        "protected single images, not patients. That study also sent exact numbers of images and "
+        "exact scores."
     )
 
 
@@ -133,7 +146,7 @@ def clinical_lines(scores: dict[str, Any]) -> list[str]:
         whose = "These are scores of single images, not of patients."
         if unit == "case":
             whose = f"The {scores['images']} cases are of {scores['patients']} patients."
-        lines.append(f"{whose} The intervals allow for a patient having several.")
+        lines.append(f"{whose} The intervals take into account that a patient can have several.")
     return lines
 
 
@@ -142,7 +155,10 @@ def _gains(sites: dict[str, Any]) -> Iterator[str]:
         if entry.get("alone") and "global" in entry:
             models = (entry[kind] for kind in ("alone", "without", "global"))
             own = (percent(each.get("balanced_accuracy")) for each in models)
-            yield "{}, balanced: {} alone, {} from the others only, {} together.".format(site, *own)
+            yield (
+                "{}, balanced accuracy: {} trained alone, {} trained on the other sites only, {} "
+                "trained together.".format(site, *own)
+            )
 
 
 def percent(value: float | None) -> str:

@@ -1,7 +1,7 @@
 """The commands that a hospital runs at its site."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +11,8 @@ from fedprompt.cli import api
 from fedprompt.cli.display import echo, print_json, privacy_unit_line
 from fedprompt.cli.options import JsonOption, parse_settings, set_option
 from fedprompt.cli.progress import as_a_service
+from fedprompt.common.errors import counted
+from fedprompt.common.glossary import explain_content, explain_terms
 
 StateArgument = Annotated[Path, typer.Argument(help="The site's state folder.")]
 CodeArgument = Annotated[str, typer.Argument(help="The study's code, from `fedprompt studies`.")]
@@ -115,13 +117,20 @@ def studies(
         print_json(found)
         return
     lines = [] if found else ["No study has asked for a decision."]
+    described: list[str] = []
     for each in found:
         lines.append(f"{each.name}: {each.verdict}. Code {each.code}, asked {each.asked[:19]} UTC")
         for title, texts in each.description.items() if every or each.verdict == "waiting" else ():
             lines += [f"  {title}", *(f"    {text}" for text in texts)]
+            described += texts
         if each.verdict == "waiting":
             lines += [f"  fedprompt {verb} {state} {each.code}" for verb in ("approve", "decline")]
-    echo(*lines)
+    echo(*lines, *_meanings("What these words mean", explain_terms(described)))
+
+
+def _meanings(title: str, meanings: Mapping[str, str]) -> list[str]:
+    lines = [f"  {term}: {meaning}" for term, meaning in meanings.items()]
+    return ["", title, *lines] if lines else []
 
 
 def approve(state: StateArgument, code: CodeArgument, by: ByOption = None) -> None:
@@ -162,7 +171,10 @@ def audit(
     if as_json:
         print_json(found)
     else:
-        echo(*_audit_lines(found))
+        lines = list(_audit_lines(found))
+        sent = {what: explain_content(what) for each in found.studies for what in each.contents}
+        lines += _meanings("What each of these is", sent)
+        echo(*lines, *_meanings("What these words mean", explain_terms(lines)))
 
 
 def repair(state: StateArgument) -> None:
@@ -182,10 +194,16 @@ def _audit_lines(found: "api.Audit") -> Iterator[str]:
     yield from (f"Decision at {decision}" for decision in found.decisions)
     for study in found.studies:
         yield f"{study.name}, {study.first[:19]} to {study.last[:19]} UTC"
-        yield f"  sent {study.messages.total()} messages, {study.tensor_values:,} tensor values"
-        yield from (f"  {what}: in {count}" for what, count in study.contents.items())
+        messages = counted(study.messages.total(), "message")
+        yield f"  sent {messages}, whose lists held {counted(study.tensor_values, 'number')}"
+        yield from (
+            f"  {what}: in {counted(count, 'message')}" for what, count in study.contents.items()
+        )
         if study.declined:
-            rules = (f"{count} by the rule {rule}" for rule, count in study.declined.items())
+            rules = (
+                f"{counted(count, 'request')} by the rule {rule}"
+                for rule, count in study.declined.items()
+            )
             yield f"  declined: {', '.join(rules)}"
         if study.epsilon:
             spent = f"epsilon {bound(study.epsilon)} at delta {study.delta:g}"
@@ -195,4 +213,4 @@ def _audit_lines(found: "api.Audit") -> Iterator[str]:
         yield f"All private studies together: epsilon {total} at delta {found.delta:g}"
         yield privacy_unit_line(found.privacy_unit)
         if exact := [s.name for s in found.studies if any(map(_UNCOVERED.search, s.contents))]:
-            yield f"That does not cover what was trained without privacy: {', '.join(exact)}"
+            yield f"That does not cover the studies that added no noise: {', '.join(exact)}"

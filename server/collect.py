@@ -40,9 +40,9 @@ _SITES_AT_ONCE = 16
 _RECOVERABLE = {Failure.KEY_LOST, Failure.STATE, Failure.DATA, UNDECIDED}
 _PASSING = {Refusal.NO_REPLY, Refusal.NOT_CONNECTED, *_RECOVERABLE}
 _NEEDS_DECISION = (
-    "The sites' counts were not added up, since a total could show one site's own. For exact "
-    "pooled scores, someone must approve at {sites}, as `fedprompt studies STATE_FOLDER` shows. "
-    "Then submit the study again."
+    "The sites' counts were not added up, since this total and an earlier one could together "
+    "show one site's own counts. For exact pooled scores, someone must approve at {sites}, as "
+    "`fedprompt studies STATE_FOLDER` shows. Then submit the study again."
 )
 
 

@@ -201,7 +201,7 @@ class Handshake:
         if self.refused.get(site) != reason and self.exchange.site_keys:
             note = f"{site} was not admitted: {reason}."
             if reason == UNDECIDED:
-                note = f"{site} has put the study to someone there to approve or decline."
+                note = f"{site} waits for someone there to approve or decline the study."
             if reason == Failure.STATE:
                 note += " Its disk may be full. It is asked again until it answers."
             if reason == Refusal.WRONG_PROTOCOL:

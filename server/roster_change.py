@@ -36,8 +36,9 @@ def with_roster(folder: RunFolder, info: RunInfo, roster: dict[str, str]) -> Run
     completed = folder.require_resumable()
     if completed == study.rounds and folder.summary():
         raise InputError(
-            f"{study.name} has been scored. Scoring the same model with other sites would show the "
-            "own counts of those that left or joined. To train on with them, raise `rounds` too."
+            f"{study.name} has been scored. Scoring the same model with other sites would reveal "
+            "the counts of the sites that left or joined. To continue training with the new "
+            "sites, raise `rounds` too."
         )
     when = f"After round {completed}" if completed else "Before the first round"
     note = (
@@ -45,7 +46,10 @@ def with_roster(folder: RunFolder, info: RunInfo, roster: dict[str, str]) -> Run
         f"{listing(sorted(roster), MOST_SITES)}."
     )
     if folder.checkpoint():
-        note += " The training images were not counted again: their numbers are the first sites'."
+        note += (
+            " The training images were not counted again: the numbers are those of the sites "
+            "that began the study."
+        )
     return info.model_copy(
         update={
             "study": study.model_copy(update={"sites": tuple(sorted(roster))}),

@@ -83,7 +83,8 @@ def require_no_removed_settings(folder: RunFolder) -> None:
         if key.partition(".")[0] in (info.study.section, *Study.model_fields):
             raise InputError(
                 f"{folder.path} ran with {key} = {value!r}, a setting that has been removed. Its "
-                "model still works. To train on, use fedprompt 0.2.0, or start a new study."
+                "model still works. To train it further, use fedprompt 0.2.0, or start a new "
+                "study."
             )
 
 

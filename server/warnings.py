@@ -16,7 +16,9 @@ def of_summary(study: Study, summary: Mapping[str, Any]) -> list[str]:
     found = list(_failings(study, summary))
     swaps = [
         "At {}, the labels {!r} and {!r} look swapped: the model mostly takes each for the other "
-        "there. Compare that site's codes with the others'.".format(site, *own["swapped"])
+        "there. Check that this site uses its labels in the same way as the others.".format(
+            site, *own["swapped"]
+        )
         for site, own in summary["sites"].items()
         if own.get("swapped")
     ]
@@ -50,9 +52,10 @@ def of_first_validation(study: Study, scores: Mapping[str, Any]) -> str | None:
         return None
     other = 'anchors = "measured" or ' if study.spec.takes_measured_anchors else ""
     return (
-        f"The classes' text says little about these images: the first validation has a balanced "
-        f"accuracy of {score:.0%}, and chance is {chance:.0%}. If training does not make up "
-        f"for that, try {other}--method oneshot, where sites allow sums of features."
+        "The backbone does not recognise these classes from their names or descriptions. The "
+        f"first validation has a balanced accuracy of {score:.0%}, and chance is {chance:.0%}. If "
+        f"training does not make up for that, try {other}--method oneshot, where sites allow sums "
+        "of features."
     )
 
 
@@ -97,7 +100,10 @@ def _is_near_chance(score: float, chance: float) -> bool:
 def _remedies(study: Study) -> Iterator[str]:
     spec = study.spec
     if study.given_model:
-        yield "`fedprompt check DATA --sheet sheet.png`, to compare these images with its own"
+        yield (
+            "`fedprompt check DATA --sheet sheet.png`, to compare these images with those that "
+            "the model was trained on"
+        )
         yield "a new study that includes these sites"
         return
     if not spec.sums_features:
@@ -105,7 +111,7 @@ def _remedies(study: Study) -> Iterator[str]:
     if spec.takes_measured_anchors and study.anchors == "text":
         yield 'anchors = "measured"'
     if spec.trains and not study.prior_weight and not study.is_private:
-        yield "training.prior_weight = 1, for rare classes"
+        yield "training.prior_weight = 1, which helps rare classes"
     if spec.trains and not study.is_private:
         yield "more rounds"
     if study.is_private:

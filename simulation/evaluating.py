@@ -45,7 +45,7 @@ class LabelledData:
         values = checked_values({**settings, "data.path": data})
         if others := [key for key in values if not key.startswith(_OWN)]:
             raise InputError(
-                f"{others[0]} is the model's own. Only data.* and evidence.* can be set."
+                f"{others[0]} is fixed by the model. Only data.* and evidence.* can be set."
             )
         self._model, self._personal, self._observer = model, personal, observer or Observer()
         defaults: Values = {"evidence.subgroups": "auto", "evidence.flag": None}
@@ -73,8 +73,8 @@ class LabelledData:
         """The scores, without the patients whom the study in the folder `run` used."""
         if self._has_own_point:
             raise InputError(
-                "An operating point is chosen on other images than it is scored on: use "
-                "`fedprompt calibrate --flag` first."
+                "An operating point must not be chosen on the images that it is scored on. First "
+                "choose it on other images, with `fedprompt calibrate --flag`."
             )
         unused = self._leave_out_used(run, ("train", "validation"))
         task, calibration = self.study.prediction_task, self._model.calibration

@@ -73,15 +73,16 @@ def announce(
     if may_skip_ray and _is_over_before_ray_starts(*runs[0], works[0]):
         observer.note(
             f"It runs on {encoder.backbone.device}, in this process with "
-            f"{counted(resources.threads, 'thread')}. By a timed step it will take under a minute."
+            f"{counted(resources.threads, 'thread')}. Judging by one timed step, it will take "
+            "under a minute."
         )
         return resources.threads
     seconds = _START_SECONDS + total_seconds(works, resources.workers)
     where = "On this machine alone, without the cluster" if study.compute.ray_address else "It runs"
     workers = f"{counted(resources.workers, 'worker')} of {counted(resources.threads, 'thread')}"
     observer.note(
-        f"{where} on {encoder.backbone.device}, {workers}. "
-        f"By a timed step it will take {_approximately(seconds)}."
+        f"{where} on {encoder.backbone.device}, {workers}. Judging by one timed step, it will "
+        f"take {_approximately(seconds)}."
     )
     if seconds > _LONG_SECONDS:
         on_cpu = encoder.backbone.device.kind == "cpu"
@@ -156,7 +157,7 @@ def total_seconds(works: Sequence[Work], workers: int) -> float:
 def suggest_speedups(study: Study, works: Sequence[Work], on_cpu: bool) -> list[str]:
     needed = math.ceil(1.05 * max(work.cache_gb for work in works))
     advice = {
-        f"--backbone {DEFAULT_BACKBONE}, whose frozen pass and cache are a quarter the size": (
+        f"--backbone {DEFAULT_BACKBONE}, which needs a quarter of the work and of the cache": (
             study.backbone.model == _PAPERS_BACKBONE
         ),
         f"--set compute.cache_gb={needed}, if the disk has room, to run each image once": (

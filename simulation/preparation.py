@@ -77,7 +77,7 @@ class Planner:
         policy = _read_checked_policy(study, study.partition.policy)
         if study.sites:
             raise InputError(
-                "`sites` chooses among real sites. A simulation has all that it makes."
+                "`sites` chooses among real sites. A simulation always uses all of its clients."
             )
         if study.partition.clients:
             require_roster(study, study.partition.clients)

@@ -61,12 +61,14 @@ def leave_out_used(
             if count := sum(sample.name in names for sample in samples):
                 warnings.append(
                     f"{count} of these {len(samples)} images have the names of training images, "
-                    "so the scores may flatter the model. Its own data has moved or changed."
+                    "so the scores may flatter the model. The model's own data has moved or "
+                    "changed, so its patients cannot be left out."
                 )
     if not (kept := without_patients(samples, used)):
         raise InputError(
             f"All {len(samples)} images are of patients whom the model's own study used. To use "
-            "them all the same, export the model: its file does not know them."
+            "them all the same, export the model and give that file, which has no list of "
+            "patients."
         )
     return Unused(kept, {"images": len(samples) - len(kept), "patients": len(used)}, warnings)
 

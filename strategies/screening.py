@@ -74,8 +74,8 @@ class SiteReply(Generic[AnyBody]):
     def arrays(self) -> Arrays:
         if self.own_arrays is None:
             raise InputError(
-                "secure_aggregation cannot be had here: the method's strategy needs each site's "
-                "own update. Choose another method."
+                "secure_aggregation cannot be used with this method: the method's strategy needs "
+                "each site's own update. Choose another method."
             )
         return self.own_arrays
 

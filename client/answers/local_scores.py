@@ -29,7 +29,8 @@ def keep_own_scores(
     if labels:
         site.observer.note(
             f"{name}: the labels {labels[0]!r} and {labels[1]!r} look swapped at this site. The "
-            "model mostly takes each for the other. Compare their codes with the other sites'."
+            "model mostly takes each for the other. Check that this site uses them in the same "
+            "way as the other sites."
         )
     if site.keeps_models:
         with suppress(OSError):  # It is only shown, and no study needs it.

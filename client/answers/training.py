@@ -26,8 +26,8 @@ def hello(admitted: Admitted, query: HelloQuery, given: Arrays) -> Answer:
     if admitted.untrained:
         site.observer.note(
             f"{query.study.name}: {admitted.untrained} images are not trained on, since their "
-            "class has too few patients here (the policy's min_summed_class; for sums of features "
-            "also its min_count)."
+            "class has too few patients here. The policy's min_summed_class sets that limit. For "
+            "sums of features, its min_count applies too."
         )
     several = [case for part in admitted.parts.values() for case in part if len(case.images) > 1]
     reply = Hello(

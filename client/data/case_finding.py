@@ -190,7 +190,8 @@ def name_cases(found: Found, settings: DataSettings) -> Found:
             )
     if pooled:
         result.notes.append(
-            f"{len(pooled)} cases have several volumes, which are pooled: {listing(pooled, 3)}."
+            f"{len(pooled)} cases have several volumes, which are combined into one prediction: "
+            f"{listing(pooled, 3)}."
         )
     result.seen = [
         (replace(sample, case=changed[sample.name]) if sample.case else sample, summary)

@@ -58,15 +58,16 @@ class Leaks:
         ]
         if self.left_out:
             notes.append(
-                f"{len(self.left_out)} training images are left out, since their patient or a copy "
-                f"of them is held out: {listing(self.left_out, 3)}."
+                f"{len(self.left_out)} training images are left out, since their patient, or a "
+                "copy of them, is also among the validation or test images: "
+                f"{listing(self.left_out, 3)}."
             )
         if twice := [
             g for g, parts in self.straddling.items() if {"validation", "test"} <= {*parts}
         ]:
             notes.append(
-                f"{len(twice)} patients or lesions have both validation and test images, which "
-                f"flatters the calibration: {listing(twice, 3)}."
+                f"{len(twice)} patients or lesions have both validation and test images, so the "
+                f"calibration will look better than it is: {listing(twice, 3)}."
             )
         return notes
 
@@ -122,8 +123,9 @@ def screen_images(
         )
     if no_cases := [entry for entry in skipped if entry.is_no_case]:
         notes.append(
-            f"{len(no_cases)} images are no cases, and are left out: "
-            f"{_describe_skipped(no_cases, 2)}. --set data.keep_all_images=true takes them back in."
+            f"{len(no_cases)} images are not ordinary scans, and are left out: "
+            f"{_describe_skipped(no_cases, 2)}. --set data.keep_all_images=true takes them back "
+            "in."
         )
     return Found(seen, skipped, notes)
 

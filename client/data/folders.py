@@ -104,8 +104,8 @@ def _class_level(names: list[str], first: int, settings: DataSettings) -> tuple[
         )
     if unsure := sorted(filter(is_not_known, levels.get(depth, ()))):
         notes.append(
-            f"The folder {unsure[0]} is taken for a class. If it means not known, leave it out of "
-            'the study\'s `classes`, with data.unknown_labels = "skip".'
+            f"The folder {unsure[0]} is taken for a class. If it holds images whose class is not "
+            'known, leave it out of the study\'s `classes`, with data.unknown_labels = "skip".'
         )
     if shared := _shared_below(names, depth):
         notes.append(

@@ -16,7 +16,9 @@ from fedprompt.common.language.names import (
 )
 from fedprompt.common.settings.data import DataSettings
 
-MULTI_LABEL_ADVICE = 'For several findings an image, have the study set task = "multi-label".'
+MULTI_LABEL_ADVICE = (
+    'If one image can have several findings, have the study set task = "multi-label".'
+)
 _MOST_LISTED = 50
 _NONE = ("no finding", "no findings", "nofinding", "no abnormality", "none", "nothing", "nil")
 

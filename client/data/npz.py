@@ -56,7 +56,9 @@ class Npz:
     def labels(self, prefix: str) -> list[int]:
         labels, count = self._array(f"{prefix}_labels"), len(self.images(prefix))
         if self.has_findings(prefix):
-            raise SeveralLabelsError(f"{prefix}_labels in {self.path} has several labels an image.")
+            raise SeveralLabelsError(
+                f"{prefix}_labels in {self.path} has several labels for each image."
+            )
         if labels.shape not in ((count,), (count, 1)):
             raise InputError(
                 f"{prefix}_labels in {self.path} has the shape {labels.shape}. It needs one label "
@@ -155,9 +157,9 @@ def _name_labels(
         return dict(enumerate(classes)), []
     order = listing([f"{number} is {name!r}" for number, name in enumerate(classes)], 12)
     return dict(enumerate(classes)), [
-        f"{lacks}, so its labels are taken in the order of the study's classes: {order}. In "
-        "another order every score is wrong: then add a `class_names` array, or --set "
-        "data.aliases=0=NAME,1=NAME names each number."
+        f"{lacks}, so its labels are taken in the order of the study's classes: {order}. If that "
+        "order is wrong, so is every score. Then add a `class_names` array, or use --set "
+        "data.aliases=0=NAME,1=NAME to name each number."
     ]
 
 

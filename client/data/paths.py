@@ -125,7 +125,7 @@ def infer_patients(samples: list[Sample]) -> tuple[list[Sample], list[str]]:
     starts: list[Place] = [("name", count) for count in range(1, _MOST_PIECES + 1)]
     seen = [hint for place in unexplained if (hint := _suggest_patients(samples, place))][:3]
     seen += next(([hint] for place in starts if (hint := _suggest_patients(samples, place))), [])
-    lead = "No patient is known, so one may be both trained and tested on."
+    lead = "The data names no patients, so one patient's images may be both trained and tested on."
     return samples, [" ".join([lead, *seen])] if seen else []
 
 

@@ -68,7 +68,7 @@ def choose_series(found: Found, settings: DataSettings) -> tuple[Found, str | No
     usual = next(kind for kind, _ in counts.most_common() if kind in taken)
     return result, (
         f"{len(mixed)} patients have several kinds of series. {listed} Choose one, as in --set "
-        f"{shlex.quote(f'data.series={usual}')}, or pool them with --set data.series={ALL}."
+        f"{shlex.quote(f'data.series={usual}')}, or use them all with --set data.series={ALL}."
     )
 
 

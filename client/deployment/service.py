@@ -79,7 +79,7 @@ class SiteConfig:
         for key in values:
             if not key.startswith("compute.") and key not in _DATA_KEYS:
                 raise InputError(
-                    f"{key} is the study's to set. A site sets only compute.* keys, and "
+                    f"{key} can be set only by the study. A site sets only compute.* keys, and "
                     f"{', '.join(_DATA_KEYS)}."
                 )
         own, folder = resolve(values | given_values(None, {"data.path": data})), Path(state)

@@ -301,8 +301,8 @@ def overruled_notes(dataset: Dataset, samples: Sequence[Sample]) -> list[str]:
         for s in samples
     )
     note = (
-        f"The data now puts {count} images into another part than the site's stored split, which "
-        f"holds. To split anew, delete {COHORT_NAME} in the state folder."
+        f"The data now puts {count} images into another part than the site's stored split does. "
+        f"The stored split is kept. To split anew, delete {COHORT_NAME} in the state folder."
     )
     return [note] if count else []
 

@@ -106,8 +106,8 @@ def audit(state: str | Path, *, expect: str | None = None) -> Audit:
     if gaps and not is_gap_known:
         raise RunError(
             f"The audit log {log.path} may have lost lines. At {since}: "
-            f"{gaps[-1]['scalars']['text']} Put that on record. To audit what the log holds from "
-            f"then on, add: --expect {last_hash}"
+            f"{gaps[-1]['scalars']['text']} Note that in the hospital's own records. To audit "
+            f"what the log holds from then on, add: --expect {last_hash}"
         )
     if not gaps and (lacking := unlogged_studies(folder)):
         raise RunError(
@@ -120,9 +120,9 @@ def audit(state: str | Path, *, expect: str | None = None) -> Audit:
     ledger = Ledger.read(folder)
     if lacking := studies_lacking_charges(ledger, releases):
         raise RunError(
-            f"The privacy ledger in {folder} has lost charges of the study {lacking[0]}: more has "
-            "left than it accounts for. To rebuild it, stop the site and run: "
-            f"fedprompt repair {folder}"
+            f"The privacy ledger in {folder} has lost charges of the study {lacking[0]}: the site "
+            "has spent more of its privacy budget than the ledger shows. To rebuild it, stop the "
+            f"site and run: fedprompt repair {folder}"
         )
     for key, study in studies.items():
         if account := ledger.studies.get(key):

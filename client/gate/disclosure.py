@@ -70,12 +70,15 @@ def check_training(learner: Learner, policy: Policy) -> None:
     if policy.min_summed_class == 1:
         return
     if settings.batch_size < policy.min_summed_class:
-        raise DeclinedError(Rule.MIN_SUMMED_CLASS, f"a batch would hold {settings.batch_size}")
+        raise DeclinedError(
+            Rule.MIN_SUMMED_CLASS, f"a batch would hold only {settings.batch_size} images"
+        )
     decay = settings.weight_decay * settings.learning_rate
     decay *= max(map(learner.learning_rate_factor, learner.shapes), default=1)
     if decay / (1 - settings.momentum * (settings.optimizer == "sgd")) > _MOST_DECAY:
         raise DeclinedError(
-            Rule.MIN_SUMMED_CLASS, "the weight decay would leave only the last batches in an update"
+            Rule.MIN_SUMMED_CLASS,
+            "the weight decay is so strong that an update would describe only the last few images",
         )
 
 
@@ -123,7 +126,10 @@ def check_image_weights(weights: np.ndarray, policy: Policy) -> None:
     levels, images = (each[::-1] for each in np.unique(weights, return_counts=True))
     mass = levels * images
     if mass[images.cumsum() < policy.min_summed_images].sum() > _MOST_SHARE * mass.sum():
-        raise DeclinedError(Rule.MIN_SUMMED_IMAGES, "the classes' weights single out a few images")
+        raise DeclinedError(
+            Rule.MIN_SUMMED_IMAGES,
+            "the classes' weights would make the sums describe only a few images",
+        )
 
 
 def headline(

@@ -22,6 +22,7 @@ from fedprompt.common.queries.training import TrainQuery
 from fedprompt.common.wire.masking import FEWEST_SITES, Secret
 from fedprompt.common.wire.messages import HELD_OUT, HeldOut
 
+# A stored approval holds for the very words of its warnings. To reword one would void it.
 _ONLY_COUNTS = (
     "This concerns its counts of held-out images. Until someone approves, the study goes on with "
     "this site's rounded scores. Declining takes the site out of the study."

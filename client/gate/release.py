@@ -107,7 +107,9 @@ def _check_policy(
     if Disclosure.HISTOGRAMS in disclosed and not (query.masking or admitted.gives_exact_counts):
         raise DeclinedError(Rule.MIN_COUNT, "histograms without masks would hold small counts")
     if Disclosure.PROJECTED_FEATURES in disclosed and not admitted.offers_projections():
-        raise DeclinedError(Rule.FEATURE_SUMS, "the study asks for sums of projected features")
+        raise DeclinedError(
+            Rule.FEATURE_SUMS, "the study asks for sums of the validation images' features"
+        )
 
 
 def _mask(admitted: Admitted, query: Query, summands: dict[str, Real]) -> Arrays:

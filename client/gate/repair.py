@@ -88,7 +88,9 @@ class Records:
         kept = self._set_aside(path)
         ledger.write(self._folder)
         source = (
-            "the audit log" if is_certain else "what is left of the audit log, and may be short"
+            "the audit log"
+            if is_certain
+            else "what is left of the audit log, and may show too little"
         )
         self._enter(path, kept, f"It was rebuilt from {source}: epsilon {ledger.epsilon:.3g}.")
         return ledger

@@ -34,7 +34,9 @@ def draw(explanation: Explanation, prediction: Prediction) -> Image.Image:
     key = f"Orange marks what speaks for {name}."
     if explanation.slide:
         rows.append(_slide(explanation.slide))
-        key += " The squares are the tiles that the model saw, and blue ones speak against it."
+        key += (
+            " The squares are the tiles that the model saw, and blue ones speak against that class."
+        )
     strongest = max(float(panel.evidence.max()) for panel in panels)
     overlays = [_overlay(panel, strongest) for panel in panels]
     if len(panels) == 1:

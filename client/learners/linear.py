@@ -107,7 +107,8 @@ class ProbeLearner(FixedLearner):
         if layers := self.settings.layers:
             if self.patch_layers or self.study.partition.novel_classes:
                 raise InputError(
-                    "probe.layers goes with neither probe.patch_layers nor partition.novel_classes."
+                    "probe.layers cannot be combined with probe.patch_layers or "
+                    "partition.novel_classes."
                 )
             self.features = LayerFeatures(self.encoder, "probe.layers", layers, 1)
             self.text = self.text.new_zeros(len(self.text), self.features.width)

@@ -145,7 +145,8 @@ class Backbone:
             if not (l2_normalize(ours) - l2_normalize(theirs)).norm() < tolerance:
                 raise InputError(
                     f"The backbone {self.name!r} cannot be used: its {tower} tower has layers of "
-                    "an unknown kind, so our output is not its library's."
+                    "an unknown kind, so fedprompt does not get the same output from it as its "
+                    "own library does."
                 )
 
     def text_features(self, sentences: Sentences, prompts: Tensor | None = None) -> Tensor:
@@ -232,8 +233,9 @@ def find_close_anchors(backbone: Backbone, codebook: Codebook) -> list[str]:
     cosines = (anchors @ anchors.T).triu(1)
     pairs = [(float(cosines[a, b]), a, b) for a, b in (cosines > _CLOSE_COSINE).nonzero().tolist()]
     return [
-        f"The anchors of {classes[a]!r} and {classes[b]!r} nearly coincide (cosine {cosine:.3f}). "
-        "Describe what sets them apart."
+        f"The anchors of {classes[a]!r} and {classes[b]!r} nearly coincide (cosine {cosine:.3f}), "
+        "so the backbone can hardly tell their descriptions apart. In the codebook, describe "
+        "what sets them apart."
         for cosine, a, b in sorted(pairs, reverse=True)
     ]
 

@@ -40,7 +40,7 @@ def fetch_rows(address: str, copies: Copies, cells: Sequence[str], observer: Obs
         if has_new:
             kind = PacsAwayError if isinstance(error, PacsAwayError) else InputError
             raise kind(f"{error} {_GOES_ON}") from error
-        observer.note(f"{error} The rows that it lacked before are still left out.")
+        observer.note(f"{error} The rows that the PACS lacked last time are still left out.")
     if has_new:
         files = {copies.root / name for cell in known for name in copies.find(cell)[0]}
         size, free = sum(f.stat().st_size for f in files), shutil.disk_usage(copies.root).free

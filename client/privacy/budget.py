@@ -169,7 +169,10 @@ class Budget:
     def _within_limit(self, charge: Charge, part: Part = "train") -> Charge:
         if not self._is_within(charge, part):
             spent, limit = self._ledger.epsilon, self._policy.epsilon_limit
-            raise DeclinedError(Rule.TOTAL_EPSILON, f"the site has spent {spent:.3g} of {limit:g}")
+            raise DeclinedError(
+                Rule.TOTAL_EPSILON,
+                f"the site's privacy budget is too small: it has spent {spent:.3g} of {limit:g}",
+            )
         return charge
 
     def _spent(self) -> DeclinedError:

@@ -18,11 +18,13 @@ def check(site: Site, query: Query) -> None:
     roster, policy = query.roster or {}, site.policy
     digest = roster_digest(roster)
     if len({*roster.values()}) < max(len(roster), policy.min_roster):
-        raise DeclinedError(Rule.MIN_ROSTER, f"the roster has {len({*roster.values()})} keys")
+        raise DeclinedError(
+            Rule.MIN_ROSTER, f"the list of sites has only {len({*roster.values()})} different keys"
+        )
     if site.public_key is None or roster.get(site.name) != site.public_key:
-        raise DeclinedError(Rule.ROSTER, "the roster does not have this site's own key")
+        raise DeclinedError(Rule.ROSTER, "the list of sites does not have this site's own key")
     if policy.roster not in (None, digest):
-        raise DeclinedError(Rule.ROSTER, f"the roster's digest is {digest}")
+        raise DeclinedError(Rule.ROSTER, f"the list of sites has another digest, {digest}")
     if not query.study.secure_aggregation:  # For counts, a changed roster asks for a decision.
         return
     keys = _known(site)["keys"]
@@ -31,8 +33,8 @@ def check(site: Site, query: Query) -> None:
     if swapped and policy.roster is None:
         raise DeclinedError(
             Rule.ROSTER,
-            f"{swapped[0]} has another key than before. If its hospital confirms the roster's "
-            f'digest, put roster = "{digest}" into the policy',
+            f"{swapped[0]} has another key than before. If its hospital confirms the digest of "
+            f'the list of sites, put roster = "{digest}" into the policy',
         )
 
 
@@ -41,6 +43,7 @@ def change_warnings(site: Site, query: Query) -> list[str]:
 
     Each change has its number, so that no approval serves twice: a coordinator that could go back
     and forth between two rosters would get their difference in every round.
+    A stored approval holds for these very words.
     """
     known, roster, study_id = _known(site), query.roster or {}, query.study_id
     if known["studies"].get(study_id) in (None, roster_digest(roster)):
@@ -82,5 +85,8 @@ def _known(site: Site) -> dict[str, dict[str, Any]]:
             known = storage.read_json(path, migrations.ROSTER) if path.exists() else {}
         except DamagedError:
             known, kept = {}, storage.set_aside(path).name
-            site.observer.note(f"{path} was damaged, and is kept as {kept}. Keys are pinned anew.")
+            site.observer.note(
+                f"{path} was damaged, and is kept as {kept}. The site learns the other sites' "
+                "keys anew."
+            )
     return {part: dict(known.get(part, {})) for part in ("keys", "studies", "sites", "changes")}

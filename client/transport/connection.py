@@ -192,8 +192,8 @@ class Connection:
             )
             if cause.public_details == REVOKED:
                 raise RevokedError(
-                    f"{refusal}. It says revoked, so the site stops trying. A new kit lets it in "
-                    "again."
+                    f"{refusal}. The coordinator says that it is revoked, so the site stops "
+                    "trying. A new kit lets it in again."
                 ) from error
             raise KeyRefusedError(
                 f"{refusal}, or the same kit is in use elsewhere or was until a minute ago. Ask "

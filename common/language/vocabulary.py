@@ -58,12 +58,14 @@ def settle_vocabulary(study: Study) -> Vocabulary:
     if chosen:
         asking = SHARED_CODEBOOK if study.value(SHARED_CODEBOOK) == AUTO else study.codebook_key
         note = (
-            f"The built-in codebook {chosen!r} describes these classes, and is used. It is "
-            f"model-written. For plain templates, set {asking}=none."
+            f"The built-in codebook {chosen!r} describes these classes, and is used. It was "
+            "written by a language model. To describe the classes by their names alone, set "
+            f"{asking}=none."
         )
     else:
         note = (
-            f"No codebook was given ({study.codebook_key}), so templates on the class names serve."
+            f"No codebook was given ({study.codebook_key}), so each class is described by "
+            "templates on the class names, as in 'a photo of a cat'."
         )
         note += f" The built-in codebook {fitting!r} describes these classes." if fitting else ""
     study = _replace_auto(study, chosen)

@@ -40,8 +40,8 @@ CAPT = Method(
     name="capt",
     title="CAPT",
     description="CAPT is made for rare classes. Each class has prompts of its own, which are "
-    "averaged among sites with a similar mix of classes. A general prompt is averaged among sites "
-    "that fill each other's gaps.",
+    "averaged among sites with a similar mix of classes. One more prompt serves all classes. It is "
+    "averaged among sites whose mixes of classes differ, so that they complement each other.",
     learner="fedprompt.client.learners.capt:CAPTLearner",
     strategy="fedprompt.strategies.capt.strategy:CAPT",
     diagnostics="fedprompt.server.diagnostics.capt:CAPTDiagnostics",

@@ -35,9 +35,10 @@ class FedMAPSettings(Section):
 FEDMAP = Method(
     name="fedmap",
     title="FedMAP",
-    description="FedMAP gives every site the same written descriptions of the classes, the "
-    "codebook. The prompts draw each image's features towards its class's description, which keeps "
-    "sites with different equipment in step.",
+    description="FedMAP gives every site the same written descriptions of the classes, called the "
+    "codebook. The prompts are trained to bring each image's features close to the "
+    "description of its class. So all sites aim at the same targets, even if their equipment "
+    "differs.",
     learner="fedprompt.client.learners.fedmap:FedMAPLearner",
     strategy="fedprompt.strategies.fedmap:FedMAP",
     measures={

@@ -95,9 +95,9 @@ class FedMGPSettings(Section):
 FEDMGP = Method(
     name="fedmgp",
     title="FedMGP",
-    description="In FedMGP each site keeps several groups of prompts. Each round it sends some of "
-    "them, drawn so as to favour those that resemble the global ones. The others stay at the site "
-    "and fit its own images.",
+    description="In FedMGP each site keeps several groups of prompts. In each round it sends "
+    "some of them, chosen at random. A group is more likely to be sent if it resembles the "
+    "prompts that all sites share. The others stay at the site and adapt to its own images.",
     learner="fedprompt.client.learners.fedmgp:FedMGPLearner",
     strategy="fedprompt.strategies.fedmgp:FedMGP",
     vectors=("text_scores", "text_drawn", "visual_scores", "visual_drawn"),

@@ -32,10 +32,12 @@ class HybridSettings(Section):
 HYBRID = Method(
     name="hybrid",
     title="Hybrid",
-    description="The hybrid recipe also learns a vector of weights for each class. Each site "
-    "allows for its own mix of classes as it trains, so that rare ones are not drowned out, and "
-    "the coordinator averages after every round.",
-    also_sends="With the prompts go each class's weights, which are sums of its images' features.",
+    description="The hybrid method trains weights for each class, and also prompts if the backbone "
+    "takes them. Each site corrects for its own mix of classes as it trains, so that common "
+    "classes do not outweigh rare ones. "
+    "The coordinator averages the sites' results after every round.",
+    also_sends="A site also sends the weights of each class. They are sums of the features of that "
+    "class's images.",
     learner="fedprompt.client.learners.hybrid:HybridLearner",
     strategy="fedprompt.strategies.fedmap:FedMAP",
     needs_label_counts="under privacy",

@@ -39,9 +39,10 @@ class OneShotSettings(Section):
 ONESHOT = Method(
     name="oneshot",
     title="One-shot",
-    description="Each site adds up its images' frozen features, and their products, once. From "
-    "the totals the coordinator solves for the linear classifier that pooling the images would "
-    "have given, with every class weighing the same. No prompts are trained.",
+    description="Each site adds up its images' features, and their products. From the totals the "
+    "coordinator computes a simple rule that tells the classes apart, with every class "
+    "weighing the same. The technique is called linear discriminant analysis. Without noise, "
+    "the result is the same as if those images were in one place. No prompts are trained.",
     learner="fedprompt.client.learners.linear:OneShotLearner",
     strategy="fedprompt.strategies.baselines:Unchanged",
     phases=("fedprompt.server.phases.oneshot:run", TEST),

@@ -93,6 +93,6 @@ def _find_damage(read: Callable[[], object]) -> DamagedError | None:
 
 def _unrepairable(folder: RunFolder, error: InputError) -> InputError:
     return InputError(
-        f"{error} It has no sound spare copy. To run the study anew, keeping this folder: "
+        f"{error} There is no undamaged spare copy. To run the study anew, keeping this folder: "
         f"fedprompt submit STUDY_FILE --kit KIT --set name={folder.path.name}-2"
     )

@@ -65,7 +65,10 @@ def submit(kit: ServerKit, values: Values, observer: Observer, lead: str) -> Run
             folder.write_info(info)
         control.enqueue(study.name)
     if info.roster:
-        observer.note(f"The roster's digest is {roster_digest(info.roster)}.")
+        observer.note(
+            "The digest of the list of sites, which the hospitals can compare, is "
+            f"{roster_digest(info.roster)}."
+        )
     for note in info.notes:
         observer.note(note)
     return folder
@@ -190,7 +193,10 @@ def without_local_settings(values: Values) -> Values:
 def split_notes(values: Values) -> list[str]:
     """Tells a study that sets shares or a column that they have no effect at real sites."""
     keys = [key for key in SHARE_KEYS if key in values]
-    note = f"Real sites keep their own split, whatever the study's {' and '.join(keys)}."
+    note = (
+        "Real sites keep their own split into training, validation and test patients, whatever "
+        f"the study's {' and '.join(keys)}."
+    )
     notes = [f"{note} A site sets its shares with `site --set`."] if keys else []
     if (case := values.get("data.case")) and str(case).lower() not in CASE_WORDS:
         notes.append(

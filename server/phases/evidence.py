@@ -160,8 +160,9 @@ def _calibrate(session: Session, sites: set[str], silent: set[str]) -> Calibrati
     session.calibrated(calibration)
     if calibration is None:
         session.note(
-            f"The model is not calibrated: that takes histograms of {FEWEST_IMAGES} validation "
-            "images. To do it elsewhere: fedprompt calibrate MODEL DATA --out FILE"
+            "The model is not calibrated: the sites would have to send histograms of at least "
+            f"{FEWEST_IMAGES} validation images. To calibrate it on other labelled images: "
+            "fedprompt calibrate MODEL DATA --out FILE"
         )
     return calibration
 

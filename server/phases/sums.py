@@ -121,11 +121,19 @@ def class_means(session: Session, sums: Sums) -> ClassMeans:
     )
     named = zip(session.study.classes, classes.present, strict=False)
     absent = [name for name, is_present in named if not is_present]
-    why = "No site trains on it, or on more patients than its policy's min_summed_class."
+    why = (
+        "Either no site has such images, or each has fewer patients of the class than its "
+        "policy's min_summed_class."
+    )
     if session.study.is_private:
-        why = "No site trains on it, or the noise has hidden it."
+        why = (
+            "Either no site has such images, or they are so few that the privacy noise has "
+            "hidden them."
+        )
     if classes.present.sum() < 2:
-        raise RunError(f"The sites' sums hold fewer than two classes: not {listing(absent)}. {why}")
+        raise RunError(
+            f"The sites' sums hold fewer than two classes. They lack {listing(absent)}. {why}"
+        )
     if absent:
         session.note(f"The sums hold no image of {listing(absent)}. {why}")
     return classes

@@ -28,9 +28,11 @@ def count(session: Session) -> None:
     found = collect(session, "counting", CountQuery(**session.heading()), {})
     assert found.attempt
     if shy := [site for site, offer in found.attempt.offers.items() if "counts" in offer.withholds]:
-        outcome = "the pooled scores lack them"
+        outcome = "the overall scores leave those sites out"
         if not found.attempt.givers("counts"):
-            outcome = "too few are left to hide among, so there will be no pooled scores"
+            outcome = (
+                "too few other sites are left to mask theirs, so there will be no pooled scores"
+            )
         session.note(
             f"The policy withholds counts at {listing(shy)}: {outcome}. A site's policy can "
             "release its own scores with own_scores = true."

@@ -16,10 +16,11 @@ from fedprompt.strategies.screening import DECLINED
 FEW_IMAGES = 20
 
 MEAN_OF_SITES = (
-    "The sites' counts were not added up: that takes three sites which can mask them. The overall "
-    "scores are the mean of each site's own rounded scores, weighted by its rounded number of "
-    "images. A site leaves its classes of very few patients out of balanced accuracy, AUROC and "
-    "the other means over classes, which can then be far from those of all classes."
+    "The sites' counts of right and wrong answers were not added up. That needs secure "
+    "aggregation among at least three sites. The overall scores are the mean of each site's own "
+    "rounded scores, weighted by its rounded number of images. Balanced accuracy and AUROC are "
+    "means over the classes, and a site leaves out of them any class in which it has very few "
+    "patients. So they can be far from the means over all classes."
 )
 
 
@@ -89,8 +90,8 @@ def _pooled(results: Results, trained: Proportion) -> Iterator[str]:
         "that were held back from training."
         if not results.folds
         else f"In a {results.folds}-fold cross-validation, the right class was named for "
-        f"{percent(trained.value)} of {images}. Each was judged by a model that was fitted without "
-        "its patient. The model that the study gives is fitted on all."
+        f"{percent(trained.value)} of {images}. Each was judged by a model that was fitted "
+        "without its patient. The final model is fitted on all patients."
     )
     if lacking:
         yield f"That leaves out the {counted(lacking, 'site')} that sent no counts."
@@ -139,8 +140,9 @@ def _privacy(history: History) -> Iterator[str]:
     if (noise := history.score_noise) is not None:
         yield (
             "The scores are noised too. They count patients where this report says images, and "
-            f"each count is off by about {noise:.1f}, which the intervals do not allow for. There "
-            "is no AUROC or other clinical score, since those would need histograms without noise."
+            f"each count is off by about {noise:.1f}, which the intervals do not take into "
+            "account. There is no AUROC or other clinical score, since those would need "
+            "histograms without noise."
         )
     elif history.study.data.path and not history.study.partition.policy:
         yield (
@@ -184,7 +186,10 @@ def cautions(history: History, results: Results) -> Iterator[str]:
     if study.given_model:
         yield from _independence(history)
     elif study.spec.reference:
-        yield f"This is a reference to compare with, and no federation. {study.spec.reference}"
+        yield (
+            "This is a baseline to compare with, and not federated learning. "
+            f"{study.spec.reference}"
+        )
     if study.data.path:
         how = "by its own site column" if study.partition.scheme == "natural" else "artificially"
         yield f"This is a simulation: one data set was divided among the sites {how}."
@@ -193,8 +198,8 @@ def cautions(history: History, results: Results) -> Iterator[str]:
             listing(sorted(s), MOST_SITES) for s in (earlier[0], history.info.roster or ())
         )
         yield (
-            f"The study began with {first}, and went on with {last}. The test scores are of the "
-            "later sites, and the numbers of training images may be of the first."
+            f"The study began with {first}, and went on with {last}. The test scores are those of "
+            "the later sites. The numbers of training images may be those of the first sites."
         )
     if declined := history.declined:
         rules = [f"{site} ({rule})" for site, rule in declined.items()]
@@ -207,9 +212,9 @@ def cautions(history: History, results: Results) -> Iterator[str]:
         yield f"The scores lack the {results.part} images of {listing(missing)}."
     if withheld := results.without_counts:
         yield (
-            f"{counted(len(withheld), 'site')} sent no counts: {listing(withheld)}. "
-            "Those images are missing from every pooled figure, and count only in the sites' own "
-            "scores, which were rounded to whole percent."
+            f"{counted(len(withheld), 'site')} sent no counts: {listing(withheld)}. Their images "
+            "are missing from the overall scores, and count only in the sites' own scores, which "
+            "were rounded to whole percent."
         )
     if results.get("mean_of_sites"):
         yield MEAN_OF_SITES

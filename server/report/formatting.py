@@ -12,7 +12,7 @@ _REASONS = {
     f"{DECLINED}not_installed": "declined, since the method is not installed there",
     f"{DECLINED}awaiting_approval": "waits for someone there to approve or decline",
     f"{DECLINED}approval": "declined, by the decision of someone there",
-    f"{DECLINED}overlap": "needs a decision there, since it has sent similar sums before",
+    f"{DECLINED}overlap": "needs a decision there, since it overlaps with an earlier study",
     "no-reply": "did not answer in time",
     "not-connected": "was not connected",
     "not-finite": "its training diverged",

@@ -9,6 +9,7 @@ from typing import Any
 import tomlkit
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from fedprompt.common import glossary
 from fedprompt.common.errors import counted
 from fedprompt.common.settings.data import PUBLIC
 from fedprompt.common.settings.loading import flatten
@@ -35,6 +36,8 @@ TEMPLATES.filters |= {
     "bound": formatting.bound,
     "counted": counted,
     "duration": formatting.duration,
+    "explain_content": glossary.explain_content,
+    "explain_terms": glossary.explain_terms,
     "number": formatting.number,
     "percent": formatting.percent,
     "prompt_mode": formatting.prompt_mode,

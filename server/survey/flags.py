@@ -53,12 +53,16 @@ def _faults(own: SurveyReply, others: Sequence[SurveyReply], skips_labels: bool)
     if (own.unmatched_labels or 0) > usual:
         yield (
             f"It has {counted(own.unmatched_labels or 0, 'label')} that no class matches, on "
-            f"{counted(own.unmatched_images or 0, 'image')}. `fedprompt check` names them there."
+            f"{counted(own.unmatched_images or 0, 'image')}. Run `fedprompt check` at that site "
+            "to see which."
         )
     elif len(counts) > 1 and (own.labels or 0) > min(counts) == max(counts):
         yield f"It has {own.labels} labels, and every other site {counts[0]}. One may be misspelt."
     if own.skipped > max(_FEW_FILES, _MANY_SKIPPED * (own.skipped + own.images)):
-        yield f"It skips {counted(own.skipped, 'file')}. `fedprompt check` says why there."
+        yield (
+            f"It skips {counted(own.skipped, 'file')}. Run `fedprompt check` at that site to see "
+            "why."
+        )
     if own.backbone != "ready" and any(each.backbone == "ready" for each in others):
         yield f"The backbone is {own.backbone} there."
 

@@ -61,15 +61,16 @@ def caption(
     ]
     if differences:
         lines.append(
-            "A difference is in points, paired by patient. Its 95% interval is for these trained "
-            "models on other patients, and leaves out the variation between seeds."
+            "A difference is in percentage points, with both models scored on the same patients. "
+            "Its 95% interval says how these trained models would differ on other patients. It "
+            "leaves out the variation between seeds."
         )
     paired = {name for each in differences for name in (each.method, each.other)}
     finished = [row.name for row in rows if row.runs]
     if len(finished) > 1 and (unpaired := [name for name in finished if name not in paired]):
         lines.append(
-            f"No paired difference for {', '.join(unpaired)}: that takes two methods whose sites "
-            f"kept the logits of the same {part} images."
+            f"No paired difference for {', '.join(unpaired)}: it needs the models' saved outputs "
+            f"on the same {part} images, and those are missing."
         )
     methods = dict.fromkeys(method_of(row.name) for row in rows)
     lines += [f"{name}: {why}" for name in methods if (why := registry.method(name).reference)]
@@ -80,8 +81,9 @@ def caption(
     trained = (row for row in rows if not registry.method(method_of(row.name)).reference)
     if failed := [row.name for row in trained if any(run.has_failed for run in row.runs)]:
         lines.append(
-            f"Near chance, below zero-shot or blind to a class in some run: {', '.join(failed)}. "
-            "The runs' own reports say what to try."
+            "In some run, these methods were near chance, were worse than zero-shot, or never "
+            f"predicted one of the classes: {', '.join(failed)}. The runs' own reports say what "
+            "to try."
         )
     return lines
 

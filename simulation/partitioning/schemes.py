@@ -31,7 +31,10 @@ def choose_scheme(dataset: Dataset, settings: PartitionSettings) -> tuple[str, i
         scheme = "natural" if len(own) > 1 and settings.clients in (None, len(own)) else "dirichlet"
     if scheme != "natural":
         clients = settings.clients or _DEFAULT_CLIENTS
-        note = f"The table's {len(own)} sites are set aside for {clients} {scheme} clients."
+        note = (
+            f"The table's {len(own)} sites are ignored. The data is divided among {clients} "
+            f"clients by the scheme {scheme}."
+        )
         return scheme, clients, [note] if len(own) > 1 else []
     if not own:
         raise InputError("partition.scheme is 'natural', but the data has no site column.")

@@ -140,4 +140,6 @@ def _require_same_images(study: Study, cohort: Cohort) -> None:
     try:
         cohort.require_same_pixels(*cohort.open(study))
     except InputError as error:
-        raise InputError(f"Its copy of {study.data.path} is not the run's. {error}") from error
+        raise InputError(
+            f"Its copy of {study.data.path} differs from the run's data. {error}"
+        ) from error

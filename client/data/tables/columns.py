@@ -102,7 +102,7 @@ class Columns:
         is_grouped = {self.patient, self.lesion} != {None} or place_in_path(settings.group_column)
         if unused and not is_grouped and not self.has_ids:
             hint = (
-                f" None is taken for the patient. If one of {listing(unused, 8)} is, set "
+                f" No column is taken for the patient. If one of {listing(unused, 8)} is, set "
                 "data.group_column, or a patient may be both trained and tested on."
             )
         return f"Columns: {'; '.join(chosen)}.{hint}"

@@ -322,8 +322,8 @@ def _read_ids(table: Table, column: int | None) -> tuple[list[str], list[str]]:
     if blank := placeholder_ids(ids):
         ids = ["" if each in blank else each for each in ids]
         notes.append(
-            f"{where} {listing([repr(each) for each in sorted(blank)])} is taken for not known, "
-            f"and not for one patient. {other}"
+            f"{where} {listing([repr(each) for each in sorted(blank)])} is read as a missing id, "
+            f"and not as one patient. {other}"
         )
     if cut := find_rounded_ids(table.columns[column]):
         notes.append(
@@ -333,7 +333,7 @@ def _read_ids(table: Table, column: int | None) -> tuple[list[str], list[str]]:
     elif outsized := outsized_id(ids):
         notes.append(
             f"{where} {outsized[0]!r} has {outsized[1]} of {len(ids)} rows, which all go to one "
-            f"split. If it stands for not known, blank it, or else {other}"
+            f"split. If it stands for a missing id, empty those cells, or else {other}"
         )
     return ids, notes
 

@@ -83,7 +83,9 @@ def read_findings(table: Table, columns: list[int]) -> Targets:
         for cell, typed in zip(cells, table.columns[columns[0]], strict=True)
     ]
     blanks = 0 if says_none else table.columns[columns[0]].count("")
-    return Targets(rows, [f"{blanks} blank labels are taken for no finding."] if blanks else [])
+    return Targets(
+        rows, [f"{blanks} blank labels are read as having no finding."] if blanks else []
+    )
 
 
 def _finding_columns(table: Table, columns: list[int]) -> Targets:
@@ -147,7 +149,7 @@ def _from_cells(
     if unsure:
         notes.append(
             f"{sum(cell in unsure for cell in cells)} rows are left out, since "
-            f"{listing([repr(cell) for cell in sorted(unsure)])} is taken for not known. "
+            f"{listing([repr(cell) for cell in sorted(unsure)])} is read as a missing label. "
             f"--set {shlex.quote(f'data.aliases={min(unsure)}=NAME')} makes it a class."
         )
     labels = unify_spelling(["" if cell in unsure else cell for cell in cells])

@@ -27,8 +27,8 @@ _SHAPES = {
 # H-optimus is known by the mean of its training tiles. Its config leaves the crop to timm.
 _H_OPTIMUS_MEAN = (0.707223, 0.578729, 0.703617)
 _QUICK_GELU = "runs with QuickGELU, as it was trained"
-_NO_CROP = "sees the whole tile, as its card says"
-_PATCH_MEAN = "gives its class token joined with the mean of its patches, as its card says"
+_NO_CROP = "sees the whole tile, as its model card says"
+_PATCH_MEAN = "gives its class token joined with the mean of its patches, as its model card says"
 
 
 class TimmNetwork(Network):

@@ -119,7 +119,9 @@ class _Tokenizer:
         self.own = transformers.AutoTokenizer.from_pretrained(folder, **_AS_DATA)
         self.context_length: int = config.max_position_embeddings
         if max(self.own.get_vocab().values()) >= config.vocab_size:
-            raise ValueError("its tokenizer has more words than the model, and so is another's")
+            raise ValueError(
+                "its tokenizer has more words than the model, so it must belong to another model"
+            )
         self.pad_token_id: int = self.own.pad_token_id
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:

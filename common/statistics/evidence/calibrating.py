@@ -55,8 +55,9 @@ def calibrate(
         seen, prior = prior, _level_reversed_shares(prior, np.array(train_counts))
         if levelled := list(compress(classes, ~np.isclose(seen, prior))):
             notes.append(
-                "Validation and training images disagree on which of these classes is commoner, "
-                f"so the probabilities take them to be equally common: {listing(levelled)}."
+                "The validation and the training images disagree on which of these classes is "
+                "more common. So the calibration treats them as equally common: "
+                f"{listing(levelled)}."
             )
     given = {"log_prior": task.logits_for(prior).astype(np.float32)}
     true, any_class = ask(Question(kind="losses"), given)["losses"]
@@ -86,15 +87,20 @@ def calibrate(
     if flag and (patients := counts["patients"][flag[0]]) * (1 - flag[1]) < 1:
         outcome = "is uncertain" if point else "cannot be chosen"
         notes.append(
-            f"The operating point {outcome}: {patients:.0f} patients have {classes[flag[0]]}."
+            f"The operating point {outcome}: only {patients:.0f} validation patients have "
+            f"{classes[flag[0]]}."
         )
     if not has_features:
         notes.append(
-            "The model cannot tell unfamiliar images, since not every site gave sums of features. "
-            "To add that at a site: fedprompt calibrate MODEL DATA --out FILE"
+            "The model cannot warn of out-of-distribution images, which are unlike the study's. "
+            "That needs sums of features, and not every site gave them. To add the warning at a "
+            "site: fedprompt calibrate MODEL DATA --out FILE"
         )
     elif detector is None:
-        notes.append("The sites have too few validation patients to tell unfamiliar images.")
+        notes.append(
+            "The model cannot warn of out-of-distribution images, since the sites have too few "
+            "validation patients."
+        )
     beyond = len(DISTANCE_EDGES) - _lowest_bin(totals["distances"][::-1], _INLIER_SHARE)
     # New images lie further from a Gaussian than those that it was fitted to.
     distance = DISTANCE_EDGES[min(beyond, len(DISTANCE_EDGES) - 1)] + 2 / max(1, gram[0, 0]) ** 0.5
@@ -148,12 +154,14 @@ def _candidate_bins(
         shared = _lowest_bin(own[is_rare].sum(0), chosen)
         if len(rare) > 1:
             notes.append(
-                "These classes have too few validation patients for a threshold of their own, so "
-                f"candidate sets cover them 9 times in 10 only together: {listing(rare)}."
+                "These classes have too few validation patients for a threshold of their own: "
+                f"{listing(rare)}. The aim that the true class is among the candidates 9 times in "
+                "10 holds for them together, and not for each one."
             )
     elif rare:
         notes.append(
-            f"For want of validation patients, always among the candidates: {listing(rare)}."
+            "These classes have too few validation patients to be ruled out, so they are always "
+            f"among the candidates: {listing(rare)}."
         )
     return [
         shared if is_rare[index] else _lowest_bin(own[index], level(patients[index]))

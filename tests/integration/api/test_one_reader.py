@@ -57,7 +57,7 @@ def test_predict_leaves_out_what_check_does(model, tmp_path):
     for given in (data, sorted(data.glob("*/*"))):
         notes = Notes()
         assert [p.path for p in model.predict(given, observer=notes)] == list(map(str, scans))
-        assert "3 images are no cases" in notes.text
+        assert "3 images are not ordinary scans" in notes.text
     assert len(list(model.predict(data, settings={"data.keep_all_images": True}))) == len(scans) + 3
 
 
@@ -84,7 +84,7 @@ def test_predict_takes_a_table_with_or_without_labels(model, table, tmp_path):
     assert [next(predictions).path[-8:] for _ in range(2)] == ["5001.png", "5000.png"]
     with pytest.raises(InputError, match="row 5 is missing"):
         next(predictions)
-    with pytest.raises(InputError, match="the model's own"):
+    with pytest.raises(InputError, match="is fixed by the model"):
         model.predict(table, settings={"rounds": 2})
 
 

@@ -89,7 +89,7 @@ def test_a_site_reads_its_own_columns_under_the_studys_classes(tmp_path):
     }
     with pytest.raises(UnknownClassError):
         site.data.parts_for("0" * 32, study("promptfl", {"classes": ["blue", "red"]}))
-    with pytest.raises(api.InputError, match=r"data\.window is the study's"):
+    with pytest.raises(api.InputError, match=r"data\.window can be set only by the study"):
         api.serve_site("kit", data="data", state="state", settings={"data.window": "1,2"})
 
 

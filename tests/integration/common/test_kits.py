@@ -96,7 +96,7 @@ def test_a_site_checks_itself_before_joining(kits, tmp_path, pictures):
 
     with pytest.raises(api.InputError, match="is a server's kit"):
         serve("server")
-    with pytest.raises(api.InputError, match="is the study's to set"):
+    with pytest.raises(api.InputError, match="can be set only by the study"):
         serve(settings={"rounds": 3})
     with pytest.raises(api.InputError, match="does not exist"):
         serve(data=tmp_path / "nowhere")

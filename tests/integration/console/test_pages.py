@@ -105,6 +105,14 @@ def test_a_studys_text_stays_text(steward):
     assert "&lt;script&gt;alert(1)" in steward[0].get(f"/studies/{CODE}").text
 
 
+def test_a_stewards_pages_explain_the_terms_that_they_use(state, steward):
+    propose(state, ["It sends histograms."])
+    page = steward[0].get(f"/studies/{CODE}").text
+    assert re.findall("<dt>(.*?)</dt>", page) == ["Class", "Label", "Case", "Histogram"]
+    api.approve(state, CODE, by="A steward")
+    assert "<dt>Digest, hash</dt>" in steward[0].get("/record").text
+
+
 def test_a_changed_audit_log_is_shown_as_such(state, steward):
     api.approve(state, CODE, by="A steward")
     log = state / "audit.jsonl"

@@ -289,7 +289,7 @@ def test_under_the_default_policy_no_sum_of_features_serves_the_calibration(tabl
     made = federation(tmp_path / "run", table, "vpt", rounds=1, **{"partition.policy": "default"})
     calibration = ModelFile.read(made.run().folder.model_path).calibration
     assert calibration.familiarity is None
-    assert "cannot tell unfamiliar" in calibration.notes[-1]
+    assert "That needs sums of features" in calibration.notes[-1]
     assert api.audit(made.folder.path / "sites/north").studies[0].contents["masked subgroup counts"]
 
 

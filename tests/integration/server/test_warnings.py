@@ -44,7 +44,7 @@ def test_a_failed_model_says_so_early_at_its_end_and_atop_its_report(tmp_path, c
     with LiveProgress() as progress:
         folder = Federation(tmp_path / "run", pictures, "vpt", settings).run(progress).folder
     shown = capsys.readouterr().err
-    assert shown.index("text says little about these images") < shown.index("round 1/1")
+    assert shown.index("does not recognise these classes") < shown.index("round 1/1")
     assert f"global {folder.rounds()[0]['validation']['balanced_accuracy']:>6.1%}" in shown
     print_summary(folder.summary(), folder.path)
     assert "Warning: The model is near chance" in capsys.readouterr().out

@@ -24,7 +24,7 @@ def test_the_terminal_shows_rounds_and_a_table_and_no_logs(finished):
     out, result = finished
     lines = [line for line in result.stderr.splitlines() if not line.startswith("  ... ")]
     assert [line.split()[0] for line in lines] == ["Note:", "fedmgp"] + ["round"] * 8
-    assert "By a timed step it will take" in lines[0]
+    assert "Judging by one timed step, it will take" in lines[0]
     assert all(word in result.stdout for word in ("zero-shot", "global", "personal", "macro-F1"))
     assert "In brief" in (out / "report.html").read_text()
 

@@ -25,7 +25,7 @@ def test_predict_gives_a_references_own_figures(tmp_path, pictures, method):
     paths = [pictures / sample.name for sample in federation.plan.sites["site-2"]["test"]]
     assert accuracy(run, paths, "site-2") == run.summary["sites"]["site-2"]["personal"]["accuracy"]
     assert run.summary["upload_values"] == 0
-    assert "no federation" in run.report().read_text()
+    assert "not federated learning" in run.report().read_text()
 
 
 def test_zeroshot_is_the_untrained_model(tmp_path, pictures):

@@ -10,9 +10,11 @@ from typer.testing import CliRunner
 
 from fedprompt.api import audit
 from fedprompt.cli.main import app
+from fedprompt.client.gate.audit import _held
 from fedprompt.client.gate.audit_log import AuditLog
 from fedprompt.common.errors import InputError, RunError
 from fedprompt.common.files import storage
+from fedprompt.common.glossary import explain_content
 from fedprompt.common.queries.greeting import Hello
 from fedprompt.common.wire.messages import FailureReply
 from learning import samples_of
@@ -46,10 +48,32 @@ def test_every_message_in_and_out_has_its_line(site):
     assert (sent["study"], sent["round"], sent["scalars"]) == ("study", 1, reply.model_dump())
 
     shown = CliRunner().invoke(app, ["audit", str(site.folder)]).stdout
-    assert f"sent 3 messages, {upload['visual'].size:,} tensor values" in shown
-    assert "exact label counts: in 1\n" in shown
+    assert f"sent 3 messages, whose lists held {upload['visual'].size:,} numbers" in shown
+    assert "exact label counts: in 1 message\n" in shown
+    assert "confusion counts: How often each true class" in shown
+    assert "  Prompts: The numbers that a study trains." in shown
     summed = json.loads(CliRunner().invoke(app, ["audit", str(site.folder), "--json"]).stdout)
     assert (summed["lines"], summed["studies"][0]["contents"]["confusion counts"]) == (8, 1)
+
+
+@pytest.mark.parametrize("kind", ["Hello", "KeyReply", "SurveyReply", "TrainReply", "SumReply"])
+@pytest.mark.parametrize("epsilon", [None, 1])
+def test_all_that_an_audit_can_list_is_explained(kind, epsilon):
+    class Everything(dict):
+        """Has any field that is asked for."""
+
+        def get(self, key, default=None):
+            return epsilon if key in ("epsilon", "noise") else self
+
+        def __bool__(self):
+            return True
+
+    names = "counts sums gram weighted_squares losses images signals histogram squares risks"
+    tensors = {name: {"shape": [2]} for name in names.split()}
+    for each in (kind, "ScoreReply"):
+        entry = {"kind": each, "scalars": Everything(alone=1), "tensors": tensors}
+        for what in _held(entry, is_older=False):
+            assert explain_content(what) == explain_content(f"masked {what}") != ""
 
 
 def test_nothing_leaves_that_could_not_be_logged(site, monkeypatch):

@@ -88,7 +88,7 @@ def test_where_both_are_damaged_it_takes_one_command_and_nothing_is_deleted(stat
     with pytest.raises(api.InputError, match=rf"privacy\.json .* fedprompt repair {state}$"):
         mended(state)
     assert (state / "privacy.json").read_text() == "{"
-    assert "may be short" in fedprompt("repair", state).stdout
+    assert "may show too little" in fedprompt("repair", state).stdout
     assert [path.read_bytes() for path in state.glob("audit.jsonl.damaged-*")] == [broken]
     assert Ledger.read(state) == ledger
     assert (mended(state).repairs, api.repair(state)) == ([], [])
@@ -104,7 +104,7 @@ def test_losing_the_ledger_with_the_log_gives_no_fresh_budget(state, lost, is_ru
     for _ in range(2):
         with pytest.raises(api.InputError, match="fedprompt repair"):
             running.repair_if_changed() if is_running else mended(state)
-    assert "may be short: epsilon 0" in api.repair(state)[-1]
+    assert "may show too little: epsilon 0" in api.repair(state)[-1]
     assert mended(state).repairs == []
 
 

@@ -245,7 +245,7 @@ def test_a_label_is_never_commoner_than_the_most_probable_class(train_counts):
     assert commoner_labels(None)[0] > 0
     count, note = commoner_labels(train_counts)
     assert count == 0
-    assert "disagree on which of these classes is commoner" in note
+    assert "disagree on which of these classes is more common" in note
 
 
 def test_shares_that_agree_with_the_training_images_stay():

@@ -64,7 +64,7 @@ def test_a_node_with_another_copy_of_the_data_is_not_used(pictures, tmp_path):
     cohort = Cohort.from_samples(plan.sites, plan.novel)
     nodes._require_same_images(plan.info.study, cohort)
     shutil.copy(*sorted(data.glob("train/blue/*"))[:2])
-    with pytest.raises(InputError, match="is not the run's"):
+    with pytest.raises(InputError, match="differs from the run's data"):
         nodes._require_same_images(plan.info.study, cohort)
 
 

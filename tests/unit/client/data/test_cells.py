@@ -21,7 +21,7 @@ def test_not_known_is_no_class_unless_it_is_made_one(tmp_path, cell):
     data = table(tmp_path, label=["a", "b", cell])
     dataset = read(data)
     assert (dataset.classes, dataset.skipped[0].is_fault) == (("a", "b"), False)
-    assert "NAME" in read(data, **advised(dataset, "not known")).classes
+    assert "NAME" in read(data, **advised(dataset, "a missing label")).classes
     assert len(read(data, ["a", "b", cell]).samples) == 3
 
 

@@ -35,7 +35,7 @@ def test_masks_are_left_out_until_the_setting_takes_them_back(tmp_path, scan, ot
     dataset = read(tmp_path)
     assert ([s.name for s in dataset.samples], dataset.classes) == (names(scan), ("a", "b"))
     assert [(e.file, e.is_fault) for e in dataset.skipped] == [(n, False) for n in names(other)]
-    assert len(read(tmp_path, **advised(dataset, "no cases")).samples) == 12
+    assert len(read(tmp_path, **advised(dataset, "not ordinary scans")).samples) == 12
 
 
 def test_a_mask_of_any_name_is_told_by_its_few_colours(tmp_path):

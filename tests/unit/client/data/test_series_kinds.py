@@ -70,7 +70,7 @@ def test_notes_name_kinds_that_differ_between_patients_and_visits_that_are_poole
         write_series(tmp_path / folder, volume(number), SeriesDescription=KINDS[number > 2])
     notes = " ".join(read_cases(table(tmp_path))[0].notes)
     assert "'MR: T1' (2), 'MR: T2' (1)" in notes
-    assert "1 cases have several volumes, which are pooled: P1" in notes
+    assert "1 cases have several volumes, which are combined into one prediction: P1" in notes
 
 
 def test_a_row_that_holds_several_dicom_patients_is_no_case(tmp_path):

@@ -31,7 +31,7 @@ def test_what_may_be_patients_gets_a_note_whose_setting_groups_them(tmp_path, fo
     laid_out(tmp_path, form, c="ab", p="123", n="12")
     dataset = read(tmp_path)
     assert kinds(dataset, "group") == {""}
-    dataset = read(tmp_path, **advised(dataset, "No patient is known"))
+    dataset = read(tmp_path, **advised(dataset, "names no patients"))
     assert len(kinds(dataset, "group")) == 6
 
 
