@@ -86,6 +86,8 @@ def print_summary(summary: dict[str, Any] | None, run: Path | None) -> None:
             "Where a score is a mean over classes, each site leaves out the classes in which it "
             "has very few patients."
         )
+    elif summary["personal"].get("mean_of_sites"):
+        lines.append("The personal scores are means of the sites' own rounded scores.")
     if withheld := summary.get("without_counts"):
         lines.append(
             "These sites sent no counts of right and wrong answers, so the overall scores leave "

@@ -1,6 +1,6 @@
 """Runs a classifier over images, for a site's scores and for `predict` alike."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from fedprompt.client.data.dataset import Sample, images_of
 from fedprompt.client.data.splitting import split_unit
 from fedprompt.client.learners.base import Classifier, Learner, Tensors
 from fedprompt.common.errors import RunError
-from fedprompt.common.files.storage import Arrays
+from fedprompt.common.files.storage import Arrays, Shapes
 from fedprompt.common.observer import Advanced
 from fedprompt.common.seeding import generator
 from fedprompt.common.statistics.evidence.cases import Cases
@@ -36,22 +36,26 @@ def zero_shot_classifier(learner: Learner, classes: Sequence[str]) -> Classifier
 
 
 def personal_model(
-    learner: Learner, prompts: Tensors, label_counts: Sequence[int], images: int
+    learner: Learner, prompts: Tensors, label_counts: Sequence[int] | None, images: int
 ) -> Tensors:
-    """A site's own `prompts`, and with `personal_prior` the logits of its class shares.
+    """A site's own `prompts`, and if the study `has_personal_prior` the logits of its class shares.
 
-    The counts must be those that the coordinator has been told, or else empty. It could read any
-    others from the personal model's scores.
+    The counts must be those that the coordinator has been told, if any. It could read others from
+    the personal model's scores.
     """
     study = learner.study
-    if not study.personal_prior or not label_counts or study.is_private or study.secure_aggregation:
+    if not study.has_personal_prior or not label_counts:
         return prompts
-    present = torch.tensor(label_counts, dtype=torch.float32)
-    # One is added, so that a class which the site has not seen yet stays possible.
-    logits = learner.task.prior_logits(present + 1, (images - present).clamp(min=0) + 1)
+    logits = learner.task.share_logits(torch.tensor(label_counts, dtype=torch.float32), images)
     # Training has taken only this much of the shares out of the model.
     weight = study.prior_weight if study.spec.trains else 1
     return prompts | {LOG_PRIOR: learner.backbone.device.put(weight * logits)}
+
+
+def model_shapes(learner: Learner, names: Container[str]) -> Shapes:
+    """Those of `learner`'s model, and of a personal model's prior if it is among `names`."""
+    prior = {LOG_PRIOR: (len(learner.study.classes),)} if LOG_PRIOR in names else {}
+    return learner.shapes | prior
 
 
 def model_classifier(learner: Learner, model: Tensors) -> Classifier:
@@ -105,7 +109,7 @@ def scored_classifier(learner: Learner, model: Tensors) -> Classifier:
     """Of the model that came with a query for scores."""
     if learner.study.fold_count:
         return out_of_fold_classifier(learner, model)
-    return learner.classifier(model, learner.study.classes)
+    return model_classifier(learner, model)
 
 
 @torch.no_grad()

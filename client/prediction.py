@@ -24,7 +24,7 @@ from fedprompt.client.model.pull import pull
 from fedprompt.client.results import Outputs, ResultWriter
 from fedprompt.common.errors import InputError, counted, listing
 from fedprompt.common.files.model_file import ModelFile
-from fedprompt.common.files.storage import Arrays
+from fedprompt.common.files.storage import Arrays, Shapes
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.data import PUBLIC
 from fedprompt.common.settings.study import Study
@@ -103,16 +103,18 @@ def load_learner(model: ModelFile) -> Learner:
     backbone = Backbone.from_folder(pull(study.backbone.model), study.backbone, device)
     backbone.require_fingerprint(study.backbone.fingerprint)
     learner = new_learner(study, ImageEncoder(backbone), model.codebook)
-    # The first axis may differ: a site may have more groups of prompts than the global model.
-    expected = {name: shape[1:] for name, shape in learner.shapes.items()}
-    found = {name: value.shape[1:] for name, value in model.prompts.items()}
-    if inference.LOG_PRIOR in found and model.prompts[inference.LOG_PRIOR].size == len(
-        study.classes
-    ):
-        expected[inference.LOG_PRIOR] = ()
-    if found != expected:
+    if not _fits(model.prompts, inference.model_shapes(learner, model.prompts)):
         raise InputError("The model file is damaged: its prompts do not fit its own settings.")
     return learner
+
+
+def _fits(prompts: Arrays, shapes: Shapes) -> bool:
+    """The prompts' first axis may differ: a site may have more groups than the global model."""
+    return prompts.keys() == shapes.keys() and all(
+        prompts[name].shape == shape
+        or (name != inference.LOG_PRIOR and prompts[name].shape[1:] == shape[1:])
+        for name, shape in shapes.items()
+    )
 
 
 def _list_inputs(

@@ -43,6 +43,13 @@ class TorchTask(Task):
         """(classes,): the logits that follow from the counts of images with and without each."""
 
     @abstractmethod
+    def share_logits(self, present: Tensor, images: int) -> Tensor:
+        """(classes,): what a personal model adds to its logits, for these counts of its `images`.
+
+        One is added to each count, so that a class which the site has not seen stays possible.
+        """
+
+    @abstractmethod
     def multi_hot(self, targets: Tensor) -> Tensor:
         """(images, classes): 1.0 where an image has a class, and otherwise 0.0."""
 
@@ -75,6 +82,9 @@ class TorchSingleLabel(SingleLabel, TorchTask):
 
     def prior_logits(self, present: Tensor, absent: Tensor) -> Tensor:
         return present.log()
+
+    def share_logits(self, present: Tensor, images: int) -> Tensor:
+        return (present + 1).log()
 
     def multi_hot(self, targets: Tensor) -> Tensor:
         return one_hot(targets, len(self.classes)).float()
@@ -109,6 +119,10 @@ class TorchMultiLabel(MultiLabel, TorchTask):
 
     def prior_logits(self, present: Tensor, absent: Tensor) -> Tensor:
         return ((present + 0.5) / (absent + 0.5)).log()
+
+    def share_logits(self, present: Tensor, images: int) -> Tensor:
+        """Zero for a finding without any image: the site may never have looked for it."""
+        return self.prior_logits(present + 1, (images - present).clamp(min=0) + 1) * (present > 0)
 
     def multi_hot(self, targets: Tensor) -> Tensor:
         return (targets == 1).float()

@@ -60,13 +60,13 @@ def evaluate(admitted: Admitted, query: EvaluateQuery, model: Arrays) -> Answer:
             _keep_models(admitted, query, final, final)
         elif kind == "personal":
             prompts = learner.personal_prompts(local_state(admitted, query), got)
-            if query.study.personal_prior and not query.study.is_private:
-                counts, size = admitted.told_counts() or (), admitted.told_size
+            if query.study.has_personal_prior:  # Under privacy, even asking for the counts costs.
+                counts, size = admitted.told_counts(), admitted.told_size
                 prompts = inference.personal_model(learner, prompts, counts, size)
             classifiers.append(inference.model_classifier(learner, prompts))
             _keep_models(admitted, query, model, to_arrays(prompts))
         else:
-            classifiers.append(learner.classifier(got.prompts, classes))
+            classifiers.append(inference.model_classifier(learner, got.prompts))
     if admitted.budget and site.has_policy:
         by_kind = dict(zip(kinds, classifiers, strict=True))
         return Answer(noised_reply(admitted, admitted.budget, query, model, by_kind), {})

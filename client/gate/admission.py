@@ -15,6 +15,7 @@ from fedprompt.client.gate.approval import Approvals
 from fedprompt.client.gate.approval_text import describe_study, describe_survey
 from fedprompt.client.gate.overlap import Overlap
 from fedprompt.client.gate.policy import DeclinedError
+from fedprompt.client.inference import model_shapes
 from fedprompt.client.learners.base import Learner
 from fedprompt.client.privacy import enforcement
 from fedprompt.client.privacy.budget import Budget
@@ -233,7 +234,9 @@ def _prepare(site: Site, query: Query, given: Arrays, memory: RecordDict) -> Adm
     if budget and not budget.account.charges:  # A site that cannot afford one round stays out.
         size = study.training.batch_size  # Any size costs about the same, and its own is secret.
         _ = budget.plan(1, size) if study.spec.trains else budget.plan_release(1)
-    layout = Layout(learner.shapes, learner.summed_width, given)
+    # A given model may be a site's personal one.
+    model = model_shapes(learner, given if study.given_model else ())
+    layout = Layout(model, learner.summed_width, given)
     overlap = Overlap(site, learner, query, given, every, parts, None if is_noised else summed)
     untrained = offered - len(train)
     return Admitted(

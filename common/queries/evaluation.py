@@ -84,19 +84,31 @@ class EvaluateQuery(RoundQuery):
             **dict.fromkeys(("noise", "epsilon"), Disclosure.EPSILON),
         }
 
+    @property
+    def summed_models(self) -> tuple[ModelKind, ...]:
+        """Those whose counts go into a masked total.
+
+        In a plain study the coordinator knows how the personal models differ. An answer that only
+        one of them gives would mark its site's counts in the total, however small they are.
+        """
+        study = self.study
+        is_hidden = study.secure_aggregation or study.is_private
+        is_marked = (study.spec.trains or study.has_personal_prior) and not is_hidden
+        return tuple(kind for kind in self.models if kind != "personal" or not is_marked)
+
     def summands(self, site: str, reply: EvaluateReply, arrays: Arrays) -> dict[str, Real]:
         """A dense confusion matrix for each model."""
         shapes = self.summand_shapes(Layout({}, 0, {}))
         matrices = {kind: np.zeros(shape) for kind, shape in shapes.items()}
         if self.masking and site in self.masking.givers("counts"):
-            for kind in self.models:
+            for kind in self.summed_models:
                 for true, guess, count in reply.confusion(kind).cells:
                     matrices[kind][true, guess] = count
         return matrices
 
     def summand_shapes(self, layout: Layout) -> Shapes:
         groups = self.study.prediction_task.groups
-        return dict.fromkeys(self.models, (groups, groups))
+        return dict.fromkeys(self.summed_models, (groups, groups))
 
 
 def pool_confusions(
@@ -122,14 +134,15 @@ def pooled_scores(
     train_counts: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Without counts to add, they are the mean of the sites' scores, weighted by their images."""
-    if is_pooled(replies, totals):
+    is_left_out = bool(totals) and kind not in totals  # Of `EvaluateQuery.summed_models`.
+    if is_pooled(replies, totals) and not is_left_out:
         return task.scores(pool_confusions(kind, replies, totals), train_counts)
     own = [each for reply in replies if (each := reply.own_scores(kind, task))["images"]]
     found = task.scores(Confusion([])) | {"images": sum(each["images"] for each in own)}
     for name in HEADLINE:
         if told := [each for each in own if each[name] is not None]:
             found[name] = fmean([each[name] for each in told], [each["images"] for each in told])
-    return found
+    return found | {"mean_of_sites": True} if is_left_out and own else found
 
 
 class OwnScores(Body):

@@ -1,6 +1,5 @@
 """What a new study starts from: the defaults of its method, or the study of a given model."""
 
-from collections.abc import Collection
 from typing import Any
 
 from fedprompt.common.errors import InputError
@@ -33,8 +32,8 @@ _FREE_OF_THE_MODEL = (
 DECIDING_KEYS = ("method", "anchors", "secure_aggregation", "backbone.model", "privacy.epsilon")
 
 
-def default_values(study: Study, given: Collection[str]) -> Values:
-    """The defaults that go with the study's `DECIDING_KEYS`. `given` are the keys the user set."""
+def default_values(study: Study, given: Values) -> Values:
+    """The defaults that go with the study's `DECIDING_KEYS`. `given` is what the user set."""
     spec = study.spec
     values: Values = {
         "backbone.prompt_mode": "read-only",
@@ -50,9 +49,9 @@ def default_values(study: Study, given: Collection[str]) -> Values:
         values |= _TINY
     elif spec.trains:
         values |= {**_PRETRAINED, **spec.defaults.pretrained}
-    # Only where the coordinator sees a site's class counts anyway.
-    if (spec.trains or spec.sums_features) and not (study.is_private or study.secure_aggregation):
-        values["personal_prior"] = "partition.novel_classes" not in given  # As in the papers.
+    if spec.trains or spec.sums_features:
+        # The papers score base and novel classes without one.
+        values["personal_prior"] = not given.get("partition.novel_classes")
     if study.is_private:
         values |= _PRIVATE
     elif spec.trains and not spec.key("prior_weight"):

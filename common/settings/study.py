@@ -270,6 +270,15 @@ class Study(Section):
         return 0 if self.given_model else self.folds or 0
 
     @property
+    def has_personal_prior(self) -> bool:
+        """`personal_prior`, where the coordinator is told each site's class counts anyway.
+
+        A cross-validation and a study of a given model make no personal models.
+        """
+        hides_counts = self.is_private or self.secure_aggregation
+        return self.personal_prior and not (hides_counts or self.folds or self.given_model)
+
+    @property
     def leaves_one_out(self) -> bool:
         """Whether sites get the totals of all sums. Noise would not cover their use of them."""
         is_asked = getattr(self.method_settings, "leave_one_out", None) is True

@@ -218,6 +218,11 @@ def cautions(history: History, results: Results) -> Iterator[str]:
         )
     if results.get("mean_of_sites"):
         yield MEAN_OF_SITES
+    elif results.get("mean_of_sites", "personal"):
+        yield (
+            "The personal scores are means of the sites' own rounded scores, while the global "
+            "model's are pooled. To compare the two, use the table of sites."
+        )
     if lacking := (history.summary or {}).get("without_histograms"):
         yield (
             f"AUROC and the other clinical scores lack {listing(sorted(lacking))}, which sent no "

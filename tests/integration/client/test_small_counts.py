@@ -17,7 +17,7 @@ from fedprompt.common.wire.masking import CHECK
 from fedprompt.common.wire.messages import FailureReply, from_record, holds, pack
 from fedprompt.server.monitoring.collector import RunsCollector
 from hospitals import Hospital, Study, write_patients
-from pictures import CLASSES
+from pictures import CLASSES, COLOURS
 from studies import METHODS
 
 LONG_TAIL = dict(zip(CLASSES, (40, 24, 12, 4), strict=True))
@@ -116,6 +116,30 @@ def test_three_sites_have_the_scores_that_evaluate_gives(hospitals, test_images,
         assert own["global"]["accuracy"] == round(own["global"]["accuracy"], 2)
         assert own["global"]["intervals"]["accuracy"]
     assert len(study.folder.evidence()["sites"]) == 3
+
+
+@pytest.mark.parametrize("method", ["oneshot", "vpt"])
+def test_personal_models_do_not_sort_a_masked_total_by_site(tmp_path, monkeypatch, method):
+    """Where the classes look alike, each site's model answers with that site's commonest class.
+
+    That column of a total would be the site's own counts, with its one test patient of red_wine.
+    """
+    for name in CLASSES:
+        monkeypatch.setitem(COLOURS, name, (120, 120, 120))
+    sites = []
+    for seed, name in enumerate(CLASSES[:3]):
+        counts = {name: 80, "red_wine": 4}
+        table = write_patients(tmp_path / f"data{seed}", counts, seed, columns)
+        sites.append(Hospital(name, table, tmp_path / name, feature_sums="clear"))
+    study = Study(tmp_path / "run", sites, method).run()
+    summary = study.folder.summary()
+    assert (summary["mean_of_sites"], summary["personal"]["confusion"]) == (False, [])
+    sent = [from_record(reply.content["arrays"]).keys() for _, _, reply in study.grid.traffic]
+    assert any("global" in names for names in sent)
+    assert not any("personal" in names for names in sent)
+    own = [site["personal"]["accuracy"] for site in summary["sites"].values()]
+    assert summary["personal"]["accuracy"] == pytest.approx(np.mean(own))
+    assert "The personal scores are means" in api.load_run(study.folder.path).report().read_text()
 
 
 def test_the_report_and_the_dashboard_show_each_site(hospitals, tmp_path):

@@ -6,8 +6,14 @@ import pytest
 from exports import assert_exports_alike, write_images
 from fedprompt import api
 from fedprompt.client import inference
+from fedprompt.common.observer import Observer
+from fedprompt.common.settings.loading import given_values, resolve
+from fedprompt.server.run_folder import RunFolder
+from fedprompt.simulation import launch
+from fedprompt.simulation.preparation import plan_new
+from learning import make_learner
 from pictures import CLASSES, write_class_folders
-from studies import Federation
+from studies import Federation, study
 
 SKEWED = {"partition.clients": 3, "partition.alpha": 0.2}
 
@@ -46,13 +52,45 @@ def test_an_exported_personal_model_keeps_the_shares(alike, tmp_path):
     assert_exports_alike(own, tmp_path)
 
 
+def test_a_study_can_validate_an_exported_personal_model(alike, tmp_path):
+    Federation(tmp_path / "run", alike, "oneshot", SKEWED).run()
+    exported = api.load_run(tmp_path / "run").model("site-1").export(tmp_path / "own.safetensors")
+    data = write_class_folders(tmp_path / "new", 8, 9, dict.fromkeys(CLASSES, (120, 120, 120)))
+    settings = {"given_model": exported, "data.path": data, "partition.clients": 1}
+    (folder := RunFolder(tmp_path / "validation")).path.mkdir()
+    plan_new(resolve(given_values(None, settings)), Observer()).write(folder)
+    launch.in_this_process(folder, Observer(), 1)
+    expected = api.load_model(exported).evaluate(data).scores
+    for name in ("accuracy", "auroc", "brier"):
+        assert folder.summary()[name] == pytest.approx(expected[name], abs=1e-4)
+    assert folder.summary()["confusion"] == [*map(list, expected["confusion"])]
+
+
+def test_in_a_cross_validation_a_site_s_model_is_the_one_that_was_scored(alike, tmp_path):
+    Federation(tmp_path / "run", alike, "oneshot", SKEWED | {"folds": 2}).run()
+    run, image = api.load_run(tmp_path / "run"), write_images(tmp_path / "new", 32, 32)[0]
+    assert run.summary["personal"]["confusion"] == run.summary["confusion"]
+    assert logits(run.model("site-1"), image) == pytest.approx(logits(run.model(), image))
+
+
+def test_a_finding_that_a_site_does_not_label_is_not_ruled_out(tiny):
+    learner = make_learner(tiny, study("oneshot", {"task": "multi-label"}))
+    prior = inference.personal_model(learner, {}, (10, 50, 0, 0), 100)[inference.LOG_PRIOR]
+    assert prior.tolist() == pytest.approx([np.log(11.5 / 91.5), 0, 0, 0])
+
+
+@pytest.mark.parametrize(("novel", "expected"), [((), True), ("half", False)])
+def test_only_novel_classes_that_exist_switch_the_default_off(novel, expected):
+    assert study("fedmgp", {"partition.novel_classes": novel}).personal_prior == expected
+
+
 @pytest.mark.parametrize(
     "settings",
     [
         {"personal_prior": False},
-        {"personal_prior": True, "secure_aggregation": True},
-        {"personal_prior": True, "privacy.epsilon": 1000},
-        {"personal_prior": True, "partition.policy": "label_counts = false"},
+        {"secure_aggregation": True},
+        {"privacy.epsilon": 1000},
+        {"partition.policy": "label_counts = false"},
     ],
 )
 def test_counts_that_stay_hidden_do_not_shape_the_scores(pictures, tmp_path, monkeypatch, settings):
