@@ -26,7 +26,6 @@ _START_SECONDS = 30
 # What a request to a site costs besides its images.
 _REQUEST_SECONDS = 0.01
 _FEW_SITES = 10
-_PAPERS_BACKBONE = "ViT-B-16:openai"
 # So many images are looked up in the cache, to tell what share of all it holds.
 _LOOKED_UP = 24
 
@@ -158,7 +157,7 @@ def suggest_speedups(study: Study, works: Sequence[Work], on_cpu: bool) -> list[
     needed = math.ceil(1.05 * max(work.cache_gb for work in works))
     advice = {
         f"--backbone {DEFAULT_BACKBONE}, which needs a quarter of the work and of the cache": (
-            study.backbone.model == _PAPERS_BACKBONE
+            study.backbone.model == "ViT-B-16:openai"
         ),
         f"--set compute.cache_gb={needed}, if the disk has room, to run each image once": (
             max(work.cache_gb for work in works) > study.compute.cache_gb

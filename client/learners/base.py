@@ -244,10 +244,8 @@ class Learner(ABC):
     def summed_features(self, samples: Sequence[Sample]) -> Tensor:
         """(images, `summed_width`), frozen and of unit length."""
         no_prompts = None
-        if self.prompt_mode in (
-            "read-only",
-            "pooled",
-        ):  # Its frozen pass then serves the training too.
+        # With empty prompts in these modes, the frozen pass is cached as the training needs it.
+        if self.prompt_mode in ("read-only", "pooled"):
             shape = (1, 1, 0, self.backbone.image.width)
             no_prompts = torch.zeros(shape, device=self.backbone.device.kind)
         return self.raw_features(samples, no_prompts)[0] / self.feature_norm
@@ -353,12 +351,11 @@ class Learner(ABC):
         if self.prompt_mode != "pooled":
             return layer_count(key, depth, image.layers)
         most = len(image.pooled_layers)
-        if most < (1 if depth == "all" else depth):
-            raise InputError(
-                f"{key} is {depth}, but pooled prompts go into only {most} of this backbone's "
-                f'{image.layers} layers. Lower it, or set backbone.prompt_mode = "read-only".'
-            )
-        return most if depth == "all" else depth
+        limit = (
+            f"pooled prompts go into only {most} of this backbone's {image.layers} layers. "
+            'Lower it, or set backbone.prompt_mode = "read-only".'
+        )
+        return layer_count(key, depth, most, limit)
 
     def tensors(self, arrays: Arrays) -> Tensors:
         device = self.backbone.device.kind
@@ -376,9 +373,10 @@ def to_arrays(tensors: Tensors) -> Arrays:
     }
 
 
-def layer_count(key: str, depth: Depth, layers: int) -> int:
-    if depth == "all":
-        return layers
-    if depth > layers:
-        raise InputError(f"{key} is {depth}, but that tower has {layers} layers.")
-    return depth
+def layer_count(key: str, depth: Depth, layers: int, limit: str | None = None) -> int:
+    """The number that the setting `key` asks for. `limit` says why there are only `layers`."""
+    count = layers if depth == "all" else depth
+    if layers < max(1, count):
+        limit = limit or f"that tower has {layers} layers."
+        raise InputError(f"{key} is {depth}, but {limit}")
+    return count

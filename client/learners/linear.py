@@ -1,6 +1,7 @@
 """The learners whose model ends in a weight vector and a bias for each class."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -152,11 +153,16 @@ class OneShotLearner(FixedLearner):
             return features
         return torch.nn.functional.normalize(features @ self._projection, dim=-1)
 
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Not from `first_prompts`, whose pass through the text tower `predict` has no use for."""
+        classes = len(self.study.classes)
+        return {"weights": (classes, self.summed_width), "bias": (classes,)}
+
     def first_prompts(self) -> Tensors:
         """The zero-shot classifier, if the features end in the model's own. Otherwise zeros."""
         backbone, widths = self.backbone, self.features.widths
-        shape = (len(self.study.classes), self.summed_width)
-        weights = torch.zeros(shape, device=backbone.device.kind)
+        weights = torch.zeros(self.shapes["weights"], device=backbone.device.kind)
         has_own = self.features.layers[-1] >= backbone.extractor.layers
         if has_own and backbone.has_text and not self.study.is_private:
             scale = backbone.logit_scale * len(widths) ** 0.5

@@ -56,7 +56,6 @@ class Backbone:
             self._text = network.text_tower()
             with self.device.autocast():
                 self.extractor = self._extractor()
-                self.feature_width = self.extractor.features(self._probe_image()).shape[1]
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # A library tells of a wrong size in many ways.
@@ -64,6 +63,7 @@ class Backbone:
                 f"The backbone {self.name!r} does not run on images of {size} pixels, or has "
                 f"layers of an unknown kind: {first_line(error)}."
             ) from error
+        self.feature_width = self.extractor.feature_width
         # Equal exactly where the features are. The fingerprint is of the files alone.
         self.feature_id = " ".join([self.fingerprint, *network.corrections])
         self.visual_unit, self.text_unit = units = self._prompt_units(settings.corrections)
@@ -196,9 +196,10 @@ class Backbone:
         return ramp.sin().view(1, 3, self.image_size, self.image_size)
 
     def _extractor(self) -> Extractor:
+        blank_image = 0 * self._probe_image()
         if self.network.patch_size is None:
-            return Extractor(self.network.encode_image)
-        return ImageTower(self.network.vit_parts(self.image_size), 0 * self._probe_image())
+            return Extractor(self.network.encode_image, blank_image)
+        return ImageTower(self.network.vit_parts(self.image_size), blank_image)
 
 
 def _cast_weights_to_bf16(model: torch.nn.Module) -> None:

@@ -20,6 +20,7 @@ from fedprompt.common.errors import InputError
 from fedprompt.common.settings.study import PromptMode
 
 # "features", "context", "pooled" (the features, then every layer's patch mean), or "layers-DEPTH".
+# They are part of the cache's keys. Prompts in the mode "pooled" read the last kind, not the third.
 _Kind = str
 _LAYERS = "layers-"
 # A frozen pass always has this many images. The last bits of a matrix product depend on its

@@ -54,8 +54,9 @@ class Extractor:
     # How many of `pool_layers` each layer but the last has.
     vectors_per_layer = 0
 
-    def __init__(self, encode: TensorFn) -> None:
+    def __init__(self, encode: TensorFn, blank_image: Tensor) -> None:
         self._encode = encode
+        self.feature_width = self.features(blank_image).shape[1]
 
     @torch.no_grad()
     def features(self, pixels: Tensor) -> Tensor:
@@ -86,10 +87,12 @@ class ImageTower(Extractor):
         self._bell = _bell_weights(self.patches).to(tokens.device)
         # Sees each layer's number and input (images, groups, tokens, width), but no side stream.
         self.watch: Callable[[int, Tensor], object] = lambda layer, stream: None
-        # `pooled` prompts get the layers' vectors at unit length. A blank image lends its own
-        # lengths, and its last tokens, for the prompts to move.
+        # The only pass at loading, so a model that cannot run fails here.
         with torch.no_grad():
             vectors, last = self._pool_layers(blank_image, self.layers)
+            self.feature_width = parts.head(last).shape[1]
+        # `pooled` prompts get the layers' vectors at unit length. The blank image lends its own
+        # lengths, and its last tokens, for the prompts to move.
         self._lengths = [float(vector.norm()) for vector in vectors]
         self._blank_last = self._stand_in(last.float())
 
@@ -146,9 +149,7 @@ class ImageTower(Extractor):
             own = own if own.ndim == 4 else own[None]
             tokens = tokens + read_prompts(self.parts.blocks[index], mean, own)[:, :, None]
         moved = self.parts.head(tokens.flatten(0, 1)).unflatten(0, tokens.shape[:2])
-        plain = self.parts.head(self._blank_last)
-        move = normalize(moved.float(), dim=-1) - normalize(plain.float(), dim=-1)
-        return features + move.transpose(0, 1)
+        return features + _move(self.parts.head(self._blank_last), moved).transpose(0, 1)
 
     def full(self, pixels: Tensor, prompts: Tensor) -> Tensor:
         """(groups, images, features), with everything attending to everything."""
@@ -174,8 +175,7 @@ class ImageTower(Extractor):
             return prompted
         assert features is not None
         plain = self._run(self._side, self._side.new_zeros(1, 1, 0, self.width), frozen)
-        move = normalize(prompted.float(), dim=-1) - normalize(plain.float(), dim=-1)
-        return torch.addcmul(features, features.norm(dim=-1, keepdim=True), move)
+        return torch.addcmul(features, features.norm(dim=-1, keepdim=True), _move(plain, prompted))
 
     def _stand_in(self, tokens: Tensor) -> Tensor:
         """The tokens that the head reads, with one patch in place of all that it pools."""
@@ -237,6 +237,11 @@ class ImageTower(Extractor):
         lead, patches, prompts = tokens.tensor_split([first, first + self.patches], dim=2)
         turned = apply_rot_embed_cat(patches, rotary.angles[:, None], half=rotary.in_halves)
         return torch.cat([lead, turned.to(tokens.dtype), prompts], dim=2)
+
+
+def _move(plain: Tensor, prompted: Tensor) -> Tensor:
+    """How far prompts have moved the features, both taken at unit length."""
+    return normalize(prompted.float(), dim=-1) - normalize(plain.float(), dim=-1)
 
 
 def _bell_weights(patches: int) -> Tensor:

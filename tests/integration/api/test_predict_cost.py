@@ -8,7 +8,13 @@ import pytest
 
 from fedprompt import api
 from fedprompt.client.data.images.decoding import Files
-from fedprompt.client.model import prefetch
+from fedprompt.client.learners.base import to_arrays
+from fedprompt.client.model import image_tower, prefetch
+from fedprompt.client.model.backbone import Backbone
+from fedprompt.client.prediction import load_learner
+from fedprompt.common.files.model_file import ModelFile
+from learning import make_learner
+from studies import study
 
 PROGRAM = """
 import sys
@@ -47,3 +53,13 @@ def test_an_image_is_decoded_again_only_if_memory_is_short(runs, pictures, monke
         monkeypatch.setattr(prefetch, "_KEPT_BYTES", 0)
     assert list(model.predict(pictures / "test")) == expected
     assert [*Counter(opened).values()] == [1 if has_room else 2] * len(expected)
+
+
+def test_loading_oneshot_takes_one_pass_over_an_image_and_none_over_text(tiny, monkeypatch):
+    learner, blocks, run_block = make_learner(tiny, study("oneshot")), [], image_tower.run_block
+    model = ModelFile(to_arrays(learner.first_prompts()), learner.study, None, 1)
+    monkeypatch.delattr(Backbone, "text_features")
+    monkeypatch.setattr(
+        image_tower, "run_block", lambda *a, **k: blocks.append(a[0]) or run_block(*a, **k)
+    )
+    assert blocks == load_learner(model).backbone.image.parts.blocks

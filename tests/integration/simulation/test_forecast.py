@@ -62,11 +62,17 @@ def test_what_the_cache_cannot_hold_is_paid_for_in_every_round(tiny, plan):
 @pytest.mark.parametrize(("seconds", "is_long"), [(0.001, False), (100, True)])
 def test_past_an_hour_it_says_what_would_shorten_it(plan, monkeypatch, seconds, is_long):
     monkeypatch.setattr(forecast, "time_steps", lambda *_: StepTimes(0, 0, 0, seconds, 0))
-    monkeypatch.setattr(forecast, "_PAPERS_BACKBONE", "tiny")
     forecast.announce([(plan, 0)], heard := Listener())
     assert " fp32" in heard.notes[0] or " bf16" in heard.notes[0]
     assert ("about a minute" in heard.notes[0]) != is_long
-    assert any("ViT-B-32:openai" in note for note in heard.notes) == is_long
+    assert any("partition.max_train_images" in note for note in heard.notes) == is_long
+
+
+@pytest.mark.parametrize("backbone", ["ViT-B-16:openai", "ViT-B-32:openai", "tiny"])
+def test_the_default_backbone_is_suggested_only_for_its_twin_of_smaller_patches(backbone):
+    chosen, work = study("fedmap", {"backbone.model": backbone}), forecast.Work(1, 1, 0, 0, False)
+    advice = " ".join(forecast.suggest_speedups(chosen, [work], True))
+    assert ("ViT-B-32:openai" in advice) == (backbone == "ViT-B-16:openai")
 
 
 def test_a_workers_progress_reaches_the_run_and_leaves_nothing(tmp_path, monkeypatch):

@@ -25,6 +25,7 @@ def simulate(out, data, **settings):
         ({"partition.clients": 500}, "more clients than images"),
         ({"min_sites": 9}, "there are 8 clients"),
         ({"fedmap.visual_depth": 3}, "has 2 layers"),
+        ({"fedmap.visual_depth": 2, "backbone.prompt_mode": "pooled"}, "only 1 of"),
         ({"fedmap.codebook": "/no/such/codebook"}, "Cannot read the codebook"),
         ({"method": "promptfl", "promptfl.text_tokens": 80}, "no room for a class name"),
     ],

@@ -121,3 +121,24 @@ def test_the_demo_gives_a_method_only_what_it_can_use(tmp_path, monkeypatch, met
     chosen = api.demo(out=tmp_path, settings=settings)
     assert chosen.rounds == (1 if method == "oneshot" else 20)
     assert chosen.partition.clients == 6
+
+
+@pytest.mark.parametrize("is_offline", [False, True])
+def test_the_demo_falls_back_on_vit_minilm_only_if_clip_cannot_be_had(monkeypatch, is_offline):
+    def pull(name):
+        assert name == "ViT-B-32:openai"
+        if is_offline:
+            raise InputError("The hub does not answer.")
+
+    observer, notes = api.Observer(), []
+    monkeypatch.setattr(observer, "note", notes.append)
+    monkeypatch.setattr("fedprompt.client.model.pull.pull", pull)
+    monkeypatch.setattr("fedprompt.api.studies._simulate", lambda values, *_: resolve(values))
+    chosen = api.demo(out="unused", observer=observer)
+    found = chosen.backbone.model, chosen.backbone.image_size, chosen.fedmap.tsa_weight
+    assert found == (("vit-minilm", 96, 1) if is_offline else ("ViT-B-32:openai", None, 10))
+    assert ["does not answer" in note and "vit-minilm" in note for note in notes] == [
+        True
+    ] * is_offline
+    own = api.demo(out="unused", settings={"method": "oneshot", "backbone.image_size": 128})
+    assert (own.backbone.model, own.backbone.image_size) == (chosen.backbone.model, 128)
