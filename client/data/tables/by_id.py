@@ -4,9 +4,29 @@ import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 
+from fedprompt.client.data.tables.reading import Table
 from fedprompt.common.language.names import fold_name, normalize_label
 
 _WORD = re.compile(r"[^\W_]+")
+
+
+def best_id_column(
+    table: Table, columns: Iterable[int], named: Container[int], names: Sequence[str]
+) -> int | None:
+    """Of `columns`, the one that finds the most files, and of those the one with the most ids.
+
+    `named` are those that are named like an id, and their files count twice. A label or a
+    hospital's code can begin the files' `names` too, but has many rows for each value.
+    """
+    finds: dict[int, tuple[int, int]] = {}
+    for column in columns:
+        cells, is_named = table.cells(column), column in named
+        ids = {*cells} - {""}
+        if is_named or 2 * len(ids) > len(cells):
+            found = files_by_id(ids, names)
+            if found and (is_named or 4 * len(found) > len(ids)):
+                finds[column] = ((1 + is_named) * sum(map(len, found.values())), len(found))
+    return max(finds, key=finds.__getitem__, default=None)
 
 
 def files_by_id(ids: Iterable[str], names: Sequence[str]) -> dict[str, list[str]]:

@@ -11,7 +11,7 @@ from fedprompt.client.data.dataset import PART_NAMES
 from fedprompt.client.data.images.files import has_image_suffix
 from fedprompt.client.data.labels import SeveralLabelsError
 from fedprompt.client.data.paths import fold_note
-from fedprompt.client.data.tables.by_id import files_by_id
+from fedprompt.client.data.tables.by_id import best_id_column, files_by_id
 from fedprompt.client.data.tables.locating import Locator
 from fedprompt.client.data.tables.one_hot import (
     is_binary,
@@ -203,22 +203,10 @@ class _Chooser:
             raise
 
     def _id_column(self, columns: Sequence[int], locator: Locator) -> int | None:
-        """The one that finds the most files, and of those the one with the most ids.
-
-        The files of one that is named like an id count twice.
-        A label or a hospital's code can begin names too, but has many rows for each value.
-        """
-        finds: dict[int, tuple[int, int]] = {}
-        for column in columns:
-            key, cells = _key_of(self.table.header[column]), self.table.cells(column)
-            is_id = key in _IDS or any(form.fullmatch(key) for form in _ENDINGS.values())
-            is_id |= fold_name(self.table.header[column]) == fold_name(self.settings.group_column)
-            ids = {*cells} - {""}
-            if is_id or (2 * len(ids) > len(cells) and key not in _USUAL["label"].split()):
-                found = files_by_id(ids, locator.images)
-                if found and (is_id or 4 * len(found) > len(ids)):
-                    finds[column] = ((1 + is_id) * sum(map(len, found.values())), len(found))
-        return max(finds, key=finds.__getitem__, default=None)
+        header, labels = self.table.header, _USUAL["label"].split()
+        named = [n for n in columns if _names_an_id(header[n], self.settings)]
+        tried = [n for n in columns if n in named or _key_of(header[n]) not in labels]
+        return best_id_column(self.table, tried, named, locator.images)
 
     def _require_separators(self) -> None:
         """Spaces are no separators, since the names of files and classes have them too."""
@@ -369,6 +357,12 @@ class _Chooser:
 
     def _names(self, columns: list[int], joint: str = ", ") -> str:
         return joint.join(repr(self.table.header[column]) for column in columns)
+
+
+def _names_an_id(name: str, settings: DataSettings) -> bool:
+    key = _key_of(name)
+    is_usual = key in _IDS or any(form.fullmatch(key) for form in _ENDINGS.values())
+    return is_usual or fold_name(name) == fold_name(settings.group_column)
 
 
 def _key_of(name: str) -> str:
