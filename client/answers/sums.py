@@ -145,6 +145,8 @@ def leave_out(admitted: Admitted, query: LeaveOutQuery, totals: Arrays) -> Answe
             means, each["gram"], weights.astype(float), [query.shrinkage], widths
         )
         model = learner.tensors({"weights": matrix.astype("f"), "bias": bias.astype("f")})
+        if query.zero_shot_weight:
+            model["weights"] += query.zero_shot_weight * learner.first_prompts()["weights"]
         classifiers.append(learner.classifier(model, study.classes))
     test = admitted.parts["test"]
     without, alone = (

@@ -119,6 +119,8 @@ class LeaveOutQuery(Query, Summed):
 
     class_weights: tuple[Score, ...]
     shrinkage: float = Field(gt=0, allow_inf_nan=False)
+    # Both get as much of the zero-shot classifier as the shared model, or it would flatter joining.
+    zero_shot_weight: float = Field(ge=0, allow_inf_nan=False)
 
     reply_type = LeaveOutReply
 

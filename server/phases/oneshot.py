@@ -77,7 +77,7 @@ def _fit(session: Session) -> Training:
         model, text_weight = _add_zero_shot(session, classes, *model)
     details = {"shrinkage": shrinkages[best], "temperature": temperature, "chosen": is_validated}
     if study.leaves_one_out and len(sums.found.messages) > 1:
-        _leave_each_out(session, sums, class_weights, shrinkages[best])
+        _leave_each_out(session, sums, class_weights, shrinkages[best], text_weight * temperature)
     return _adopt(session, sums, *model, details | {"zero_shot_weight": text_weight})
 
 
@@ -160,10 +160,17 @@ def choose(
     return best, int(losses[best].argmin())
 
 
-def _leave_each_out(session: Session, sums: Sums, class_weights: Real, shrinkage: float) -> None:
+def _leave_each_out(
+    session: Session, sums: Sums, class_weights: Real, shrinkage: float, zero_shot_weight: float
+) -> None:
     """Keeps each site's test scores of a model without it, and of one of its own images alone."""
     weights, sites = class_weights.tolist(), list(sums.found.messages)
-    query = LeaveOutQuery(**session.heading(), class_weights=weights, shrinkage=shrinkage)
+    query = LeaveOutQuery(
+        **session.heading(),
+        class_weights=weights,
+        shrinkage=shrinkage,
+        zero_shot_weight=zero_shot_weight,
+    )
     totals = {name: fixed_point.encode(sums.totals[name]) for name in MOMENTS}
     found = collect(session, "leaving each site out", query, totals, sites=sites)
     gains = {site: reply.model_dump() for site, reply in found.replies.items()}

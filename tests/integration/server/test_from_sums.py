@@ -10,6 +10,7 @@ from families import EXTRACTORS, VITS
 from fedprompt import api
 from fedprompt.client.app import client_app
 from fedprompt.client.inference import zero_shot_classifier
+from fedprompt.client.learners.linear import OneShotLearner
 from fedprompt.client.model import image_tower
 from fedprompt.common.queries.sums import SumReply
 from fedprompt.common.wire.messages import holds, pack, unpack
@@ -183,14 +184,18 @@ def test_sums_cannot_serve_novel_classes(settings):
         study("fedmap", settings | {"partition.novel_classes": "half"})
 
 
-def test_a_useful_zero_shot_classifier_is_added_and_a_misleading_one_is_not(
-    alike, tiny, tmp_path, monkeypatch
-):
-    """A model of all images stands in for the text, at a site with two images a class."""
-    model = Federation(tmp_path / "all", alike, "oneshot").run().prompts
+@pytest.fixture(scope="module")
+def known(alike, tiny, tmp_path_factory):
+    """The weights of a model of all images, which stand in for a useful text."""
+    model = Federation(tmp_path_factory.mktemp("known") / "all", alike, "oneshot").run().prompts
     # A text has no bias. The images' mean feature can carry one, since all images are near it.
     mean = make_learner(tiny, study("oneshot")).summed_features(samples_of(alike)).mean(0).numpy()
-    known = model["weights"] + np.outer(model["bias"], mean / (mean @ mean))
+    return model["weights"] + np.outer(model["bias"], mean / (mean @ mean))
+
+
+def test_a_useful_zero_shot_classifier_is_added_and_a_misleading_one_is_not(
+    alike, known, tmp_path, monkeypatch
+):
     few, found = {"partition.clients": 1, "partition.shots": 2}, {}
     for name, text in {"none": 0 * known, "useful": known, "misleading": -known}.items():
         monkeypatch.setattr(oneshot, "fetch_first_prompts", lambda _, w=text: {"weights": w})
@@ -199,6 +204,18 @@ def test_a_useful_zero_shot_classifier_is_added_and_a_misleading_one_is_not(
     assert (found["none"][0], found["misleading"][0]) == (0, 0)
     assert_same_prompts(found["none"][1], found["misleading"][1])
     assert found["useful"][0] > 0
+
+
+def test_a_site_alone_gets_the_zero_shot_classifier_too(alike, known, tmp_path, monkeypatch):
+    few = {"partition.clients": 2, "partition.scheme": "iid", "partition.shots": 2}
+    alone = []
+    for text in (0 * known, known):
+        first = {"weights": text.astype("f"), "bias": 0 * text[:, 0].astype("f")}
+        monkeypatch.setattr(OneShotLearner, "first_prompts", lambda self, m=first: self.tensors(m))
+        run = Federation(tmp_path / str(len(alone)), alike, "oneshot", few).run()
+        alone.append(sum(s["alone"]["accuracy"] for s in run.folder.summary()["sites"].values()))
+    assert run.folder.rounds()[0]["method"]["zero_shot_weight"] > 0
+    assert alone[1] > alone[0]
 
 
 def test_the_first_model_of_oneshot_is_the_zero_shot_classifier(tiny, pictures):
