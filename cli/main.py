@@ -16,6 +16,7 @@ from typer.main import get_command_name
 
 from fedprompt.cli import coordinator, inputs, models, pages, simulation, site
 from fedprompt.cli.display import printable
+from fedprompt.common import own_process
 from fedprompt.common.errors import InputError, RunError, first_line
 
 # For each reader, the commands in the order of use, with the arguments of an example.
@@ -137,6 +138,7 @@ def _options(
 
 
 def main() -> None:
+    own_process.claim()
     atexit.register(gc.freeze)  # Or exiting takes a second, to collect PyTorch's modules.
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may lack the letters of a name.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,11 +1,9 @@
 """The commands that use a trained model."""
 
 import csv
-import gc
 import io
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -60,18 +58,6 @@ _COLUMNS = ("sensitivity", "specificity", "ppv", "npv", "auroc")
 _CALIBRATION = ("observed_over_expected", "calibration_slope", "ece")
 
 
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Collecting garbage among the libraries' new modules takes a quarter of a short command."""
-    usual = gc.get_threshold()
-    gc.set_threshold(1_000_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
-
-
-@_rare_collections()
 def predict(
     run: SourceArgument,
     paths: Annotated[

@@ -31,6 +31,11 @@ def installed() -> dict[str, Method]:
     return {name: found for name, found in _registered().items() if isinstance(found, Method)}
 
 
+def has_added_methods() -> bool:
+    """Whether another package has added one, so that its code may run in this process."""
+    return not all(map(_is_ours, entry_points(group=GROUP)))
+
+
 def method(name: str) -> Method:
     """The method of that name. Raises `InputError` if it is missing or broken."""
     _refuse_if_broken(name)
@@ -98,8 +103,12 @@ def _registered() -> dict[str, Method | str]:
     return {name: _load(claims) for name, claims in points.items()}
 
 
+def _is_ours(point: EntryPoint) -> bool:
+    return point.module.startswith(f"{__package__}.")
+
+
 def _load(claims: list[EntryPoint]) -> Method | str:
-    claims = [point for point in claims if point.module.startswith(f"{__package__}.")] or claims
+    claims = list(filter(_is_ours, claims)) or claims
     if not claims:
         return "fedprompt's own installation is out of date. Run `pip install` on it again"
     if len(claims) > 1:

@@ -17,9 +17,10 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fedprompt.client.model import store
+from fedprompt.common import own_process
 from fedprompt.common.errors import StalledError, first_line
 from fedprompt.common.observer import Observer
-from fedprompt.simulation.runtime import heartbeat, nodes
+from fedprompt.simulation.runtime import heartbeat, nodes, progress
 from fedprompt.simulation.runtime.nodes import Growth, Job
 from fedprompt.simulation.runtime.resources import Resources
 
@@ -54,6 +55,7 @@ class Losses(Counter[tuple[Hashable, Loss]]):
 
 
 def _run(actor: object, job: Job) -> Any:
+    own_process.claim()
     with heartbeat.sending_heartbeats():
         return job()
 
@@ -140,11 +142,18 @@ class WorkerPool:
             logging.getLogger("flwr").exception("A worker has died")
             if worker.node not in {node["NodeID"] for node in nodes.alive()}:
                 return self._drop(worker, Loss.NODE_LEFT)
+            self._probe_idle_workers(worker)
             return self._drop(worker, Loss.DIED, "has died")
         worker.work = None
         if worker.setup:
             self._go_on_with_setup(worker, result)
         return Ended(work, result)
+
+    def _probe_idle_workers(self, dead: Worker) -> None:
+        """Ray lists a lost node as alive for a while, and each worker there would lose the job."""
+        for worker in self.idle():
+            if worker.node == dead.node and worker is not dead:
+                self.start(worker, progress.mark, None)
 
     def _go_on_with_setup(self, worker: Worker, result: Any) -> None:
         assert worker.setup

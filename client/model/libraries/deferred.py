@@ -2,6 +2,9 @@
 
 torchvision and open_clip import PyTorch's compiler for one function each, and open_clip imports
 timm and transformers for towers of theirs. That takes as long as all else in classifying an image.
+
+The libraries are left with proxies in place of a few classes, and without some submodules as
+attributes. Other code could trip over that, so it is done only where no code but ours runs.
 """
 
 import sys
@@ -16,6 +19,9 @@ from typing import Any
 import torch
 from torch._compile import _disable_dynamo
 
+from fedprompt.common import own_process
+from fedprompt.common.methods import registry
+
 # Of each module, the one function or class that is imported from it and not used right away.
 BY_TORCHVISION = {"torch._dynamo.utils": "is_compile_supported"}
 BY_OPEN_CLIP = BY_TORCHVISION | {
@@ -29,6 +35,9 @@ _ONE_AT_A_TIME = threading.RLock()
 @contextmanager
 def deferring(names: Mapping[str, str]) -> Iterator[None]:
     """Inside, `from MODULE import NAME` gives a proxy that imports the module at its first use."""
+    if not own_process.is_claimed() or registry.has_added_methods():
+        yield
+        return
     with _ONE_AT_A_TIME, _placeholders(names), _without_compiler():
         yield
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections import Counter
+from importlib.metadata import EntryPoint
 
 import pytest
 
@@ -11,18 +12,27 @@ from fedprompt.client.data.images.decoding import Files
 from fedprompt.client.learners.base import to_arrays
 from fedprompt.client.model import image_tower, prefetch
 from fedprompt.client.model.backbone import Backbone
+from fedprompt.client.model.libraries.deferred import deferring
 from fedprompt.client.prediction import load_learner
+from fedprompt.common import own_process
 from fedprompt.common.files.model_file import ModelFile
+from fedprompt.common.methods import registry
 from learning import make_learner
 from studies import study
 
-PROGRAM = """
-import sys
-from fedprompt import api
+COMMAND = """
+import gc, sys
+from fedprompt.cli.main import main
 
-assert len(list(api.load_run(sys.argv[1]).model().predict(sys.argv[2]))) == 1
+usual = gc.get_threshold()
+try:
+    main()
+except SystemExit as end:
+    assert not end.code
 unused = {"timm", "transformers", "torch._dynamo", "scipy.optimize", "matplotlib", "ray"}
 assert not unused & set(sys.modules), unused & set(sys.modules)
+gc.collect(0), gc.collect(0)
+assert gc.get_threshold() == usual
 
 # What was put off still works.
 import open_clip
@@ -36,12 +46,39 @@ assert model.encode_image(torch.zeros(1, 3, 160, 160)).shape == (1, 8)
 assert torch.compiler.disable.__module__ == "torch.compiler"
 assert sys.modules["timm.layers"].__file__
 """
+USERS_PROGRAM = """
+import gc, sys
+from fedprompt import api
+
+usual = gc.get_threshold()
+assert len(list(api.load_run(sys.argv[2]).model().predict(sys.argv[3]))) == 1
+assert gc.get_threshold() == usual
+
+import open_clip
+import torch
+
+assert open_clip.model.TimmModel is open_clip.timm_model.TimmModel
+assert issubclass(open_clip.model.HFTextEncoder, torch.nn.Module)
+"""
 
 
-def test_libraries_are_imported_when_a_model_needs_them(runs, pictures):
+@pytest.mark.parametrize("program", [COMMAND, USERS_PROGRAM], ids=["command", "API"])
+def test_imports_are_put_off_only_in_our_own_process(runs, pictures, program):
     image = next(path for path in sorted((pictures / "test").rglob("*")) if path.is_file())
-    command = [sys.executable, "-P", "-c", PROGRAM, runs / "fedmap", image]
+    command = [sys.executable, "-P", "-c", program, "predict", runs / "fedmap", image]
     subprocess.run(command, check=True, timeout=120)
+
+
+def test_nothing_is_put_off_beside_an_added_method(monkeypatch):
+    def is_put_off():
+        with deferring({"not_imported": "name"}):
+            return "not_imported" in sys.modules
+
+    monkeypatch.setattr(own_process, "is_claimed", lambda: True)
+    assert is_put_off()
+    added = EntryPoint("fedprox", "fedprox:FEDPROX", registry.GROUP)
+    monkeypatch.setattr(registry, "entry_points", lambda group: [added])
+    assert not is_put_off()
 
 
 @pytest.mark.parametrize("has_room", [True, False])

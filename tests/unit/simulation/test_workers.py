@@ -4,6 +4,7 @@ import shutil
 from unittest.mock import Mock
 
 import pytest
+from ray.exceptions import RayError
 
 from fedprompt.client.data.cohort import Cohort
 from fedprompt.common.errors import InputError, StalledError
@@ -45,6 +46,28 @@ def test_a_cluster_without_nodes_ends_the_run(monkeypatch):
     with pytest.raises(StalledError, match="no worker"):
         for _ in range(20):
             pool.wait(1e-3)
+
+
+def test_a_job_is_not_lost_again_on_a_node_that_only_seems_alive(monkeypatch):
+    ray, listed = Mock(), {"NodeID": "lost", "Resources": {"CPU": 3}}
+    ray.wait = lambda tasks, timeout: (tasks, [])
+    actors = Mock()
+    actors.options().remote = lambda: Mock(__ray_call__=Mock(remote=lambda *_: object()))
+    monkeypatch.setattr(workers, "ray", ray)
+    monkeypatch.setattr(workers, "ClientAppActor", actors)
+    monkeypatch.setattr(workers, "NodeAffinitySchedulingStrategy", Mock())
+    monkeypatch.setattr(workers, "available_resources_per_node", dict)
+    monkeypatch.setattr(nodes, "alive", lambda: [listed])
+    monkeypatch.setattr(nodes, "name", lambda node: node["NodeID"])
+    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 1000)
+    pool = workers.WorkerPool(Resources(workers=3, threads=1), Observer(), None)
+    pool.wait(0)
+    assert len(pool.idle()) == 3
+    ray.get.side_effect = RayError
+    pool.start(pool.idle()[0], print, "job")
+    assert pool.wait(0) == [workers.Ended("job", loss=workers.Loss.DIED)]
+    assert not pool.idle()
+    assert (pool.wait(0), len(pool)) == ([], 0)
 
 
 def test_what_a_node_lacks_is_named(tmp_path):
