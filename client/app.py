@@ -1,6 +1,5 @@
 """The Flower ClientApp. No exception passes it: Flower would send the text to the coordinator."""
 
-import errno
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,7 +19,7 @@ from fedprompt.client.gate.release import Answer, release, release_survey
 from fedprompt.client.inference import DivergedError
 from fedprompt.client.secagg import keys
 from fedprompt.client.site import Site, SiteError, failing_as
-from fedprompt.common.errors import first_line
+from fedprompt.common.errors import first_line, is_disk_full
 from fedprompt.common.files.storage import Arrays
 from fedprompt.common.queries.base import Query
 from fedprompt.common.queries.evaluation import EvaluateQuery, ScoreQuery, SiteScoresQuery
@@ -44,7 +43,6 @@ from fedprompt.common.wire.messages import (
 
 LOG_NAME = "site.log"
 LOG_MARK = " failed: "
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _offer_key(admitted: Admitted, query: KeyQuery, given: Arrays) -> Answer:
@@ -141,7 +139,7 @@ def _code(error: Exception) -> Failure:
         return Failure.CLASSES
     if isinstance(error.__cause__, MissingCapabilityError):
         return Failure(error.__cause__.missing.failure_code)
-    if any(getattr(each, "errno", None) in _NO_ROOM for each in (error, error.__cause__)):
+    if is_disk_full(error):
         return Failure.STATE  # Whatever it was doing, this may pass.
     if isinstance(error, SiteError):
         return error.failure

@@ -1,6 +1,7 @@
 """The errors that a user is meant to read."""
 
 import difflib
+import errno
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -56,6 +57,12 @@ class StalledError(RunError):
 
     def __str__(self) -> str:
         return f"{self.args[0]} Finished rounds are kept, so the study can be resumed."
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Whether it, or its cause, is a write that found no room. Such a fault may pass."""
+    no_room = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return any(getattr(each, "errno", None) in no_room for each in (error, error.__cause__))
 
 
 def first_line(error: BaseException) -> str:

@@ -62,7 +62,7 @@ class Coordinator:
                     runner.kill()
                     self.control.forget_sites()
                 if not stop.wait(_TICK_SECONDS):
-                    self.observer.note(f"The working process {outcome}. Starting it again.")
+                    self._log(f"The working process {outcome}. Starting it again.")
                     if heartbeat and heartbeat.study:
                         self._count_death(heartbeat.study, has_hung=outcome == _HUNG)
 
@@ -80,7 +80,7 @@ class Coordinator:
                 elif message is None:
                     silent += _TICK_SECONDS
                 else:
-                    self.observer.note(str(message))
+                    self._log(str(message))
         except EOFError:
             if not runner.has_failed():
                 return heartbeat, "has been killed"
@@ -89,6 +89,10 @@ class Coordinator:
                 raise RunError(f"The working process {outcome}.") from None
             return heartbeat, outcome
         return heartbeat, _HUNG
+
+    def _log(self, text: str) -> None:
+        with suppress(OSError):  # The log may be on a full disk.
+            self.observer.note(text)
 
     def _count_death(self, study: str, has_hung: bool) -> None:
         with suppress(InputError, OSError):

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from fedprompt.common.errors import InputError, RunError, first_line
+from fedprompt.common.errors import InputError, RunError, first_line, is_disk_full
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.study import Study
 from fedprompt.common.wire.kits import ServerKit
@@ -30,6 +30,8 @@ _TICK_SECONDS = 0.5
 # If a study has not looked for replies for so long, or a survey has not ended, heartbeats stop and
 # the process is replaced.
 _STUCK_SECONDS = 600
+# A study that finds the disk full tries again after pauses that double.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1, 20
 
 
 class _RunningStudy(Observer):
@@ -41,10 +43,12 @@ class _RunningStudy(Observer):
         self._control, self._grid, self._folder = control, grid, control.folder(name)
         self._notes: list[str] = []
         self._last_reported: object = None
+        # When the disk was first found full, if no round has been committed since.
+        self._full_since: float | None = None
 
     def run(self) -> None:
         try:
-            self._run_server_app()
+            self._outlast_full_disk()
             self.outcome = {"state": "finished"}
         except (InputError, RunError) as error:
             self.outcome = {"state": "failed", "error": str(error)}
@@ -63,18 +67,41 @@ class _RunningStudy(Observer):
     def waiting(self, task: str, sites: Sequence[str], seconds_left: float) -> None:
         self.last_active = time.monotonic()
         if self._last_reported != (task, sites, self._notes):
-            self._last_reported = (task, sites, self._notes)
             until = None
             if math.isfinite(seconds_left):
                 deadline = datetime.now(UTC) + timedelta(seconds=seconds_left)
                 until = deadline.isoformat(timespec="seconds")
-            self.report(state="running", task=task, waiting_for=list(sites), deadline=until)
+            with suppress(OSError):  # It is only a report, and the next call tries again.
+                self.report(state="running", task=task, waiting_for=list(sites), deadline=until)
+                self._last_reported = (task, sites, self._notes)
 
     def round_finished(self, record: dict[str, Any]) -> None:
+        self._full_since = None
         repair_run(self._folder, self)
 
     def report(self, **progress: Any) -> None:
         self._control.report(self.name, notes=self._notes, **progress)
+
+    def _outlast_full_disk(self) -> None:
+        """Goes on from the last finished round, as after a restart, for up to `round_timeout`."""
+        pause: float = 0
+        while True:
+            try:
+                return self._run_server_app()
+            except Exception as error:
+                if not is_disk_full(error):
+                    raise
+                problem = (
+                    f"The coordinator cannot write to {self._folder.path}: {first_line(error)}."
+                )
+                if self._full_since is None:
+                    self._full_since, pause = time.monotonic(), _FIRST_PAUSE_SECONDS
+                    self.note(f"{problem} It tries again.")
+                self.last_active = time.monotonic()
+                patience = self._folder.info().study.round_timeout
+                if time.monotonic() - self._full_since >= patience or self.stop.wait(pause):
+                    raise RunError(f"{problem} Make room, and submit the study again.") from error
+                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _run_server_app(self) -> None:
         grid, folder = self._grid, self._folder

@@ -1,7 +1,10 @@
-"""A real site whose disk is full for a while is asked again, and the study loses nothing."""
+"""A disk that is full for a while, at a real site or at the coordinator, costs a study nothing."""
 
 import errno
+import os
 import threading
+from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +19,8 @@ from fedprompt.common.observer import Observer
 from fedprompt.common.wire.transport import node_context
 from fedprompt.server import handshake
 from fedprompt.server.app import server_app
+from fedprompt.server.deployment import runner
+from fedprompt.server.deployment.control_files import ControlFiles
 from fedprompt.simulation.sites import SimulatedSites
 from local_grid import LocalGrid
 from studies import Federation, assert_same_prompts
@@ -46,7 +51,7 @@ def fill_disk(monkeypatch):
     return fill
 
 
-def as_real_sites(federation, keys=3):
+def real_grid(federation, keys=3):
     """Unlike a simulated site, a real one lasts from one message to the next."""
     info, kept = federation.plan.info, {}
     simulated = SimulatedSites(federation.folder.path, info.id, info.study.compute)
@@ -56,8 +61,14 @@ def as_real_sites(federation, keys=3):
         SimpleNamespace(node_id=node, public_key=grid.partitions[node], last_activated_at="")
         for node in grid.get_node_ids()
     ]
-    known = {f"site-{number + 1}": number for number in range(keys)}
-    app = server_app(federation.folder, Observer(), threading.Event(), site_keys=lambda: known)
+    grid.sites = {f"site-{number + 1}": number for number in range(keys)}
+    grid.reply_arrived = threading.Event()
+    return grid
+
+
+def as_real_sites(federation, keys=3):
+    grid, stop = real_grid(federation, keys), threading.Event()
+    app = server_app(federation.folder, Observer(), stop, site_keys=lambda: grid.sites)
     app(grid, node_context(1))
     return federation
 
@@ -120,3 +131,52 @@ def test_a_masked_study_names_a_site_that_was_revoked(pictures, tmp_path):
     made = Federation(tmp_path / "run", pictures, "vpt", THREE | {"secure_aggregation": True})
     with pytest.raises(RunError, match=r"not-connected: site-3\. .* without site-3"):
         as_real_sites(made, keys=2)
+
+
+@pytest.fixture
+def on_full_coordinator(monkeypatch):
+    monkeypatch.setattr(runner, "_FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(runner, "reporting", lambda *_: nullcontext())
+    write = storage.write_atomically
+
+    def run(federation, files, times):
+        """The study's outcome, if the first writes of each of these files fail."""
+        folder, left = federation.folder.path, Counter(dict.fromkeys(files, times))
+
+        def write_or_fail(path, *rest, **options):
+            if left[name := os.path.relpath(path, folder)]:
+                left[name] -= 1
+                raise OSError(errno.ENOSPC, "No space left on device")
+            write(path, *rest, **options)
+
+        monkeypatch.setattr(storage, "write_atomically", write_or_fail)
+        study = runner._RunningStudy(
+            folder.name, ControlFiles(folder.parent), real_grid(federation)
+        )
+        study.run()
+        return study.outcome, left.total()
+
+    return run
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_the_coordinators_full_disk_changes_nothing(
+    pictures, tmp_path, on_full_coordinator, is_masked
+):
+    settings = THREE | {"secure_aggregation": is_masked, "round_timeout": 300}
+    calm, full = (Federation(tmp_path / name, pictures, "vpt", settings) for name in "ab")
+    as_real_sites(calm)
+    files = ["progress.json", "checkpoint.safetensors", "model.safetensors", "rounds.jsonl"]
+    files += [".spares/rounds.jsonl", "summary.json", "evidence.json"]
+    assert on_full_coordinator(full, files, 1) == ({"state": "finished"}, 0)
+    assert_same_prompts(full.prompts, calm.prompts)
+    assert [record["round"] for record in full.folder.rounds()] == [1, 2]
+    assert full.folder.summary()["confusion"] == calm.folder.summary()["confusion"]
+
+
+def test_a_coordinator_that_stays_full_fails_the_study(pictures, tmp_path, on_full_coordinator):
+    made = Federation(tmp_path / "run", pictures, "vpt", THREE | {"round_timeout": 1})
+    outcome, left = on_full_coordinator(made, ["progress.json"], 20)
+    assert left
+    assert outcome["state"] == "failed"
+    assert "No space left on device. Make room" in outcome["error"]

@@ -1,10 +1,12 @@
 """The coordinator with a stand-in for its working process, and short deadlines."""
 
+import errno
 import os
 import threading
 import time
 from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -30,7 +32,7 @@ def supervising(kit, tmp_path, monkeypatch):
     monkeypatch.setattr(coordinator, "_START_SECONDS", 0.1)
 
     @contextmanager
-    def supervised(*said):
+    def supervised(*said, note=None):
         """Each working process says `said`, and then nothing. `EOFError` is its death."""
         notes, stop = [], threading.Event()
 
@@ -45,7 +47,7 @@ def supervising(kit, tmp_path, monkeypatch):
             return SimpleNamespace(receive=receive, has_failed=lambda: False, kill=lambda: None)
 
         monkeypatch.setattr(coordinator, "Child", child)
-        observer = SimpleNamespace(note=notes.append)
+        observer = SimpleNamespace(note=note or notes.append)
         service = coordinator.Coordinator(kit, tmp_path / "runs", None, observer, 0)
         (thread := threading.Thread(target=service.serve, args=[stop])).start()
         try:
@@ -61,6 +63,12 @@ def test_a_process_that_never_finishes_starting_is_replaced(supervising):
     with supervising() as notes:
         wait_until(lambda: len(notes) >= 2, 10)
     assert set(notes) == {"The working process has stopped responding. Starting it again."}
+
+
+def test_a_log_on_a_full_disk_does_not_end_the_coordinator(supervising):
+    note = Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
+    with supervising("north is online.", note=note):
+        wait_until(lambda: note.call_count >= 3, 10)
 
 
 def test_a_study_that_keeps_killing_its_process_is_given_up(supervising, tmp_path):
