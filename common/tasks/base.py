@@ -156,6 +156,10 @@ class Task(ABC):
         """The cells of a confusion matrix of the classes, if the task has one."""
         return []
 
+    def total_count(self, counts: Real) -> float:
+        """How many there are in all, from the number in each group."""
+        return float(counts.sum())
+
     def class_indices(self, labels: Iterable[str]) -> list[int]:
         """The index of each named class."""
         numbers = {name: number for number, name in enumerate(self.classes)}

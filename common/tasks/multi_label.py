@@ -57,6 +57,9 @@ class MultiLabel(Task):
     def groups_per_image(self) -> int:
         return len(self.classes) + 1
 
+    def total_count(self, counts: Real) -> float:
+        return float(counts[-1])
+
     def summed_sets(self, targets: Targets) -> Mask:
         return np.column_stack([self.members(targets), targets == UNKNOWN])
 

@@ -139,12 +139,18 @@ def class_means(session: Session, sums: Sums) -> ClassMeans:
     return classes
 
 
+def _patients(session: Session, mean: Sums) -> float:
+    if session.info.earlier_rosters:  # The roster's number may be that of the first sites.
+        return max(1, session.study.prediction_task.total_count(mean.totals["counts"]))
+    return sum(reply.examples for reply in mean.found.replies.values()) or session.roster.images()
+
+
 def private_frame(session: Session) -> Frame:
     """It is kept, since sites would have to pay again for sums around another centre."""
     path = session.folder.path / "mean.safetensors"
     if not path.exists():
         mean = collect_sums(session, "mean", {})
-        patients = sum(r.examples for r in mean.found.replies.values()) or session.roster.images()
+        patients = _patients(session, mean)
         centre = mean.totals["sum"] / patients
         # Features have unit length, and noise has both lengthened the centre and moved it off.
         error = len(centre) * (mean.noise["sum"] / patients) ** 2

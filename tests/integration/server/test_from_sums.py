@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from flwr.app import Message
+from safetensors.numpy import load_file
 
 from families import EXTRACTORS, VITS
 from fedprompt import api
@@ -18,6 +19,7 @@ from fedprompt.server.phases import oneshot
 from fedprompt.server.phases.oneshot import choose as choice
 from fedprompt.simulation.runtime.grid import SimulationGrid
 from fedprompt.simulation.sites import SimulatedSites
+from fedprompt.strategies.roster import Roster
 from learning import make_learner, samples_of
 from pictures import CLASSES, write_class_folders
 from sites import seed_the_noise
@@ -142,6 +144,17 @@ def test_a_private_study_learns_within_its_budget(
     summary = Federation(tmp_path / "run", pictures, method, settings).run().folder.summary()
     assert 29 < summary["epsilon"] <= 30
     assert summary["balanced_accuracy"] > 0.7
+
+
+def test_the_private_centre_is_the_mean_of_a_changed_roster(pictures, tmp_path, monkeypatch):
+    seed_the_noise(monkeypatch)
+    monkeypatch.setattr(Roster, "images", lambda _: 10_000)  # A large site has left.
+    settings = {"privacy.epsilon": 30, "secure_aggregation": True, "partition.scheme": "iid"}
+    made = Federation(tmp_path / "run", pictures, "oneshot", settings | {"partition.clients": 3})
+    earlier = {"earlier_rosters": (("large", "site-1", "site-2"),)}
+    made.folder.write_info(made.folder.info().model_copy(update=earlier))
+    centre = load_file(made.run().folder.path / "mean.safetensors")["centre"]
+    assert 0.5 < np.linalg.norm(centre) < 1.2  # Features have unit length.
 
 
 @pytest.mark.parametrize("method", METHODS)
