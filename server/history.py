@@ -1,11 +1,11 @@
 """A run folder read at one moment, and what its rounds add up to. Metrics and report share it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 from fedprompt.common.files.model_file import is_study_id
 from fedprompt.common.settings.study import Study
@@ -15,6 +15,9 @@ from fedprompt.server.run_folder import RunFolder, RunInfo
 from fedprompt.strategies.screening import DECLINED, Refusal
 
 Record = dict[str, Any]
+# For each use of `History.accumulate`, how many rounds it has taken in, and its value.
+Accumulated = dict[Hashable, tuple[int, Any]]
+_Value = TypeVar("_Value")
 
 SILENCES = (Refusal.NO_REPLY.value, Refusal.NOT_CONNECTED.value)
 # What reading a file raises if it parses, but lacks the shape that this release writes.
@@ -34,6 +37,24 @@ class SiteHistory:
     latest: Record = field(default_factory=dict)
 
 
+@dataclass
+class _Validations:
+    rounds: list[Record] = field(default_factory=list)
+    # The different sets of sites that have withheld their counts.
+    withheld: set[frozenset[str]] = field(default_factory=set)
+    has_accuracy: bool = False
+    are_means: bool = True
+
+    def add(self, record: Record) -> "_Validations":
+        if record.get("validated", True):
+            scores = record["validation"]
+            self.rounds.append(record)
+            self.withheld.add(frozenset(scores.get("without_counts") or ()))
+            self.has_accuracy |= scores["accuracy"] is not None
+            self.are_means &= bool(scores.get("mean_of_sites"))
+        return self
+
+
 @dataclass(frozen=True)
 class History:
     info: RunInfo
@@ -42,10 +63,25 @@ class History:
     failure: Record | None
     # Only the report reads it, since it can be large.
     evidence: Record | None = None
+    # A later history, whose rounds begin with these, may take it over.
+    accumulated: Accumulated = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def read(cls, folder: RunFolder) -> "History":
         return cls(folder.info(), folder.rounds(), folder.summary(), folder.failure())
+
+    def accumulate(self, add: Callable[..., _Value], start: _Value, *arguments: Hashable) -> _Value:
+        """`value = add(value, record, *arguments)` for each round, from `start` on.
+
+        It goes on where it last ended, so a long study's metrics cost no more than a short one's.
+        For that, `add` must be the same object each time, and the caller must not change the value.
+        """
+        value: _Value
+        done, value = self.accumulated.pop((add, *arguments), (0, start))
+        for record in self.rounds[done:]:
+            value = add(value, record, *arguments)
+        self.accumulated[add, *arguments] = len(self.rounds), value
+        return value
 
     @property
     def study(self) -> Study:
@@ -74,26 +110,10 @@ class History:
 
     @cached_property
     def sites(self) -> dict[str, SiteHistory]:
-        sites: defaultdict[str, SiteHistory] = defaultdict(SiteHistory)
-        for record in self.rounds:
-            reasons = left_out(record)
-            for name in record["sites"].keys() | reasons.keys():
-                site, entry = sites[name], record["sites"].get(name, {})
-                site.latest |= entry
-                site.accepted += "examples" in entry
-                # Under privacy every site has an entry, for its epsilon, even if it said nothing.
-                has_replied = "examples" in entry or "validation" in entry
-                if not has_replied and name not in reasons:
-                    continue
-                # A refusal at the handshake is repeated in every line, though nobody asks again.
-                is_news = name not in record["not_admitted"] or site.reason != reasons[name]
-                site.reason = reasons.get(name)
-                if not has_replied and site.reason in SILENCES:
-                    site.silent_rounds += 1
-                elif has_replied or is_news:
-                    site.last_heard, site.silent_rounds = record["finished"], 0
-            for name in record.get("clipped") or ():
-                sites[name].clipped += 1
+        sites: dict[str, SiteHistory] = defaultdict(SiteHistory)
+        start: dict[str, SiteHistory] = defaultdict(SiteHistory)
+        for name, site in self.accumulate(_add_sites, start).items():
+            sites[name] = replace(site, latest=dict(site.latest))
         for name, rule in self.declined.items():
             sites[name].reason = sites[name].reason or DECLINED + rule
         if self.summary:
@@ -110,7 +130,9 @@ class History:
     @cached_property
     def declined(self) -> dict[str, str]:
         """The rule of each site that has declined, and has not trained since."""
-        rules = records.declined(self.rounds) | (self.summary or {}).get("declined", {})
+        rules = self.accumulate(_add_declined, dict[str, str]()) | (self.summary or {}).get(
+            "declined", {}
+        )
         for name, reason in self.failure["left_out"].items() if self.failure else ():
             if reason.startswith(DECLINED):
                 rules[name] = reason.removeprefix(DECLINED)
@@ -119,7 +141,7 @@ class History:
     @cached_property
     def validated(self) -> list[Record]:
         """The rounds that `validation_period` did not skip."""
-        return [record for record in self.rounds if record.get("validated", True)]
+        return self._validations.rounds
 
     @property
     def last_validated(self) -> Record:
@@ -131,24 +153,21 @@ class History:
 
         Under 0.2.0's `min_count` a site sent counts in just those rounds in which none was small.
         """
-        scores = [record["validation"] for record in self.validated]
-        withheld = {frozenset(each.get("without_counts") or ()) for each in scores}
-        return len(withheld) <= 1 and any(each["accuracy"] is not None for each in scores)
+        return len(self._validations.withheld) <= 1 and self._validations.has_accuracy
 
     @property
     def is_mean_of_sites(self) -> bool:
         """Whether no round had counts to add up, as with one or two sites."""
-        return all(record["validation"].get("mean_of_sites") for record in self.validated)
+        return self._validations.are_means
+
+    @property
+    def _validations(self) -> _Validations:
+        return self.accumulate(_Validations.add, _Validations())
 
     @cached_property
     def curve(self) -> list[dict[str, Record]]:
         """Each round's validation scores by model: pooled, or else the means over the sites."""
-        if self.is_pooled:
-            return [models_of(record["validation"]) for record in self.rounds]
-        return [
-            site_means(site.get("validation", {}) for site in record["sites"].values())
-            for record in self.rounds
-        ]
+        return [curve_point(record, self.is_pooled) for record in self.rounds]
 
     @property
     def train_images(self) -> int:
@@ -158,7 +177,7 @@ class History:
 
     @property
     def refused_updates(self) -> Counter[str]:
-        return Counter(reason for record in self.rounds for reason in record["refused"].values())
+        return self.accumulate(_add_refused, Counter[str]())
 
     @property
     def clipped_updates(self) -> int:
@@ -167,8 +186,7 @@ class History:
     @property
     def epsilon(self) -> float | None:
         """The largest of any site so far, or `None` without differential privacy."""
-        spent = (record.get("epsilon") for record in [*self.rounds, self.summary or {}])
-        return max((value for value in spent if value is not None), default=None)
+        return _add_epsilon(self.accumulate(_add_epsilon, None), self.summary or {})
 
     @property
     def privacy_unit(self) -> str | None:
@@ -182,7 +200,55 @@ class History:
         return (self.summary or self.last_validated).get("score_noise")
 
     def total(self, key: str) -> float:
-        return float(sum(record.get(key, 0) for record in self.rounds))
+        return self.accumulate(_add_total, 0.0, key)
+
+
+def _add_sites(sites: dict[str, SiteHistory], record: Record) -> dict[str, SiteHistory]:
+    reasons = left_out(record)
+    for name in record["sites"].keys() | reasons.keys():
+        site, entry = sites[name], record["sites"].get(name, {})
+        site.latest |= entry
+        site.accepted += "examples" in entry
+        # Under privacy every site has an entry, for its epsilon, even if it said nothing.
+        has_replied = "examples" in entry or "validation" in entry
+        if not has_replied and name not in reasons:
+            continue
+        # A refusal at the handshake is repeated in every line, though nobody asks again.
+        is_news = name not in record["not_admitted"] or site.reason != reasons[name]
+        site.reason = reasons.get(name)
+        if not has_replied and site.reason in SILENCES:
+            site.silent_rounds += 1
+        elif has_replied or is_news:
+            site.last_heard, site.silent_rounds = record["finished"], 0
+    for name in record.get("clipped") or ():
+        sites[name].clipped += 1
+    return sites
+
+
+def _add_declined(rules: dict[str, str], record: Record) -> dict[str, str]:
+    return records.declined([record], rules)
+
+
+def _add_refused(reasons: Counter[str], record: Record) -> Counter[str]:
+    return reasons + Counter(record["refused"].values())
+
+
+def _add_epsilon(largest: float | None, record: Record) -> float | None:
+    return larger(largest, record.get("epsilon"))
+
+
+def _add_total(total: float, record: Record, key: str) -> float:
+    return float(total + record.get(key, 0))
+
+
+def larger(first: float | None, second: float | None) -> float | None:
+    return max((value for value in (first, second) if value is not None), default=None)
+
+
+def curve_point(record: Record, is_pooled: bool) -> dict[str, Record]:
+    if is_pooled:
+        return models_of(record["validation"])
+    return site_means(site.get("validation", {}) for site in record["sites"].values())
 
 
 def left_out(record: Record) -> dict[str, str]:

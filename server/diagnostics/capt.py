@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from fedprompt.common.errors import counted
 from fedprompt.server.diagnostics.base import Diagnostics, MetricSample
-from fedprompt.server.history import History
+from fedprompt.server.history import History, Record
 from fedprompt.server.report import drawing
 from fedprompt.server.report.drawing import BLUE, GREY, ORANGE
 from fedprompt.server.report.formatting import natural_sort_key
@@ -29,7 +29,7 @@ class CAPTDiagnostics(Diagnostics):
     def samples(self, history: History, sites: list[str]) -> Iterator[MetricSample]:
         last = history.rounds[-1]["method"]
         yield "period_rounds", {}, last["period"]
-        yield "merges_total", {}, sum(each["method"]["global_round"] for each in history.rounds)
+        yield "merges_total", {}, history.accumulate(_add_merge, 0)
         for clustering, numbers in last["clusters"].items():
             labels = {"clustering": clustering}
             for cluster, size in sorted(Counter(numbers.values()).items()):
@@ -78,3 +78,7 @@ class CAPTDiagnostics(Diagnostics):
         for axis in (grid.xaxis, grid.yaxis, periods.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         return figure
+
+
+def _add_merge(merges: int, record: Record) -> int:
+    return merges + int(record["method"]["global_round"])

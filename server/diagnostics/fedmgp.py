@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fedprompt.server.diagnostics.base import Diagnostics, MetricSample
-from fedprompt.server.history import History
+from fedprompt.server.history import History, Record
 from fedprompt.server.report import drawing
 
 _MODALITY_COLOURS = {"text": "#0b7a75", "visual": "#7b4ea3"}
@@ -24,11 +24,12 @@ class FedMGPDiagnostics(Diagnostics):
     def samples(self, history: History, sites: list[str]) -> Iterator[MetricSample]:
         for modality in history.study.method_settings.modalities:
             labels = {"modality": modality}
-            rounds = [record["method"][modality] for record in history.rounds]
-            yield "similarity", labels, rounds[-1]["similarity"]
-            yield "draw_entropy", labels, rounds[-1]["entropy"]
-            for group, draws in enumerate(zip(*(each["draws"] for each in rounds), strict=True)):
-                yield "draws_total", labels | {"group": str(group)}, sum(draws)
+            last = history.rounds[-1]["method"][modality]
+            yield "similarity", labels, last["similarity"]
+            yield "draw_entropy", labels, last["entropy"]
+            totals = history.accumulate(_add_draws, [0] * len(last["draws"]), modality)
+            for group, draws in enumerate(totals):
+                yield "draws_total", labels | {"group": str(group)}, draws
 
     def caption(self) -> str:
         return (
@@ -65,3 +66,7 @@ class FedMGPDiagnostics(Diagnostics):
         drawing.over_rounds(similarity, "Similarity to global", rounds)
         similarity.legend()
         return figure
+
+
+def _add_draws(totals: list[int], record: Record, modality: str) -> list[int]:
+    return [sum(pair) for pair in zip(totals, record["method"][modality]["draws"], strict=True)]

@@ -13,7 +13,7 @@ from fedprompt.common.errors import InputError, first_line
 from fedprompt.common.observer import Observer
 from fedprompt.common.wire.kits import LOOPBACK, address
 from fedprompt.server.diagnostics.base import MetricSample
-from fedprompt.server.history import MALFORMED, History
+from fedprompt.server.history import MALFORMED, Accumulated, History
 from fedprompt.server.monitoring.metrics import PREFIX, STATES, Activity, all_metrics, samples
 from fedprompt.server.round_log import Follower, Record
 from fedprompt.server.run_folder import RunFolder, find_runs
@@ -53,8 +53,8 @@ class RunsCollector(Collector):
     def __init__(self, runs: Path, observer: Observer) -> None:
         self._runs, self._observer = runs.resolve(), observer
         self._cache: dict[Path, tuple[object, list[_Value]]] = {}
-        # The rounds of the studies under way, so that each line is parsed once.
-        self._rounds: dict[Path, tuple[Follower, list[Record]]] = {}
+        # The rounds of the studies under way, so that each is parsed and added up once.
+        self._rounds: dict[Path, tuple[Follower, list[Record], Accumulated]] = {}
         self._trouble: dict[Path, str] = {}
         self._one_scrape_at_a_time = threading.Lock()
 
@@ -79,12 +79,15 @@ class RunsCollector(Collector):
             activity = Activity.of(folder)
             version = activity, _file_versions(path)
             if path not in self._cache or self._cache[path][0] != version:
-                follower, rounds = self._rounds.pop(path, (Follower(folder.round_log), []))
+                unread = Follower(folder.round_log), list[Record](), Accumulated()
+                follower, rounds, accumulated = self._rounds.pop(path, unread)
                 kept, new = follower.news()
                 rounds[kept:] = new
-                history = History(folder.info(), rounds, folder.summary(), folder.failure())
+                accumulated = accumulated if kept else {}
+                summary, failure = folder.summary(), folder.failure()
+                history = History(folder.info(), rounds, summary, failure, accumulated=accumulated)
                 if activity.state(history) == "running":
-                    self._rounds[path] = follower, rounds
+                    self._rounds[path] = follower, rounds, accumulated
                 found = [*_states(activity.state(history)), *samples(history, activity)]
                 self._cache[path] = version, _encode_samples(found)
         except (InputError, OSError, *MALFORMED) as error:

@@ -16,7 +16,15 @@ from fedprompt.common.methods import registry
 from fedprompt.common.tasks.scores import HEADLINE, TIERS
 from fedprompt.server.deployment.control_files import ControlFiles
 from fedprompt.server.diagnostics.base import MetricSample, diagnostics_of
-from fedprompt.server.history import History, Record, SiteHistory, models_of, site_means
+from fedprompt.server.history import (
+    History,
+    Record,
+    SiteHistory,
+    curve_point,
+    larger,
+    models_of,
+    site_means,
+)
 from fedprompt.server.run_folder import RunFolder
 from fedprompt.strategies.screening import Refusal
 
@@ -220,22 +228,24 @@ def _classes(validation: Record) -> Iterator[MetricSample]:
 
 def _curve(history: History) -> Iterator[MetricSample]:
     """Prometheus has the past only as far as it was watching, and by the clock, not by round."""
-    numbers = [record["round"] for record in history.validated or history.rounds]
-    rounds = [(number, history.curve[number - 1]) for number in numbers]
-    basis = _POOLED if history.is_pooled and not history.is_mean_of_sites else _SITE_MEAN
-    if not history.is_pooled and _basis(history.last_validated["validation"]) == _POOLED:
-        yield from _scores("validation_score_ratio", basis, rounds[-1][1])
-    for score in HEADLINE:
-        values = [models["global"].get(score) for models in history.curve]
-        best = max((value for value in values if value is not None), default=None)
+    rounds, is_pooled = history.validated or history.rounds, history.is_pooled
+    basis = _POOLED if is_pooled and not history.is_mean_of_sites else _SITE_MEAN
+    if not is_pooled and _basis(history.last_validated["validation"]) == _POOLED:
+        yield from _scores("validation_score_ratio", basis, curve_point(rounds[-1], is_pooled))
+    for score, best in history.accumulate(_add_best, dict.fromkeys(HEADLINE), is_pooled).items():
         yield "best_validation_score_ratio", basis | {"score": score}, best
     stride = 1
     while len(rounds) > stride * MOST_CURVE_POINTS:
         stride *= 2  # Doubling keeps the series that there already are.
-    for number, models in [*rounds[stride - 1 : -1 : stride], rounds[-1]]:
-        for model, scores in models.items():
-            labels = basis | {"model": model, "round": str(number)}
+    for record in [*rounds[stride - 1 : -1 : stride], rounds[-1]]:
+        for model, scores in curve_point(record, is_pooled).items():
+            labels = basis | {"model": model, "round": str(record["round"])}
             yield "curve_balanced_accuracy_ratio", labels, scores.get("balanced_accuracy")
+
+
+def _add_best(best: Record, record: Record, is_pooled: bool) -> Record:
+    scores = curve_point(record, is_pooled)["global"]
+    return {name: larger(value, scores.get(name)) for name, value in best.items()}
 
 
 def _basis(scores: Record) -> dict[str, str]:

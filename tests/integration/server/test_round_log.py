@@ -8,6 +8,7 @@ import pytest
 
 from fedprompt.common.errors import DamagedError
 from fedprompt.common.observer import Observer
+from fedprompt.server import history
 from fedprompt.server.deployment.spares import repair_run
 from fedprompt.server.monitoring.collector import RunsCollector
 from fedprompt.server.round_log import RoundLog
@@ -112,3 +113,27 @@ def test_the_tally_carries_over_from_poll_to_poll(folder):
     found = tally(folder)
     assert (found.declined, found.clipped_updates) == ({"east": "methods"}, clipped + 2)
     assert found.last == folder.rounds()[-1]
+
+
+def test_a_scrape_adds_up_only_new_rounds_and_equals_a_first_one(folder, monkeypatch):
+    collector, left_out, added = RunsCollector(folder.path, Observer()), history.left_out, []
+    monkeypatch.setattr(history, "left_out", lambda each: added.append(each) or left_out(each))
+
+    def newly_added():
+        added.clear()
+        found, seen = collector.collect(), numbers(added)
+        assert found == RunsCollector(folder.path, Observer()).collect()
+        return seen
+
+    withheld = folder.checkpoint().record["validation"] | {"without_counts": ["site-1"]}
+    with folder.locked():
+        assert newly_added() == [1, 2, 3, 4, 5]
+        go_on(folder, refused={"east": "declined:methods"}, clipped=["site-1"], epsilon=2)
+        assert newly_added() == [6]
+        go_on(folder, validation=withheld, epsilon=1)  # The curve turns to the sites' means.
+        folder.write_failure("Too few.", {"site-2": "no-reply"})
+        assert newly_added() == [7]
+        folder.forget_failure()
+        assert newly_added() == []
+        folder.rounds_path.write_bytes(b"".join(folder.round_log.lines()[:2]))
+        assert newly_added() == [1, 2]
