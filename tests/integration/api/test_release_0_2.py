@@ -64,7 +64,7 @@ def test_a_run_opens_reports_and_predicts_the_same(name, data, monkeypatch, tmp_
 
 @pytest.mark.parametrize("name", [name for name in RUNS if "settings" in RUNS[name]])
 def test_the_same_settings_give_the_same_model(name, data, tmp_path, monkeypatch):
-    settings = RUNS[name]["settings"]
+    settings = RUNS[name]["settings"] | {"wording.fit_article": False}  # As the changelog says.
     path = data / settings["data.path"]
     seed_the_noise(monkeypatch)
     # Sizes were exact and free. With them, a private study of one image a patient is as it was.

@@ -143,6 +143,7 @@ def test_a_site_declines_sums_that_overlap_its_earlier_ones(deployed, name, chan
 def test_a_site_gives_the_same_sums_again(deployed, tmp_path):
     """So it holds the same split. Its record lacks the classes' weights, so it asks first."""
     again = STUDIES["sums"] | {"name": "sums-again", "join_timeout": 1}
+    again["wording.fit_article"] = False
     assert "declined:overlap" in deployed.play(again).get("error", "")
     for site in again["sites"]:
         (asked,) = (p for p in api.proposals(deployed.state(site)) if p.name == "sums-again")
