@@ -134,7 +134,11 @@ def server(
         Path, typer.Option(help="The folder for the studies' results and the coordinator's state.")
     ],
     listen: Annotated[
-        str | None, typer.Option(help="The address to listen on (default: every interface).")
+        str | None,
+        typer.Option(
+            help="The address to listen on (default: every interface, unless the kit was made for "
+            "localhost alone)."
+        ),
     ] = None,
     metrics_port: Annotated[
         int | None,

@@ -22,7 +22,8 @@ def check(
     preview: Annotated[
         Path | None,
         typer.Option(
-            help="Write every image as it is decoded, and a contact sheet, to this folder."
+            help="Write every image to this folder as it is decoded. The folder also gets a "
+            "contact sheet, as with --sheet."
         ),
     ] = None,
     sheet: Annotated[
@@ -85,8 +86,8 @@ def clear_cache(
 ) -> None:
     """Delete what the backbone has cached from the images.
 
-    The cache holds image features, and attention keys and values. They are computed again when a
-    study needs them.
+    The cache holds numbers that the backbone has computed from each image: its features, and
+    results of the backbone's inner layers. They are computed again when a study needs them.
     """
     print(f"Deleted {api.clear_cache(state) / 1e6:.1f} MB.")
 

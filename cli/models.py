@@ -46,8 +46,8 @@ BackbonePlaceOption = Annotated[
 PrecisionOption = Annotated[
     str,
     typer.Option(
-        help="fp32, bf16 or auto. fp32 gives the same answers on every machine. The others can "
-        "be faster."
+        help="How exactly the backbone computes: fp32, bf16 or auto. fp32 gives the same answers "
+        "on every machine. The others can be faster."
     ),
 ]
 DataArgument = Annotated[str, typer.Argument(help=DATA_HELP)]
@@ -73,8 +73,8 @@ def predict(
         typer.Option(
             "--uncertainty",
             help="Add two columns. `candidates` lists the classes that cannot be ruled out. "
-            "`unfamiliar` marks a case that is out of distribution. The model must be "
-            "calibrated.",
+            "`unfamiliar` marks a case that is unlike the study's images (out of distribution). "
+            "The model must be calibrated.",
         ),
     ] = False,
     flagged: Annotated[
@@ -231,7 +231,7 @@ def evaluate(
 ) -> None:
     """Score a model on labelled data.
 
-    Patients whom the model's study is known to have trained or calibrated on are left out.
+    It leaves out any patient who is known to have been used to train or calibrate the model.
     """
     from fedprompt.api.models import require_unused
 

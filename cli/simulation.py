@@ -95,7 +95,10 @@ def demo(
     ] = None,
     assignments: SetOption = None,
 ) -> None:
-    """Run a small simulated study on a bundled sample of Fashion-MNIST."""
+    """Run a small simulated study on a bundled sample of Fashion-MNIST.
+
+    Fashion-MNIST is a public set of small pictures of clothes.
+    """
     settings = flag_settings(context) | parse_settings(assignments)
     earlier = set(Path("runs").glob("demo-*"))
 

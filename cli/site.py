@@ -31,7 +31,7 @@ def keygen(
     """Make a site's own key pair.
 
     Send the public key to the coordinator, and put the private key into your kit. The coordinator
-    then never sees the private key.
+    then never sees the private key. A lead can make their own key pair in the same way.
     """
     public = api.keygen(out)
     echo(f"Send {public} to the coordinator. Put {out} into your kit as site.key.")
@@ -180,7 +180,8 @@ def audit(
 def repair(state: StateArgument) -> None:
     """Repair a site's damaged audit log or privacy ledger.
 
-    Stop the site first. Afterwards it can start again. The damaged files are kept.
+    The privacy ledger records how much of its privacy budget the site has spent. Stop the site
+    before the repair. Afterwards it can start again. The damaged files are kept.
     """
     echo(*api.repair(state) or ["Nothing is damaged."])
 

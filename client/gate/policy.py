@@ -64,19 +64,20 @@ class Policy(Section):
     builds.
     """
     max_values: PositiveInt | None = Field(default=None, examples=[100000])
-    """The most numbers that the arrays of one message may hold. It limits how much can leave at
-    once.
+    """The most numbers that the site may send in the arrays of one message, such as its trained
+    prompts. It limits how much can leave at once.
     """
     min_train_images: PositiveInt = Field(default=10, examples=[50])
     """The site declines a study that would train on fewer images than this."""
     label_counts: bool = Field(default=True, examples=[False])
     """Whether the site tells how many images it has of each class (each diagnosis, say), and how
-    many of them the model gets right. If false, it also declines the studies that need such counts:
-    CAPT, any with sums of features, and `hybrid` under differential privacy.
+    many of them the model gets right. If false, it also declines the studies that need such counts.
+    Those are studies with the method CAPT, with sums of features, or with the method `hybrid` under
+    differential privacy.
     """
     min_count: PositiveInt = Field(default=3, examples=[5])
     """A [count](docs/guides/policy-and-audit.md#counts) of fewer patients than this does not leave
-    in a form that the coordinator can read. A count of zero may.
+    in a form that the coordinator can read. A count of zero may leave.
     """
     feature_sums: Literal["none", "masked", "clear"] = Field(default="none", examples=["masked"])
     """Whether [sums of features](docs/guides/policy-and-audit.md#sums-of-features) may leave.
@@ -88,15 +89,15 @@ class Policy(Section):
     [left out](docs/guides/policy-and-audit.md#small-classes) of training and of sums.
     """
     min_summed_images: PositiveInt = Field(default=20, examples=[100])
-    """The site declines to send a sum of fewer images than this."""
+    """The site declines to send sums of features that hold fewer images than this in all."""
     totals_to_sites: bool = Field(default=False, examples=[True])
-    """Whether the other sites may get the totals of the sums of features. Only a study with
-    `oneshot.leave_one_out` needs that.
+    """Whether the other sites may get the totals of the sums of features. Only a study that
+    measures what each site gains by joining needs that (`oneshot.leave_one_out`).
     """
     score_histograms: bool = Field(default=True, examples=[False])
     """Whether the site tells how many cases got a low, a middling or a high probability from the
     model. The study needs that for its [clinical scores](docs/guides/evidence.md), and to correct
-    the model's probabilities. If false, both go without this site.
+    the model's probabilities. If false, both are computed without this site's patients.
     """
     subgroups: tuple[str, ...] | None = Field(default=tuple(DEFAULT_GROUPS), examples=[["sex"]])
     """The [groups of patients](docs/guides/policy-and-audit.md#subgroups) for which the site
@@ -111,7 +112,9 @@ class Policy(Section):
     masking: bool = Field(default=False, examples=[True])
     """If true, the site declines every study that lacks secure aggregation."""
     min_roster: int = Field(default=FEWEST_SITES, ge=FEWEST_SITES, examples=[5])
-    """The fewest sites that a masked total must hold. It cannot be below 3."""
+    """The site adds to a masked total only if at least this many sites do, itself included. It
+    cannot be below 3.
+    """
     roster: (
         Annotated[str, BeforeValidator(lambda text: spelled(str(text))), Field(pattern=_DIGEST)]
         | None
@@ -129,9 +132,9 @@ class Policy(Section):
     the value of `max_epsilon` is used here too.
     """
     max_delta: Delta = Field(default=1e-5, examples=[1e-6])
-    """The largest δ (delta) that a study may have where privacy is demanded. δ is the small
-    allowance for cases in which the limit ε does not hold. `1e-5` is 1 in 100,000. The site also
-    counts its total ε at this δ.
+    """The largest δ (delta) that a study may have, if the policy demands differential privacy. δ is
+    the small allowance for cases in which the limit ε does not hold. `1e-5` is 1 in 100,000. The
+    site also uses this δ when it works out the total ε of all its studies.
     """
 
     @model_validator(mode="before")
