@@ -46,7 +46,7 @@ BackbonePlaceOption = Annotated[
 PrecisionOption = Annotated[
     str,
     typer.Option(
-        help="How exactly the backbone computes: fp32, bf16 or auto. fp32 gives the same answers "
+        help="The precision of the arithmetic: fp32, bf16 or auto. fp32 gives the same answers "
         "on every machine. The others can be faster."
     ),
 ]
