@@ -29,8 +29,8 @@ _AUTO_GROUPS = 5
 
 class FedMGPSettings(Section):
     groups: Count | Literal["auto"] = 5
-    """The number of groups of prompts that a site keeps. `auto` gives fewer to a site with one or
-    two images a class.
+    """The number of groups of prompts that a site keeps. `auto` is 5, or fewer at a site that
+    has only one or two images of each class.
     """
     shared_groups: Count = 2
     """The number of groups that a site sends in each round."""
@@ -39,7 +39,7 @@ class FedMGPSettings(Section):
     text_depth: Depth = 1
     """The depth of the text prompts."""
     text_noise: NonNegative = 0.01
-    """The standard deviation of the noise that is added to the first text prompts, so that the
+    """The standard deviation of the noise that is added to the initial text prompts, so that the
     groups start out different.
     """
     visual_tokens: CountOrZero = 2
@@ -51,8 +51,9 @@ class FedMGPSettings(Section):
     no such term.
     """
     l2_form: Literal["mean-square", "euclidean"] = "mean-square"
-    """What `l2` means: the `euclidean` distance, as the authors have it, or the far smaller
-    `mean-square`. A stored run that was trained with the mean square keeps it.
+    """What `fedmgp.diversity = "l2"` means: the `euclidean` distance, as the authors have it, or
+    `mean-square`, the mean squared difference, which is far smaller. A stored run keeps the form
+    that it was trained with.
     """
     diversity_weight: NonNegative = 1.0
     """The weight of the diversity term in the loss."""

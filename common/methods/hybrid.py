@@ -20,11 +20,17 @@ class HybridSettings(Section):
     visual_depth: Depth = "all"
     """The depth of the visual prompts."""
     anchor_weight: NonNegative = 1.0
-    """The weight of the classes' text in the classifier that training starts from."""
+    """A class's weight vector starts as the text features of its descriptions, times this number.
+    At 0, training starts without the text.
+    """
     patch_layers: CountOrZero = 3
-    """The number of upper layers whose patch means are added to the features."""
+    """The number of layers whose [patch means](docs/background/methods.md#hybrid) are appended to
+    the features.
+    """
     offset_rate: Positive = 65.0
-    """How fast the classes' weights are learned."""
+    """The learning rate of the offsets, which are the learned part of each class's weight vector.
+    It is [scaled down](docs/background/methods.md#hybrid) to suit the study and the backbone.
+    """
     prior_weight: NonNegative = 1.0
     """Takes the place of `training.prior_weight` for this method."""
 

@@ -12,8 +12,8 @@ class PromptFLSettings(Section):
     text_depth: Depth = 1
     """The depth of the text prompts."""
     text_start: Literal["words", "random"] = "words"
-    """Whether the tokens start as the `words` of the sentence or at `random`. The other papers use
-    16 random tokens as their baseline.
+    """Whether the tokens start as the `words` of the sentence or at `random`. Where the other
+    papers compare with PromptFL, they give it 16 random tokens.
     """
 
 

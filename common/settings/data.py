@@ -63,14 +63,15 @@ class DataSettings(Section):
     """
     window: Window | None = None
     """The range of grey values to show of DICOM images and volumes, as `[centre, width]`. By
-    default each file's own window is used.
+    default a single image has its file's own window, and a volume is shown over nearly its whole
+    range of values.
     """
     # `None` in a study of 0.2.0: each file is one image, and of several frames the middle one.
     case: Text | None = None
     """What [one label and one prediction belong to](docs/guides/data.md#cases): a `file`, a
     `series`, a `patient`, or the rows that share a value in a table's column. A real site may
-    override it. In a real study, only the site itself can name a column. `auto` is a table's row if
-    that names a patient or a folder, and otherwise each volume, slide or plain image.
+    override it. In a real study, only the site itself can name a column. With `auto`, each volume,
+    slide or single image is a case, unless one row of a table stands for several of them.
     """
     case_images: int = Field(default=32, ge=1, le=256)
     """The most images of one case that the model sees, up to 256."""

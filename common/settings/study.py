@@ -104,8 +104,8 @@ class ComputeSettings(Section):
     """The disk space for the [cache](docs/guides/backbones.md#the-cache), in gigabytes."""
     step_gb: Positive | None = None
     """The memory for one training step with `full` prompts, in gigabytes. A batch that needs more
-    is processed in pieces, which gives the same gradient. The default is 4 on a GPU, with centring,
-    and for FedMAP and `hybrid`. Otherwise it is 0.5.
+    is processed in pieces, which gives the same gradient. The default is 4 in any of these cases:
+    on a GPU, if `training.centring` is above 0, or for FedMAP or `hybrid`. Otherwise it is 0.5.
     """
     ray_address: Text | None = None
     """The address of a [Ray cluster](docs/background/performance.md#on-a-ray-cluster) on which to
@@ -130,7 +130,7 @@ class Study(Section):
     """
     task: Literal["single-label", "multi-label"] = "single-label"
     """With `single-label`, an image belongs to exactly one class. With `multi-label`, it can have
-    [several findings](docs/guides/evidence.md#several-findings-an-image).
+    [several findings](docs/guides/evidence.md#several-findings-per-image).
     """
     anchors: Literal["text", "measured"] = "text"
     """Where the vector that stands for each class comes from. With `text` it comes from words, and
@@ -141,18 +141,20 @@ class Study(Section):
     The study then trains nothing.
     """
     given_study: Text | None = None
-    """The id of the study that made the given model, or its name if the file has no id. It is read
-    from the model, so do not set it.
+    """The id of the study that made `given_model`, or its name if the model's file has no id. It is
+    read from the model, so do not set it.
     """
     rounds: Rounds = 10
-    """How many times the sites train and the coordinator combines their updates."""
+    """How many times the sites train and the coordinator combines their updates. `oneshot`,
+    `zeroshot` and `probe` always have one round.
+    """
     folds: Annotated[int, Field(ge=2, le=10)] | None = None
     """Runs a [cross-validation](docs/guides/evidence.md#cross-validation) with this many folds,
     from 2 to 10. It needs the method `oneshot`.
     """
     seed: Seed = 0
-    """Fixes the random choices: a simulation's split, the first prompts, which sites are invited,
-    FedMGP's draws and the batches.
+    """Fixes the random choices: a simulation's split, the prompts' initial values, which sites are
+    invited, which groups FedMGP sends, and the batches.
     """
     classes: Annotated[tuple[TextOrEmpty, ...], ENTRIES] = ()
     """The names of the classes, in the order in which the outputs list them. By default they are

@@ -43,8 +43,8 @@ class TrainingSettings(Section):
     becomes 0.73. With 10 steps or fewer, or without this setting, the momentum is used as it is.
     """
     views: Annotated[int, Field(ge=1, le=1000)] = 1
-    """The number of [fixed views](docs/guides/backbones.md#the-cache) of each image to train on. At
-    1 there is no augmentation.
+    """The number of [augmented copies](docs/guides/backbones.md#data-augmentation), or views, of
+    each image to train on. At 1 there is no augmentation.
     """
     augmentation: Literal["crop", "crop-and-flip"] = "crop"
     """How the views are made: `crop`, or `crop-and-flip` as in the papers."""
@@ -54,13 +54,13 @@ class TrainingSettings(Section):
     Under differential privacy it must be 0.
     """
     max_batches: Rounds | None = None
-    """A site [enlarges its batches](docs/background/methods.md#larger-batches-at-larger-sites), up
-    to four times, if an epoch would take more steps than this. If you set `training.batch_size`,
-    batches grow only if you set this too.
+    """A site [enlarges its batches](docs/background/methods.md#larger-batches-at-larger-sites) if
+    an epoch would take more steps than this. They grow to at most four times their size. If you set
+    `training.batch_size`, batches grow only if you set this too.
     """
     centring: float = Field(default=0.0, ge=0, lt=1)
-    """The share of a batch's mean gradient that is
-    [subtracted](docs/background/methods.md#centred-gradients). It must be below 1.
+    """[Steadies training](docs/background/methods.md#centred-gradients) by subtracting this share
+    of a batch's mean gradient from each image's gradient. It must be below 1.
     """
 
     def batch_size_for(self, images: int) -> int:

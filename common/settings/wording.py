@@ -23,7 +23,9 @@ class WordingSettings(Section):
     """The words to use for a class in place of its name, as in `{ nv = "common mole" }`."""
     # The coordinator writes the words into `names`, so that no site has to know the codes.
     known_codes: bool = False
-    """Spells out the [well-known codes](docs/guides/data.md#labels) among the classes' names."""
+    """If a class is named by a [well-known abbreviation](docs/guides/data.md#labels), such as
+    `mel`, the sentence spells it out.
+    """
     # Off in a study of 0.2.0, whose model must keep the sentences that it was trained with.
     fit_article: bool = False
     """Chooses "a" or "an" before each class, as in "a photo of an ankle boot." Turn it off for a
