@@ -47,7 +47,7 @@ class DataReport:
     # For each class, what the study's method puts to the text tower, and its zero-shot sentence.
     prompts: dict[str, list[str]] = field(default_factory=dict)
     sentences: dict[str, str] = field(default_factory=dict)
-    # The images of each part. With several findings an image, `splits` does not add up to them.
+    # The images of each part. With several findings per image, `splits` does not add up to them.
     parts: dict[str, int] = field(default_factory=dict)
     # What gets one label and one prediction: an image, a volume, a slide or a patient.
     cases: int = 0

@@ -37,7 +37,7 @@ def arguments(description, cases):
     return given
 
 
-def measure(case, given, settings, prepare=lambda federation: None, more=lambda *_: {}):
+def measure(case, given, settings, prepare=lambda federation: None):
     settings = _USUAL | settings | dict(map(parse_assignment, given.set))
     start = time.process_time()
     with tempfile.TemporaryDirectory() as folder:
@@ -46,7 +46,7 @@ def measure(case, given, settings, prepare=lambda federation: None, more=lambda 
         summary = federation.run().folder.summary()
         result = {"case": case, "set": given.set, "validation": _validation_accuracy(federation)}
     if not given.tune:
-        result |= {key: summary[key] for key in _SHOWN} | more(federation, summary)
+        result |= {key: summary[key] for key in _SHOWN}
     print(json.dumps(result | {"cpu_seconds": round(time.process_time() - start)}), flush=True)
 
 

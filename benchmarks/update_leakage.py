@@ -23,7 +23,11 @@ from fedprompt.common.language.codebook import Codebook
 from fedprompt.common.settings.loading import resolve
 
 CLASSES = ("basophil", "eosinophil", "lymphocyte", "monocyte")
-USUAL = {"backbone.model": "ViT-B-32:openai", "classes": CLASSES}
+USUAL = {
+    "backbone.model": "ViT-B-32:openai",
+    "backbone.prompt_mode": "read-only",
+    "classes": CLASSES,
+}
 POOL, SITE, SEEDS = 24, 36, 4  # Images of each class, images at the site, draws of them.
 # With so heavy a prior the model never guesses a small class, whose images then weigh the same.
 CURIOUS = {"training.optimizer": "sgd", "training.learning_rate": 1, "training.momentum": 0}

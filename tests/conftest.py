@@ -1,7 +1,10 @@
+import gc
 import os
 import tarfile
+from functools import cache
 from pathlib import Path
 
+import open_clip.factory
 import pytest
 import torch
 from hypothesis import settings
@@ -23,6 +26,20 @@ torch.set_num_threads(1)
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 
 REAL_DATA = Path(os.environ.get("FEDPROMPT_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
+
+
+def pytest_collection_finish():
+    """Or every full collection of garbage would search all the libraries' objects."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_tokenizer():
+    """Tests load `tiny` hundreds of times, and CLIP's vocabulary takes longer than its weights."""
+    with pytest.MonkeyPatch.context() as patch:
+        tokenizer = cache(open_clip.factory.SimpleTokenizer)
+        patch.setattr(open_clip.factory, "SimpleTokenizer", tokenizer)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -77,7 +77,7 @@ class Sample:
     site: str = ""
     view: int = 0  # above 0, the encoder takes that augmented view of the image
     augmentation: str = "crop"  # and which kind of view that is
-    # With several findings an image: those present, and those not known. `label` spells both out.
+    # With several findings per image: those present, and those not known. `label` spells both out.
     findings: tuple[str, ...] = ()
     unknown: tuple[str, ...] = ()
     # The cell of its row in a table's column of that name, or "". Subgroups are made from these.

@@ -24,7 +24,7 @@ _NONE = ("no finding", "no findings", "nofinding", "no abnormality", "none", "no
 
 
 class SeveralLabelsError(InputError):
-    """Data with several findings an image was read for one class an image."""
+    """Data with several findings per image was read for one class an image."""
 
     def __init__(self, seen: str, otherwise: str = "") -> None:
         super().__init__(f"{seen} {MULTI_LABEL_ADVICE} {otherwise}".strip())

@@ -32,7 +32,7 @@ class Prediction:
     """What a model says of one case."""
 
     path: str
-    # With several findings an image, they are joined by a bar, and it is empty without any.
+    # With several findings per image, they are joined by a bar, and it is empty without any.
     label: str
     probabilities: dict[str, float]
     logits: dict[str, float]

@@ -115,7 +115,7 @@ def _shortage_notes(study: Study, dataset: Dataset, sites: dict[str, SiteParts])
 def export_sites(sites: Mapping[str, SiteParts], out: Path, if_missing: bool) -> list[str]:
     """Returns the sites written. Each holds PNG files under `train/`, `validation/` and `test/`.
 
-    They lie in class folders. With several findings an image, or several images a case, they have
+    They lie in class folders. With several findings per image, or several images a case, they have
     rows in `labels.csv`, and such a case is a folder of the images that a model sees.
     Where a patient has several images, each file's name ends in a number for its patient.
     """

@@ -1,4 +1,4 @@
-"""Whole studies with several findings an image."""
+"""Whole studies with several findings per image."""
 
 import csv
 

@@ -60,7 +60,7 @@ def test_centring_takes_its_share_of_each_groups_mean_gradient(tiny, skewed):
 
 @pytest.mark.parametrize("key", ["training.prior_weight", "training.centring"])
 def test_privacy_has_neither(tiny, skewed, key):
-    with pytest.raises(InputError, match=f"{key} would"):
+    with pytest.raises(InputError, match=f"{key} .*privacy.epsilon"):
         study("vpt", {"privacy.epsilon": 8, key: 0.5})
 
     def gradient(used):
@@ -73,7 +73,7 @@ def test_privacy_has_neither(tiny, skewed, key):
 
     # A coordinator that does not check its study gains nothing by it.
     private = study("vpt", {"privacy.epsilon": 8})
-    with pytest.raises(InputError, match=f"{key} would"):
+    with pytest.raises(InputError, match=f"{key} .*privacy.epsilon"):
         make_learner(tiny, amend(private, {key: 0.5}))
     torch.testing.assert_close(gradient(amend(private, {key: 0.5})), gradient(private))
 
