@@ -100,10 +100,14 @@ def _print_report(report: "api.DataReport") -> None:
     table.add_section()
     table.add_row("all", *map(str, report.case_parts.values()), str(report.cases))
     console().print(table)
-    cases = f"{report.cases} cases of " * (report.cases != report.images)
+    cases = f"{report.cases} cases with " * (report.cases != report.images)
     lines = [f"{cases}{report.images} images in {len(report.classes)} classes."]
     if report.sites:
-        lines.append("Sites: " + ", ".join(f"{site} {n}" for site, n in report.sites.items()) + ".")
+        lines.append(
+            "Images at each site: "
+            + ", ".join(f"{site} {n}" for site, n in report.sites.items())
+            + "."
+        )
     lines += _prompt_lines(report) + report.notes
     if report.skipped:
         lines.append(f"Skipped {len(report.skipped)}:")

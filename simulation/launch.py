@@ -12,7 +12,7 @@ from flwr.serverapp import ServerApp
 from fedprompt.client.app import client_app
 from fedprompt.client.data.cohort import Cohort
 from fedprompt.client.model.device import Device
-from fedprompt.common.errors import RunError, StalledError
+from fedprompt.common.errors import RunError, StalledError, counted
 from fedprompt.common.observer import Observer
 from fedprompt.common.settings.data import PUBLIC
 from fedprompt.common.settings.defaults import Values
@@ -66,7 +66,7 @@ def on_ray(folder: RunFolder, observer: Observer) -> None:
     with _serving(folder, observer) as server:
         observer.working("starting Ray")
         with engine.ray_for(study, count, folder.path / "engine.log", needs) as resources:
-            observer.working(f"starting {resources.workers} workers")
+            observer.working(f"starting {counted(resources.workers, 'worker')}")
             with progress.relaying(folder.path, observer):
                 sites = SimulatedSites.of(folder, resources.threads)
                 sites.load_from(folder.path)

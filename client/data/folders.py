@@ -89,7 +89,7 @@ def _class_level(names: list[str], first: int, settings: DataSettings) -> tuple[
     if depth > first:
         notes.append(
             f"The classes are the folders {classes}. --set data.label_column=folder:{first} takes "
-            "those above them."
+            "the folders above them as the classes instead."
         )
     elif (role := paths.role_of(levels.get(depth, ()))) and role != "split":
         notes.append(

@@ -137,7 +137,7 @@ def _leaving(
     study: Study, learner: Learner | None, policy: Policy, is_noised: bool
 ) -> Iterator[str]:
     yield "Never an image, a file name or a row of a table."
-    yield "The site's name, when it is online, and a fixed code for why it cannot answer, if so."
+    yield "The site's name, and when it is online. If it cannot answer, a standard error code."
     trains = study.spec.trains and not study.given_model
     if not study.given_model:
         by_class = policy.label_counts and (study.needs_label_counts or not study.is_private)

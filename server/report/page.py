@@ -11,6 +11,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from fedprompt.common import glossary
 from fedprompt.common.errors import counted
+from fedprompt.common.methods import registry
 from fedprompt.common.settings.data import PUBLIC
 from fedprompt.common.settings.loading import flatten
 from fedprompt.common.settings.rules import drop_unused
@@ -38,6 +39,7 @@ TEMPLATES.filters |= {
     "duration": formatting.duration,
     "explain_content": glossary.explain_content,
     "explain_terms": glossary.explain_terms,
+    "has_prompt_mode": registry.has_prompt_mode,
     "number": formatting.number,
     "percent": formatting.percent,
     "prompt_mode": formatting.prompt_mode,

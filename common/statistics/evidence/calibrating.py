@@ -155,8 +155,8 @@ def _candidate_bins(
         if len(rare) > 1:
             notes.append(
                 "These classes have too few validation patients for a threshold of their own: "
-                f"{listing(rare)}. The aim that the true class is among the candidates 9 times in "
-                "10 holds for them together, and not for each one."
+                f"{listing(rare)}. On average over these classes, the true class is among the "
+                "candidates 9 times in 10. For any one of them, it may be so less often."
             )
     elif rare:
         notes.append(

@@ -11,6 +11,7 @@ from fedprompt.common.errors import InputError
 from fedprompt.common.observer import Observer
 from fedprompt.common.queries.greeting import HelloQuery
 from fedprompt.console.guard import Guard
+from fedprompt.console.pages import _TEMPLATES
 from fedprompt.console.serving import app_for
 from studies import study
 
@@ -147,3 +148,9 @@ def test_a_folder_that_has_no_console_is_named(tmp_path):
         app_for(tmp_path / "north")
     with pytest.raises(InputError, match="not a folder"):
         app_for(tmp_path / "absent")
+
+
+@pytest.mark.parametrize(("method", "has_mode"), [("fedmap", True), ("oneshot", False)])
+def test_the_lead_reads_a_study_as_the_coordinator_sends_it(method, has_mode):
+    shown = _TEMPLATES.get_template("lead/settings.html").render(study=study(method).model_dump())
+    assert ("prompt mode" in shown) == has_mode
