@@ -12,6 +12,7 @@ from hypothesis import settings
 import fedprompt.common  # noqa: F401  (switches off outside calls before any test imports Flower)
 from fedprompt.client.model.backbone import Backbone
 from fedprompt.client.model.pull import pull
+from fedprompt.common import own_process
 from fedprompt.common.settings.study import BackboneSettings
 from packages import install_the_example
 from pictures import write_class_folders
@@ -112,6 +113,15 @@ def strict_run(tmp_path_factory, pictures):
 def large_run(runs, tmp_path_factory):
     target = tmp_path_factory.mktemp("large") / "large"
     return edited(runs / "capt", target, enlarged(site_count=500, class_count=100, round_count=60))
+
+
+@pytest.fixture(autouse=True)
+def usual_garbage_collection():
+    """A command that a test runs in this process collects garbage rarely, as if it were its own."""
+    threshold = gc.get_threshold()
+    yield
+    gc.callbacks[:] = [each for each in gc.callbacks if each.__module__ != own_process.__name__]
+    gc.set_threshold(*threshold)
 
 
 @pytest.fixture(autouse=True)
